@@ -1,0 +1,59 @@
+# Permafrost's settings, each at its default. Use them with: twistd permafrost --config permafrost.yaml
+# A flag beats a PERMAFROST_* variable, which beats this file. ${NAME} stands for a variable.
+
+# Twisted endpoints, so TLS (ssl:443:privateKey=key.pem:certKey=cert.pem) and systemd sockets work.
+# Without `interface`, an endpoint listens on every address.
+listen: tcp:8787:interface=127.0.0.1
+metrics_listen: tcp:9787:interface=127.0.0.1 # /metrics needs no key: keep it from developers
+
+state_dir: ~/.permafrost # the database and recordings; made private (0700)
+log_format: text # text | json
+
+# off: change nothing, but meter and diagnose. safe: change no text that the model reads.
+# aggressive: also move text, and add notes. An open conversation keeps the mode it began with.
+mode: aggressive
+
+# Who shares a provider cache: org | team | developer.
+# Those who share one can tell from hit counts whether another has sent a given prefix.
+share: org
+
+# How a tool is added in mid-conversation without a miss.
+# auto: by a system turn, on Flash, where the client sends such turns itself.
+# system_turn: by a system turn, on Flash, for every client.
+# inline: as auto, and everywhere else (Pro) by giving its schema as text.
+late_tools: auto
+
+# true: a changed instruction goes in a note too. That saves the miss, but a note carries less weight.
+pin_instructions: false
+
+# true: a developer may record their own prompts with `permafrost record`.
+recording: false
+
+upstreams: # the first is used
+  deepseek:
+    provider: deepseek
+    url: https://api.deepseek.com # the provider's root
+    # messages_url: https://gateway.example/anthropic  # in place of url: the request's path is appended
+    # ca_file: corporate-ca.pem   # trust these authorities in place of the system's
+    # holidays: [2027-01-01]      # Chinese public holidays, which are off-peak all day
+    # steps: {shared_head: false} # switch steps off; docs/alignment.md names them
+
+timeouts: # in seconds
+  headers_s: 30 # from a request's first byte to the end of its headers
+  body_s: 300 # from there to the end of its body
+  connect_s: 15 # to reach the upstream
+  first_byte_s: 900 # until the upstream's reply begins
+  silence_s: 300 # between two chunks of the reply
+  stalled_client_s: 300 # for a client that has stopped reading
+  drain_s: 60 # for open streams to end after SIGTERM
+
+limits:
+  body_mib: 48 # one request, once decoded
+  buffered_mib: 1024 # all the requests that are waiting to be sent
+  connections: 10000
+  count_tokens_per_minute: 600 # for each key
+
+lineages:
+  retention_days: 14 # a conversation can be resumed without a miss for this long
+  memory_mib: 64
+  disk_mib: 1024

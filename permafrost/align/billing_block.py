@@ -1,0 +1,20 @@
+"""Makes the nonce and the version suffix of Claude Code's billing block constant."""
+
+import re
+from dataclasses import replace
+
+from permafrost.align.head import billing_blocks
+from permafrost.align.state import Context, Draft
+from permafrost.dialects.prompt import text_of, with_text
+
+_NONCE = re.compile(r"(?<=\bcch=)\w+")
+_SUFFIX = re.compile(r"(\bcc_version=\d+\.\d+\.\d+\.)\w+")
+
+
+def pin(draft: Draft, context: Context) -> Draft:
+    for block in billing_blocks(draft.prompt):
+        text = _SUFFIX.sub(r"\g<1>000", _NONCE.sub("00000", text_of(block)))
+        if text != text_of(block):
+            system = [with_text(block, text), *draft.prompt.system[1:]]
+            return replace(draft, prompt=replace(draft.prompt, system=system))
+    return draft

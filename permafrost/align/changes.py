@@ -1,0 +1,129 @@
+"""How the text of a head changed: in facts, which a note can carry, or in instructions."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from os.path import commonprefix
+
+from permafrost.align import wording
+from permafrost.align.head import Head
+from permafrost.align.state import Break, Cause
+from permafrost.align.wording import Rule
+
+EXCERPT = 70  # characters on either side of a difference
+
+_FILE_HEADER = re.compile(wording.FILE_HEADER)
+_SYSTEM = Rule("system prompt", "", "instruction")
+_OPENING = Rule("opening context", "", "instruction")
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    under: tuple[str, ...]  # the headings that it stands beneath
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one source lost and gained."""
+
+    rule: Rule
+    gone: list[Line]
+    new: list[Line]
+    was: str
+    now: str
+
+    @property
+    def is_instruction(self) -> bool:
+        if self.rule.change == "rules":  # a file that has only moved has lost no rule
+            return any(not _FILE_HEADER.fullmatch(line.text) for line in self.gone)
+        return self.rule.change == "instruction"
+
+    def as_break(self) -> Break:
+        is_fact = self.rule.change in ("fact", "data")
+        cause: Cause = "fact_changed" if is_fact else "instruction_changed"
+        return divergence(cause, self.rule.source, self.was, self.now)
+
+
+def divergence(cause: Cause, where: str, was: str, now: str) -> Break:
+    at = len(commonprefix([was, now]))  # noqa: RUF071 (these are not paths)
+    around = slice(max(0, at - EXCERPT), at + EXCERPT)
+    return Break(cause, where, was[around], now[around])
+
+
+def between(was: Head, now: Head) -> list[Change]:
+    return _compare(
+        _read(was.system_texts(), was.opening_texts()),
+        _read(now.system_texts(), now.opening_texts()),
+    )
+
+
+def only_facts_differ(was: str, now: str) -> bool:
+    return not any(c.is_instruction for c in _compare(_read([was], []), _read([now], [])))
+
+
+def _read(system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line]]:
+    found: dict[Rule, list[Line]] = defaultdict(list)
+    for unknown, texts in ((_SYSTEM, system), (_OPENING, opening)):
+        for text in texts:
+            for rule, section in wording.sections(text):
+                found[rule or unknown] += _lines(rule or unknown, section)
+    return found
+
+
+def _lines(rule: Rule, section: str) -> Iterator[Line]:
+    heading = re.compile(rule.heading)
+    under: tuple[str, ...] = ()
+    for text in section.split("\n"):
+        text = text.rstrip()
+        if heading.fullmatch(text):
+            under = tuple(filter(_FILE_HEADER.fullmatch, under))
+            yield Line(text, under)
+            under += (text,)
+        elif text and text not in (wording.OPEN, wording.CLOSE):
+            yield Line(text, under)
+
+
+def _compare(was: dict[Rule, list[Line]], now: dict[Rule, list[Line]]) -> list[Change]:
+    changes = []
+    for rule in {**was, **now}:
+        old, current = was.get(rule, []), now.get(rule, [])
+        differ = _as_sets if rule.change in ("fact", "data") else _in_order
+        gone, new = differ(old, current)
+        if gone or new:
+            texts = ("\n".join(line.text for line in lines) for lines in (old, current))
+            changes.append(Change(rule, gone, new, *texts))
+    return changes
+
+
+def _as_sets(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]]:
+    return _lacking(old, current), _lacking(current, old)
+
+
+def _lacking(lines: list[Line], others: list[Line]) -> list[Line]:
+    left = Counter(line.text for line in others)
+    lacking = []
+    for line in lines:
+        left[line.text] -= 1
+        if left[line.text] < 0:
+            lacking.append(line)
+    return lacking
+
+
+def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]]:
+    """Order is part of an instruction's meaning, so a line that moved is both gone and new."""
+    places: dict[str, list[int]] = defaultdict(list)
+    for place in reversed(range(len(current))):
+        places[current[place].text].append(place)
+    gone, kept, reached = [], set(), -1
+    for line in old:
+        ahead = places[line.text]
+        while ahead and ahead[-1] <= reached:
+            ahead.pop()
+        if ahead:
+            reached = ahead.pop()
+            kept.add(reached)
+        else:
+            gone.append(line)
+    return gone, [line for place, line in enumerate(current) if place not in kept]

@@ -1,0 +1,94 @@
+"""The head of a prompt: system, tools and opening context, in a form to compare, store and resend.
+
+The task, which is whatever the user wrote in the opening, is a turn like any other. A head holds
+only a slot for each of its blocks, so that it is never stored.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import msgspec
+
+from permafrost.align import wording
+from permafrost.dialects import rawjson
+from permafrost.dialects.prompt import (
+    Block,
+    Prompt,
+    Turn,
+    is_text,
+    join,
+    parse_tools,
+    parse_turns,
+    text_of,
+    unmarked,
+)
+
+TASK_SLOT: Block = {"type": rawjson.raw("permafrost_task")}
+
+
+class Head(msgspec.Struct, frozen=True):
+    """Three JSON arrays, with no cache markers and no billing block."""
+
+    system: bytes
+    tools: bytes
+    opening: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.system) + len(self.tools) + len(self.opening)
+
+    def system_texts(self) -> list[str]:
+        return [text_of(block) for block in rawjson.split_objects(self.system)]
+
+    def opening_texts(self) -> list[str]:
+        return [text_of(block) for turn in parse_turns(self.opening) for block in turn.blocks]
+
+
+def billing_blocks(prompt: Prompt) -> list[Block]:
+    """Claude Code's billing block, if it stands where the provider drops it unread."""
+    first = prompt.system[:1]
+    listed = bool(first) and rawjson.is_array(prompt.fields["system"])
+    return first if listed and text_of(first[0]).startswith("x-anthropic-billing-header:") else []
+
+
+def is_context(turn: Turn, block: Block) -> bool:
+    """Whether a block of the opening was put there by the client, not written by the user."""
+    return is_text(block) and (turn.role == "system" or wording.is_reminder(text_of(block)))
+
+
+def task_of(prompt: Prompt) -> Iterator[Block]:
+    return (b for turn in prompt.opening for b in turn.blocks if not is_context(turn, b))
+
+
+def head_of(prompt: Prompt) -> Head:
+    system = prompt.system[len(billing_blocks(prompt)) :]
+    opening = [
+        {
+            "role": turn.role,
+            "content": [unmarked(b) if is_context(turn, b) else TASK_SLOT for b in turn.blocks],
+            **turn.extras,
+        }
+        for turn in prompt.opening
+    ]
+    return Head(
+        rawjson.encode([unmarked(block) for block in system]),
+        join(tool.unmarked() for tool in prompt.tools),
+        rawjson.encode(opening),
+    )
+
+
+def with_head(prompt: Prompt, head: Head) -> Prompt:
+    """The prompt under another head. Parts that are already the same keep their bytes."""
+    own = head_of(prompt)
+    if head.system != own.system:
+        prompt = replace(prompt, system=billing_blocks(prompt) + rawjson.split_objects(head.system))
+    if head.tools != own.tools:
+        prompt = replace(prompt, tools=parse_tools(head.tools))
+    if head.opening != own.opening:
+        task = task_of(prompt)
+        opening = [
+            turn.with_blocks([next(task) if b == TASK_SLOT else b for b in turn.blocks])
+            for turn in parse_turns(head.opening)
+        ]
+        prompt = replace(prompt, opening=opening)
+    return prompt

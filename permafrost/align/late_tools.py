@@ -1,0 +1,210 @@
+"""Lets tools come and go in mid-conversation while the tool section of the head stays the same."""
+
+from dataclasses import dataclass, field
+
+from permafrost.align import changes, notes, volatile
+from permafrost.align.state import Additions, Break, Context, Pins
+from permafrost.align.tool_order import is_built_in
+from permafrost.dialects import rawjson
+from permafrost.dialects.prompt import (
+    Block,
+    Prompt,
+    Tool,
+    Turn,
+    parse_tools,
+    referenced_tool,
+    results_of,
+    text_block,
+)
+
+
+@dataclass
+class Difference:
+    """How the client's tools differ from those that the model knows.
+
+    A deferred tool that nothing references is not in the prompt, so it may come and go `unseen`.
+    """
+
+    added: list[Tool] = field(default_factory=list)
+    returned: list[Tool] = field(default_factory=list)
+    removed: list[Tool] = field(default_factory=list)
+    changed: list[tuple[Tool, Tool]] = field(default_factory=list)
+    unseen: dict[str, Tool | None] = field(default_factory=dict)
+    reordered: bool = False
+    mostly_gone: bool = False
+
+    def as_break(self) -> Break | None:
+        if self.changed:
+            return _changed(*self.changed[0])
+        if self.added or self.returned:
+            return _added(self.added + self.returned)
+        if self.removed:
+            return _removed(self.removed)
+        return Break("tool_changed", "the order of the tools") if self.reordered else None
+
+
+@dataclass(frozen=True)
+class Repair:
+    declared: list[Tool]
+    paragraphs: list[str]
+    introduced: tuple[str, ...]
+    inlined: frozenset[str]
+    withdrawn: tuple[str, ...]
+
+
+def compare(
+    parent: Pins, added: Additions, tools: list[Tool], references: frozenset[str], context: Context
+) -> Difference:
+    offered = _by_name(parse_tools(parent.told.tools))
+    known = {n: t for n, t in offered.items() if not t.deferred or n in parent.references}
+    withdrawn = _withdrawn(added)
+    now = _by_name(tools)
+    found = Difference()
+    for name, tool in now.items():
+        if earlier := known.get(name) or withdrawn.get(name):
+            if earlier.json != tool.json:
+                found.changed.append((earlier, tool))
+            if name in withdrawn:
+                found.returned.append(tool)
+        elif tool.deferred and (name not in references or context.model.loads_tools_in_place):
+            found.unseen[name] = tool
+        else:
+            found.added.append(tool)
+    found.removed = [tool for name, tool in known.items() if name not in now]
+    found.unseen |= {name: None for name in offered if name not in now and name not in known}
+    in_head = [
+        n for n, t in known.items() if not (t.deferred and context.model.loads_tools_in_place)
+    ]
+    staying = set(in_head) & set(now)
+    found.reordered = len(now) != len(tools) or (
+        [name for name in in_head if name in staying] != [name for name in now if name in staying]
+    )
+    lost = sum(map(is_built_in, found.removed))
+    found.mostly_gone = not now or 2 * lost > sum(map(is_built_in, known.values()))
+    return found
+
+
+def repair(
+    found: Difference, parent: Pins, added: Additions, prompt: Prompt, context: Context
+) -> Repair | Break:
+    """What to declare and say so that the head can stay, or why it cannot."""
+    if obstacle := _obstacle(found, context):
+        return obstacle
+    declared = _by_name(parse_tools(parent.sent.tools))
+    way = _way_to_add(prompt, context) if declared else None
+    forced = rawjson.string_at(rawjson.object_at(prompt.fields, "tool_choice"), "name")
+    # A server tool, which has a type, works only if it is declared in the ordinary way.
+    if any(way is None or "type" in tool.fields or tool.name == forced for tool in found.added):
+        return _added(found.added)
+    if forced in added.inlined:
+        return Break("tool_added", "tool_choice", now=forced)
+
+    for name, tool in found.unseen.items():
+        if tool is None:
+            declared.pop(name, None)
+        else:
+            declared[name] = tool
+    inline = found.added if way == "inline" else []
+    introduced = found.added if way == "system_turn" else []
+    for tool in introduced:
+        declared[tool.name] = Tool.of({**tool.fields, "defer_loading": rawjson.raw(True)})
+    withdrawn = _withdrawn(added) | _by_name(found.removed)
+    for tool in found.returned:
+        del withdrawn[tool.name]
+    paragraphs = [
+        *notes.about_names("These tools are no longer available; do not call them", found.removed),
+        *notes.about_names("These tools are available again", found.returned),
+        *notes.about_schemas(
+            "The earlier descriptions of these tools no longer hold. They now read",
+            [tool for _, tool in found.changed],
+        ),
+        *notes.about_schemas("These tools are now available; call them like any other", inline),
+    ]
+    return Repair(
+        list(declared.values()),
+        paragraphs,
+        tuple(tool.name for tool in introduced),
+        added.inlined.union(tool.name for tool in inline),
+        tuple(tool.json.decode() for tool in withdrawn.values()),
+    )
+
+
+def _obstacle(found: Difference, context: Context) -> Break | None:
+    plan, client = context.plan, context.client
+    for was, now in found.changed:
+        if "pins" not in plan.steps or not _only_reworded(was, now):
+            return _changed(was, now)
+        texts = (
+            volatile.masked_with_urls(was.description),
+            volatile.masked_with_urls(now.description),
+        )
+        if not (plan.pin_instructions or changes.only_facts_differ(*texts)):
+            return _changed(was, now)
+    if found.reordered:
+        return found.as_break()
+    if "late_tools" not in plan.steps and (found.added or found.returned or found.removed):
+        return found.as_break()
+    # A side request that was given fewer tools on purpose must not get them back.
+    if found.removed and (
+        found.mostly_gone or client.side_request or not client.refuses_unknown_tools
+    ):
+        return _removed(found.removed)
+    return None
+
+
+def _only_reworded(was: Tool, now: Tool) -> bool:
+    rest = [Tool.of({**tool.fields, "description": rawjson.raw("")}) for tool in (was, now)]
+    return was.description != now.description and rest[0].canonical == rest[1].canonical
+
+
+def _way_to_add(prompt: Prompt, context: Context) -> str | None:
+    """A model may take a late system turn to replace the first, so follow the client's lead."""
+    wanted = context.plan.late_tools
+    sends_system_turns = any(turn.role == "system" for turn in prompt.turns)
+    if context.model.loads_tools_in_place and (sends_system_turns or wanted == "system_turn"):
+        return "system_turn"
+    return "inline" if wanted == "inline" else None
+
+
+def without_references(history: list[Turn], inlined: frozenset[str]) -> list[Turn]:
+    """A reference would pull the tool into the head, or be refused as undeclared: say its name."""
+
+    def plain(block: Block) -> Block:
+        if (name := referenced_tool(block)) in inlined:
+            return text_block(name)
+        results = results_of(block)
+        if any(referenced_tool(result) in inlined for result in results):
+            return {**block, "content": rawjson.raw([plain(result) for result in results])}
+        return block
+
+    return [
+        turn.with_blocks([plain(block) for block in turn.blocks])
+        if inlined and b'"tool_reference"' in turn.json
+        else turn
+        for turn in history
+    ]
+
+
+def _by_name(tools: list[Tool]) -> dict[str, Tool]:
+    return {tool.name: tool for tool in tools}
+
+
+def _withdrawn(added: Additions) -> dict[str, Tool]:
+    return _by_name([Tool.parse(json.encode()) for json in added.withdrawn])
+
+
+def _names(tools: list[Tool]) -> str:
+    return ", ".join(tool.name for tool in tools)[: 2 * changes.EXCERPT]
+
+
+def _added(tools: list[Tool]) -> Break:
+    return Break("tool_added", "tools", now=_names(tools))
+
+
+def _removed(tools: list[Tool]) -> Break:
+    return Break("tool_removed", "tools", was=_names(tools))
+
+
+def _changed(was: Tool, now: Tool) -> Break:
+    texts = was.json.decode(errors="replace"), now.json.decode(errors="replace")
+    return changes.divergence("tool_changed", f"tool {_names([now])}", *texts)

@@ -1,0 +1,110 @@
+"""Decides whether a lineage's pinned head can be sent again, with a note, or must be rebased."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from permafrost.align import changes, late_tools, notes
+from permafrost.align.head import TASK_SLOT, Head, with_head
+from permafrost.align.plan import StepName
+from permafrost.align.state import Additions, Break, Context, Note, Pins, tools_hidden
+from permafrost.dialects import rawjson
+from permafrost.dialects.prompt import Prompt, is_text, join, parse_turns
+
+
+@dataclass(frozen=True)
+class Carried:
+    """`prompt` extends the parent's. `by` names the steps that had something new to do for that."""
+
+    prompt: Prompt
+    sent: Head
+    additions: Additions
+    by: frozenset[StepName] = frozenset()
+    lines_noted: int = 0
+
+
+def carry(
+    prompt: Prompt, told: Head, references: frozenset[str], parent: Pins, context: Context
+) -> Carried | Break:
+    """`told` is the head of `prompt` as the client worded it."""
+    if parent.model != context.model.name:
+        return Break("model_changed", "model", parent.model, context.model.name)
+    if parent.tools_hidden != tools_hidden(prompt):
+        return Break("tool_changed", "tool_choice")
+    changed = _text_changes(parent.told, told, context)
+    if isinstance(changed, Break):
+        return changed
+
+    sent, added = parent.sent, parent.added()
+    paragraphs = [notes.about_text(change) for change in changed]
+    by: set[StepName] = {"pins"} if changed else set()
+    introduced: tuple[str, ...] = ()
+    if told.tools != parent.told.tools or references != parent.references or added.inlined:
+        tools = [tool.unmarked() for tool in prompt.tools]
+        found = late_tools.compare(parent, added, tools, references, context)
+        repair = late_tools.repair(found, parent, added, prompt, context)
+        if isinstance(repair, Break):
+            return repair
+        sent = msgspec.structs.replace(sent, tools=join(repair.declared))
+        added = Additions(added.notes, repair.inlined, repair.withdrawn)
+        paragraphs += repair.paragraphs
+        introduced = repair.introduced
+        if repair.paragraphs or introduced:
+            by.add("pins" if found.changed else "late_tools")
+
+    if by:
+        if prompt.history[-1].role == "assistant" or not context.places:
+            return Break(
+                "rewrite_dropped", "a prompt that ends with the model's turn takes no note"
+            )
+        new = _notes(prompt, paragraphs, introduced, parent, context)
+        added = msgspec.structs.replace(added, notes=(*added.notes, *new))
+        own = told.size + sum(len(turn.json) for turn in prompt.history)
+        if sum(len(note.text) for note in added.notes) > own:
+            return Break("rewrite_dropped", "notes would have been over half of the prompt")
+
+    history = late_tools.without_references(prompt.history, added.inlined)
+    history = notes.inserted(history, context.places, added.notes)
+    lines = sum(len(change.gone) + len(change.new) for change in changed)
+    return Carried(
+        replace(with_head(prompt, sent), history=history), sent, added, frozenset(by), lines
+    )
+
+
+def _text_changes(was: Head, now: Head, context: Context) -> list[changes.Change] | Break:
+    if (was.system, was.opening) == (now.system, now.opening):
+        return []
+    changed = changes.between(was, now)
+    instructions = [change for change in changed if change.is_instruction]
+    if instructions and not ("pins" in context.plan.steps and context.plan.pin_instructions):
+        return instructions[0].as_break()
+    if changed and "pins" not in context.plan.steps:
+        return changed[0].as_break()
+    if "pins" not in context.plan.steps or _beside_text(was) != _beside_text(now):
+        texts = (b"\n".join([head.system, head.opening]).decode() for head in (was, now))
+        return changes.divergence("instruction_changed", "the layout of the head", *texts)
+    return changed
+
+
+def _beside_text(head: Head) -> list[object]:
+    """The parts of a head that no note could restate."""
+    turns = parse_turns(head.opening)
+    return [
+        [block for block in rawjson.split_objects(head.system) if not is_text(block)],
+        [turn.extras for turn in turns if turn.extras],
+        [turn.role for turn in turns for block in turn.blocks if block == TASK_SLOT],
+    ]
+
+
+def _notes(
+    prompt: Prompt, paragraphs: list[str], tools: tuple[str, ...], parent: Pins, context: Context
+) -> Iterator[Note]:
+    def message(position: int) -> int:
+        return len(prompt.opening) + context.places[position - 1][0] + 1
+
+    if paragraphs:
+        position = notes.newest_place(prompt.history, context.places, parent.position)
+        yield Note(position, message(position), notes.note_text(paragraphs))
+    if tools:
+        yield Note(len(context.places), message(len(context.places)), tools=tools)

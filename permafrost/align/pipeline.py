@@ -1,0 +1,110 @@
+"""The steps, in order. What comes out is a pure function of the request and the lineage."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from permafrost.align import (
+    billing_block,
+    cache_control,
+    pins,
+    shared_head,
+    stable_bytes,
+    sticky_beta,
+    todo_reminder,
+    tool_order,
+)
+from permafrost.align.head import Head, head_of
+from permafrost.align.plan import StepName
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Pins, tools_hidden
+from permafrost.dialects.prompt import Prompt, join
+
+Step = Callable[[Draft, Context], Draft]
+
+# These make the head that a new lineage, or a rebased one, is given.
+HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
+    ("cache_control", cache_control.strip),
+    ("billing_block", billing_block.pin),
+    ("stable_bytes", stable_bytes.stabilise),
+    ("tool_order", tool_order.order),
+    ("sticky_beta", sticky_beta.stick),
+    ("shared_head", shared_head.share),
+)
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """`broke` is set if the parent's head could not be kept.
+
+    `suspects` are the steps to blame if the provider refuses the result.
+    """
+
+    draft: Draft
+    pins: Pins
+    broke: Break | None
+    suspects: frozenset[StepName]
+
+
+def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
+    """`head` is the prompt's own. Pins and late tools follow the head's steps; the nudge is last."""
+    draft = Draft(prompt, context.client.betas)
+    for name, step in HEAD_STEPS:
+        draft = _run(name, step, draft, context)
+    told = msgspec.structs.replace(head, tools=join(t.unmarked() for t in draft.prompt.tools))
+    references = prompt.references()
+
+    parent, outcome = context.parent, None
+    if parent:
+        try:
+            outcome = pins.carry(draft.prompt, told, references, parent, context)
+        except Exception:
+            draft = replace(draft, failed=draft.failed | {"pins"})
+            outcome = Break("rewrite_dropped", "the pinned head could not be used")
+    suspects = draft.applied
+    if isinstance(outcome, pins.Carried) and context.plan.mode != "off":
+        sent, additions = outcome.sent, outcome.additions.encode()
+        counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}
+        draft = replace(
+            draft, prompt=outcome.prompt, applied=draft.applied | outcome.by, counts=counts
+        )
+        # The provider has accepted the rest before, so what is new is the likelier fault.
+        suspects = outcome.by or suspects
+    else:
+        sent, additions = head_of(draft.prompt), NO_ADDITIONS
+    draft = _run("todo_reminder", todo_reminder.drop, draft, context)
+
+    state = Pins(
+        context.plan,
+        told,
+        sent,
+        context.model.name,
+        len(context.places),
+        references,
+        tools_hidden(prompt),
+        sticky_beta.worth_keeping(draft.betas),
+        additions,
+    )
+    return Aligned(draft, state, outcome if isinstance(outcome, Break) else None, suspects)
+
+
+def as_the_client_sent(state: Pins, head: Head, suspend: Collection[StepName]) -> Pins:
+    """Pins for a request that went unaligned, so that the next one extends it."""
+    # That request held its nudges, and dropping them from here on would be one more break.
+    plan = state.plan.without([*suspend, "todo_reminder"])
+    return msgspec.structs.replace(
+        state, plan=plan, told=head, sent=head, betas=(), additions=NO_ADDITIONS
+    )
+
+
+def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:
+    """A step that fails is reported and skipped."""
+    if name not in context.plan.steps:
+        return draft
+    try:
+        result = step(draft, context)
+    except Exception:
+        return replace(draft, failed=draft.failed | {name})
+    if (result.prompt, result.betas) == (draft.prompt, draft.betas):
+        return draft
+    return replace(result, applied=draft.applied | {name})

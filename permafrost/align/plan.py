@@ -1,0 +1,53 @@
+"""Modes, and the steps that each allows."""
+
+from collections.abc import Collection, Mapping
+from typing import Literal, get_args
+
+import msgspec
+
+Mode = Literal["off", "safe", "aggressive"]
+LateTools = Literal["auto", "system_turn", "inline"]
+StepName = Literal[
+    "tool_order",
+    "cache_control",
+    "billing_block",
+    "stable_bytes",
+    "sticky_beta",
+    "shared_head",
+    "todo_reminder",
+    "pins",
+    "late_tools",
+]
+
+STEP_NAMES: tuple[StepName, ...] = get_args(StepName)
+_ALLOWED: Mapping[Mode, tuple[StepName, ...]] = {
+    "off": (),
+    "safe": STEP_NAMES[: STEP_NAMES.index("shared_head")],
+    "aggressive": STEP_NAMES,
+}
+
+# A pinned head is stored as it was sent, so new wording rules cannot disturb it. What is done to
+# later turns is done afresh each time: raise this when that changes, and keep the old behaviour.
+RULES_VERSION = 1
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """How a lineage is aligned. It keeps the plan that it was born with."""
+
+    mode: Mode
+    steps: frozenset[StepName]
+    late_tools: LateTools = "auto"
+    pin_instructions: bool = False
+    rules_version: int = RULES_VERSION
+
+    def without(self, steps: Collection[StepName]) -> "Plan":
+        return msgspec.structs.replace(self, steps=self.steps.difference(steps))
+
+
+def plan_for(
+    mode: Mode,
+    switched_off: Collection[StepName] = (),
+    late_tools: LateTools = "auto",
+    pin_instructions: bool = False,
+) -> Plan:
+    return Plan(mode, frozenset(_ALLOWED[mode]), late_tools, pin_instructions).without(switched_off)

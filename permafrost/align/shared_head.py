@@ -1,0 +1,84 @@
+"""Makes the start of a prompt the same for every developer and repository.
+
+Personal lines leave `system`, where they stand ahead of the tools, for the first user message. The
+client's static lists leave their place behind the task for one ahead of it.
+"""
+
+from dataclasses import replace
+
+from permafrost.align import wording
+from permafrost.align.head import is_context
+from permafrost.align.state import Context, Draft
+from permafrost.align.wording import FRAMING, RULES, Rule
+from permafrost.dialects.prompt import Block, Turn, text_block, text_of, with_text
+
+Moved = list[tuple[Rule, str]]
+
+
+def share(draft: Draft, context: Context) -> Draft:
+    prompt = draft.prompt
+    if not prompt.opening or prompt.opening[0].role != "user":
+        return draft
+    system, moved = _take(prompt.system, "system")
+    later: list[Turn] = []
+    for turn in prompt.opening[1:]:
+        blocks, lists = (
+            _take(turn.blocks, "opening") if turn.role == "system" else (turn.blocks, [])
+        )
+        moved += lists
+        if blocks or not lists or turn.extras:
+            later.append(turn.with_blocks(blocks))
+
+    first = prompt.opening[0]
+    lead = next((n for n, b in enumerate(first.blocks) if not is_context(first, b)), None)
+    ranked = [(_rank(text_of(block)), block) for block in first.blocks[:lead]]
+    task = first.blocks[len(ranked) :]
+    ranked += [(RULES.index(rule), text_block(_wrapped(rule, text))) for rule, text in moved]
+    ranked.sort(key=lambda pair: pair[0])
+    first = first.with_blocks([block for _, block in ranked] + task)
+
+    counts = {"blocks_relocated": len(moved), "relocated_chars": sum(len(t) for _, t in moved)}
+    return replace(
+        draft,
+        prompt=replace(prompt, system=system, opening=[first, *later]),
+        counts={**draft.counts, **counts},
+    )
+
+
+def _take(blocks: list[Block], place: str) -> tuple[list[Block], Moved]:
+    """The blocks that are left, and the sections that were taken out of them."""
+    left: list[Block] = []
+    moved: Moved = []
+    for block in blocks:
+        before, parts = len(moved), [""]
+        for rule, text in wording.sections(text_of(block)):
+            # Text that could close its wrapper stays where it is.
+            if rule is None or rule.moves_from != place or wording.REMINDER_TAG.search(text):
+                parts.append(text)
+                continue
+            moved.append((rule, text))
+            if rule.pointer:
+                parts.append(f"(The {rule.source} is given in the first user message.)")
+            else:  # leave the text as a client with no such section would have sent it
+                parts[-1] = parts[-1].rstrip("\n")
+        rest = "".join(parts)
+        if len(moved) == before:
+            left.append(block)
+        elif rest.strip():
+            left.append(with_text(block, rest.lstrip("\n") if place == "opening" else rest))
+    return left, moved
+
+
+def _wrapped(rule: Rule, text: str) -> str:
+    label = f"The {rule.source}, from the system prompt:\n" if rule.pointer else ""
+    return wording.reminder(label + text)
+
+
+def _rank(text: str) -> int:
+    """A reminder is as widely shared as its most personal part; unknown text is the most so."""
+    ranks = [
+        RULES.index(rule) if rule else len(RULES)
+        for rule, part in wording.sections(text)
+        if rule is not FRAMING and part.replace(wording.OPEN, "").replace(wording.CLOSE, "").strip()
+    ]
+    return max(ranks, default=len(RULES))

@@ -1,0 +1,27 @@
+"""Keeps the spelling of a schema, and the id that the provider splits its cache by, constant."""
+
+from dataclasses import replace
+
+from permafrost.align.state import Context, Draft
+from permafrost.dialects import rawjson
+from permafrost.dialects.prompt import Prompt, Tool, parse_tools
+
+
+def stabilise(draft: Draft, context: Context) -> Draft:
+    prompt = with_user_id(draft.prompt, context.user_id)
+    if context.parent:
+        known = {tool.name: tool for tool in parse_tools(context.parent.told.tools)}
+        tools = [_as_first_seen(tool, known.get(tool.name)) for tool in prompt.tools]
+        prompt = replace(prompt, tools=tools)
+    return replace(draft, prompt=prompt)
+
+
+def with_user_id(prompt: Prompt, user_id: str) -> Prompt:
+    metadata = {**rawjson.object_at(prompt.fields, "metadata"), "user_id": rawjson.raw(user_id)}
+    return replace(prompt, fields={**prompt.fields, "metadata": rawjson.raw(metadata)})
+
+
+def _as_first_seen(tool: Tool, earlier: Tool | None) -> Tool:
+    if earlier and earlier.json != tool.json and earlier.canonical == tool.canonical:
+        return earlier
+    return tool

@@ -1,0 +1,126 @@
+"""What alignment carries from one request of a lineage to the next, and from step to step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+from permafrost.align.head import Head
+from permafrost.align.plan import Plan, StepName
+from permafrost.dialects import rawjson
+from permafrost.dialects.client import Client
+from permafrost.dialects.prompt import Prompt
+from permafrost.profiles import Model
+
+Cause = Literal[
+    "cold_start",
+    "compaction",
+    "tool_added",
+    "tool_removed",
+    "tool_changed",
+    "instruction_changed",
+    "fact_changed",
+    "history_edited",
+    "model_changed",
+    "effort_changed",
+    "client_version_changed",
+    "rewrite_dropped",
+    "lapsed_while_idle",
+    "provider_miss",
+]
+
+
+class Break(msgspec.Struct, frozen=True):
+    """Why a prompt does not extend its parent's, and where the two part."""
+
+    cause: Cause
+    where: str
+    was: str = ""
+    now: str = ""
+
+
+class Note(msgspec.Struct, frozen=True):
+    """Something put into the history for good, after `position` of the client's blocks.
+
+    It is either text for a user turn or, as `tools`, names to introduce in a system turn.
+    `message` is the number of the client's message at that position, for people to read.
+    """
+
+    position: int
+    message: int
+    text: str = ""
+    tools: tuple[str, ...] = ()
+
+
+class Additions(msgspec.Struct, frozen=True):
+    """`inlined` names the tools given as text; `withdrawn` defines those that have gone."""
+
+    notes: tuple[Note, ...] = ()
+    inlined: frozenset[str] = frozenset()
+    withdrawn: tuple[str, ...] = ()
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self, order="deterministic")
+
+
+NO_ADDITIONS = Additions().encode()
+
+
+class Pins(msgspec.Struct, frozen=True):
+    """`told` is the client's latest head, which the model knows from `sent` and the notes."""
+
+    plan: Plan
+    told: Head
+    sent: Head
+    model: str
+    position: int
+    references: frozenset[str]
+    tools_hidden: bool
+    betas: tuple[str, ...]
+    additions: bytes = NO_ADDITIONS  # encoded, to be stored once like the parts of a head
+
+    def added(self) -> Additions:
+        return msgspec.json.decode(self.additions, type=Additions)
+
+    def texts(self) -> tuple[bytes, ...]:
+        told, sent = msgspec.structs.astuple(self.told), msgspec.structs.astuple(self.sent)
+        return (*told, *sent, self.additions)
+
+    def map_texts(self, change: Callable[[bytes], bytes]) -> "Pins":
+        texts = [change(text) for text in self.texts()]
+        return msgspec.structs.replace(
+            self, told=Head(*texts[:3]), sent=Head(*texts[3:6]), additions=texts[6]
+        )
+
+
+@dataclass(frozen=True)
+class Context:
+    """Everything beside the request that a step may depend on.
+
+    `places` gives the turn and block of each position in the client's history.
+    """
+
+    plan: Plan
+    model: Model
+    client: Client
+    user_id: str
+    places: list[tuple[int, int]]
+    parent: Pins | None = None
+    earlier_betas: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A request on its way through the steps, with the report of what they did."""
+
+    prompt: Prompt
+    betas: tuple[str, ...]
+    applied: frozenset[StepName] = frozenset()
+    failed: frozenset[StepName] = frozenset()
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+def tools_hidden(prompt: Prompt) -> bool:
+    """`tool_choice: none` takes the whole tool section out of the rendered prompt."""
+    return rawjson.string_at(rawjson.object_at(prompt.fields, "tool_choice"), "type") == "none"

@@ -1,0 +1,51 @@
+"""Orders tools from the most widely shared to the least; a conversation keeps its first order."""
+
+from collections import Counter
+from dataclasses import replace
+
+from permafrost.align.state import Context, Draft
+from permafrost.dialects.prompt import Tool, parse_tools
+
+# Claude Code's main agent has these however it is launched.
+_ALWAYS_THERE = frozenset(
+    {
+        "Agent",
+        "Bash",
+        "Edit",
+        "ListAgents",
+        "Read",
+        "ReportFindings",
+        "ScheduleWakeup",
+        "Skill",
+        "Task",
+        "Workflow",
+        "Write",
+    }
+)
+_COME_AND_GO = frozenset({"WaitForMcpServers", "ListMcpResourcesTool", "ReadMcpResourceTool"})
+
+
+def is_built_in(tool: Tool) -> bool:
+    """Whether the tool is the client's own, and there from a conversation's start to its end."""
+    return _tier(tool) < 2
+
+
+def order(draft: Draft, context: Context) -> Draft:
+    tools = draft.prompt.tools
+    earlier = parse_tools(context.parent.told.tools) if context.parent else []
+    pinned = {tool.name: place for place, tool in enumerate(earlier)}
+    names = Counter(tool.name for tool in tools)
+
+    def key(tool: Tool) -> tuple[int, int, str, str]:
+        tie = tool.canonical if names[tool.name] > 1 else ""
+        return pinned.get(tool.name, len(earlier)), _tier(tool), tool.name, tie
+
+    return replace(draft, prompt=replace(draft.prompt, tools=sorted(tools, key=key)))
+
+
+def _tier(tool: Tool) -> int:
+    if tool.deferred or tool.name in _COME_AND_GO:
+        return 3
+    if tool.name.startswith("mcp__"):
+        return 2
+    return 0 if tool.name in _ALWAYS_THERE else 1

@@ -1,0 +1,42 @@
+"""Tokens that tend to differ from one run to the next: dates, times, ids and hashes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+_MONTH = "(?:January|February|March|April|May|June|July|August|September|October|November|December)"
+_KINDS = {
+    "iso8601": r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?",
+    "uuid": r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "date": rf"\d{{4}}-\d\d-\d\d|\d\d?/\d\d?/\d{{4}}|(?:\d\d? )?{_MONTH} (?:\d\d?, )?\d{{4}}"
+    r"|\d\d?:\d\d:\d\d",
+    "hexhash": r"(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,64}|\d{10,64}",
+}
+_TOKEN = re.compile(
+    "(?<![0-9A-Za-z])(?:"
+    + "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items())
+    + ")(?![0-9A-Za-z])"
+)
+_URL = re.compile(r"https?://[^\s<>\"')]+")
+
+
+def masked(text: str) -> str:
+    return _TOKEN.sub("\0", text)
+
+
+def masked_with_urls(text: str) -> str:
+    return masked(_URL.sub("\0", text))
+
+
+def count(text: str) -> Counter[str]:
+    return Counter(match.lastgroup or "" for match in _TOKEN.finditer(text))
+
+
+def lines_with_tokens(text: str, margin: int) -> Iterator[str]:
+    """Each such line, cut to `margin` characters before its first token and twice that after."""
+    done = 0
+    while match := _TOKEN.search(text, done):
+        start = max(text.rfind("\n", 0, match.start()) + 1, match.start() - margin)
+        end = text.find("\n", match.end())
+        done = len(text) if end < 0 else end
+        yield text[start : min(done, match.end() + 2 * margin)]

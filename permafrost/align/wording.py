@@ -1,0 +1,158 @@
+"""The one table of client text that Permafrost recognises.
+
+Rules go by wording and never by path, match whole lines, and stop at the first line that they do
+not know. Text that no rule matches is an instruction: it is never moved, and never pinned.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+OPEN, CLOSE = "<system-reminder>", "</system-reminder>"
+REMINDER_TAG = re.compile(r"<[\s/]{0,8}system-reminder", re.IGNORECASE)
+COMPACTED = "This session is being continued from a previous conversation"
+
+# The nudge towards the task tools, by the rules version that a lineage was born with.
+NUDGES = {
+    1: re.compile(
+        r"^The (?:task tools haven't|TodoWrite tool hasn't) been used recently\. .{0,600}"
+        r"ignore if not applicable\.?"
+        r"(?: Make sure that you NEVER mention this reminder to the user\.?)? *$\n*",
+        re.MULTILINE,
+    )
+}
+NUDGE_HINT = b"been used recently"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`change` says what a note may carry: any change to facts or data, only additions to rules.
+
+    `moves_from` is where the shared head takes the text from. `pointer` leaves a line in its place,
+    for text that the prose around it leans on. `heading` finds the lines that give others context.
+    """
+
+    source: str
+    pattern: str
+    change: Literal["fact", "data", "rules", "instruction"] = "fact"
+    moves_from: Literal["system", "opening"] | None = None
+    pointer: bool = False
+    heading: str = r"(?!)"
+
+
+_PARAGRAPH = r"(?:\n(?!</system-reminder>).+)*"
+FILE_HEADER = r"Contents of .{1,1024} \([^()\n]{0,99}(?:instructions|memory)[^()\n]{0,99}\):"
+_FILE_BODY = (
+    rf"(?:\n(?!{FILE_HEADER}$|# (?:currentDate|gitStatus|userEmail)$|</system-reminder>"
+    r"| *IMPORTANT: this context may or may not be relevant).*)*"
+)
+
+# From the most widely shared to the least, which is the order of an aligned opening.
+RULES = (
+    Rule(
+        "list of agent types",
+        r"Available agent types (?:for the \w+ tool|and the tools they have access to):"
+        rf"{_PARAGRAPH}(?:\n\nWhen you launch multiple agents.*)?",
+        moves_from="opening",
+    ),
+    Rule(
+        "list of skills",
+        rf"The following skills are available for use with the Skill tool:\n?{_PARAGRAPH}",
+        moves_from="opening",
+    ),
+    Rule(
+        "attribution for commits",
+        rf"Attribution for git commits and pull requests.*{_PARAGRAPH}",
+        change="instruction",
+    ),
+    Rule(
+        "list of deferred tools",
+        r"The following deferred tools are now available via ToolSearch.*(?:\n[\w.-]+$)*",
+        moves_from="opening",
+    ),
+    Rule(
+        "instructions of the MCP servers",
+        r"# MCP Server Instructions\n\nThe following MCP servers have provided instructions.*"
+        r"(?:\n\n## [\w.:-]+$(?:\n(?!</system-reminder>).+)+)*",
+        change="rules",
+        heading=r"## .*",
+    ),
+    Rule(
+        "memory",
+        rf"Contents of .{{1,1024}} \(user's auto-memory[^()\n]{{0,99}}\):${_FILE_BODY}",
+        change="data",
+        heading=FILE_HEADER,
+    ),
+    Rule(
+        "codebase and user instructions (CLAUDE.md)",
+        rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{FILE_HEADER}$"
+        + _FILE_BODY,
+        change="rules",
+        heading=rf"{FILE_HEADER}|#+ .*",
+    ),
+    Rule(
+        "memory directory",
+        r"You have a persistent,? (?:file-based|auto) memory (?:system |directory )?at `.*",
+        moves_from="system",
+        pointer=True,
+    ),
+    Rule(
+        "working environment",
+        r" *(?:- )?(?:Primary working|Working) directory: .*"
+        r"(?:\n *(?:- )?(?:Is a git repository:|Is directory a git repo:|Platform:|Shell:"
+        r"|OS Version:|Today's date:|This is a git worktree|Scratchpad directory:"
+        r"|Additional working directories:(?:\n {2,}- .*)*).*)*",
+        moves_from="system",
+        pointer=True,
+    ),
+    Rule("model's name", r"(?: - )?You are powered by the model .*"),
+    Rule(
+        "date",
+        r"(?:# currentDate\n)?Today's date(?: is|:) (?=.*\d{4})[\w ,/-]{6,32}\.?$",
+        moves_from="system",
+    ),
+    Rule(
+        "git status",
+        r"(?:gitStatus: |# gitStatus\n)This is the git status at the start of the conversation.*"
+        r"(?:\n\n?(?:(?:Current branch|Main branch \(.*\)|Git user):.*"
+        r"|Status:(?:\n(?:[ MTADRCU?!]{1,2} .*|\(clean\)$|\.\.\. \(truncated.*))*"
+        r"|Recent commits:(?:\n[0-9a-f]{4,64}(?: .*)?$)*))*",
+        change="data",
+        moves_from="system",
+        heading=r"Status:|Recent commits:",
+    ),
+    Rule(
+        "framing of the context",
+        r"(?:As you answer the user's questions, you can use the following context:"
+        r"|Claude Code attached this context automatically;"
+        r"| *IMPORTANT: this context may or may not be relevant).*",
+    ),
+)
+FRAMING = RULES[-1]
+
+_ANY_RULE = re.compile(
+    "^(?:" + "|".join(f"({rule.pattern})" for rule in RULES) + ")", flags=re.MULTILINE
+)
+
+
+def sections(text: str) -> Iterator[tuple[Rule | None, str]]:
+    """Cut the text into stretches that join to the whole, each with its rule if it has one."""
+    done = 0
+    for match in _ANY_RULE.finditer(text):
+        if match.start() > done:
+            yield None, text[done : match.start()]
+        yield RULES[(match.lastindex or 1) - 1], match[0]
+        done = match.end()
+    if done < len(text):
+        yield None, text[done:]
+
+
+def reminder(text: str) -> str:
+    return f"{OPEN}\n{text}\n{CLOSE}"
+
+
+def is_reminder(text: str) -> bool:
+    """Whether the text is one reminder from end to end, with no words of the user's outside it."""
+    text = text.strip()
+    return text.startswith(OPEN) and text.endswith(CLOSE) and text.count(OPEN) == 1

@@ -1,0 +1,91 @@
+"""`permafrost doctor`."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from permafrost.cli.network import fetch_json
+from permafrost.cli.output import dollars, format_option, print_json, say, table
+
+MISSES_SHOWN = 10
+
+
+@click.command()
+@click.option(
+    "--notes", is_flag=True, help="Show what Permafrost added to or moved in your prompts."
+)
+@format_option
+def doctor(notes: bool, form: str) -> None:
+    """Say why your requests missed the cache, what that cost, and what to do."""
+    report = fetch_json("GET", "notes" if notes else "doctor")
+    if form == "json":
+        print_json(report)
+    elif notes:
+        show_notes(report["lineages"])
+    else:
+        say(f"Key {report['key']}, mode {report['mode']}: {report['requests']:,} requests", "bold")
+        show_findings(report)
+
+
+def show_findings(report: dict[str, Any]) -> None:
+    if report["causes"]:
+        table(
+            ["Cause", "Requests", "Missed tokens", "Cost"],
+            (
+                [
+                    _words(c),
+                    f"{c['requests']:,}",
+                    f"{c['missed_tokens']:,}",
+                    dollars(c["missed_usd"]),
+                ]
+                for c in report["causes"]
+            ),
+        )
+    avoidable = {cause["cause"] for cause in report["causes"] if cause["avoidable"]}
+    misses = [miss for miss in report["misses"] if miss["cause"] in avoidable]
+    if len(misses) > MISSES_SHOWN:
+        say(f"The latest {MISSES_SHOWN}; `--format json` has more.\n", "dim")
+    for miss in misses[-MISSES_SHOWN:]:
+        price = f"{miss['missed_tokens']:,} tokens, {dollars(miss['missed_usd'])}"
+        say(f"Request {miss['request']}: {_words(miss)} ({price})", "bold")
+        say(f"session: {miss['session'] or '(none)'}, lineage {miss['lineage']}", "dim", 2)
+        say(f"where: {miss['where']}", indent=2)
+        for name, colour in (("was", "red"), ("now", "green")):
+            if miss[name]:
+                excerpt = miss[name].replace("\n", "\\n")
+                say(f"{name}:   {excerpt}", colour, 2)
+        say()
+    for sentence in report["advice"]:
+        say(sentence)
+
+
+def show_notes(lineages: list[dict[str, Any]]) -> None:
+    if not lineages:
+        say("Nothing is stored for this key.")
+    for lineage in lineages:
+        when = datetime.fromtimestamp(lineage["at"], UTC).astimezone().strftime("%Y-%m-%d %H:%M")
+        who = " ".join(filter(None, (lineage["session"], lineage["agent"]))) or "(none)"
+        say(f"Lineage {lineage['lineage']}, session {who}, last used {when}", "bold")
+        say(f"Mode {lineage['mode']}: {', '.join(lineage['steps']) or 'no steps'}", "dim", 2)
+        sections = [(f"Moved from {m['from']} to {m['to']}", m["text"]) for m in lineage["moved"]]
+        sections.append(
+            ("In the head that is sent, and not in yours", "\n".join(lineage["only_in_sent_head"]))
+        )
+        for note in lineage["notes"]:
+            sections.append((f"Note at message {note['message']}", note["text"]))
+            tools = ", ".join(note["tools_introduced"])
+            sections.append((f"Tools introduced after message {note['message']}", tools))
+        sections.append(("Tools kept declared", ", ".join(lineage["tools_kept_declared"])))
+        sections.append(("Tools given as text", ", ".join(lineage["tools_given_as_text"])))
+        if "tool_order" in lineage["steps"]:
+            sections.append(("Order of the tools", ", ".join(lineage["tool_order"])))
+        for title, text in sections:
+            if text:
+                say(f"{title}:", "cyan", 2)
+                say(text, indent=4)
+        say()
+
+
+def _words(finding: dict[str, Any]) -> str:
+    return str(finding["cause"]).replace("_", " ")

@@ -1,0 +1,77 @@
+"""`permafrost emulator`."""
+
+import json
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+from twisted.internet.defer import Deferred
+from twisted.internet.error import CannotListenError
+
+from permafrost.cli.network import run
+from permafrost.cli.output import need_emulator
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=8788, help="0 takes a free one.")
+@click.option(
+    "--interval",
+    type=click.IntRange(min=128),
+    default=2048,
+    help="Tokens between the prefixes that are always stored; a multiple of 128.",
+)
+@click.option("--write-delay", type=click.FloatRange(min=0), default=0, help="In seconds.")
+@click.option(
+    "--lifetime", type=click.FloatRange(min=0), help="Seconds that an unused prefix lasts."
+)
+@click.option("--partition", is_flag=True, help="Let metadata.user_id split the cache.")
+@click.option(
+    "--script",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A JSON list of replies, each a list of content blocks. A request that has tools and N "
+    "assistant turns gets reply N, counted from 0.",
+)
+def emulator(
+    port: int,
+    interval: int,
+    write_delay: float,
+    lifetime: float | None,
+    partition: bool,
+    script: Path | None,
+) -> None:
+    """Serve an emulated DeepSeek on loopback, to try the service without a key."""
+    need_emulator()
+    from permafrost.emulator.cache import GRAIN, CacheRule
+    from permafrost.emulator.provider import Content, Provider, acknowledge
+    from permafrost.emulator.server import Emulator
+
+    if interval % GRAIN:
+        raise click.BadParameter(f"must be a multiple of {GRAIN}", param_hint="--interval")
+    try:
+        replies = msgspec.convert(json.loads(script.read_bytes()) if script else [], list[Content])
+    except (ValueError, msgspec.ValidationError) as error:
+        raise click.BadParameter(str(error), param_hint="--script") from None
+
+    def scripted(request: dict[str, Any]) -> Content:
+        turn = sum(message["role"] == "assistant" for message in request["messages"])
+        return (
+            replies[turn] if request.get("tools") and turn < len(replies) else acknowledge(request)
+        )
+
+    async def serve(reactor: Any) -> None:
+        rule = CacheRule(interval, write_delay, math.inf if lifetime is None else lifetime)
+        site = Emulator(Provider(rule, scripted, partition), reactor.seconds).site()
+        try:
+            listening = reactor.listenTCP(port, site, backlog=1024, interface="127.0.0.1")
+        except CannotListenError as error:
+            raise click.ClickException(str(error)) from None
+        click.echo(
+            f"An emulated DeepSeek is at http://127.0.0.1:{listening.getHost().port}/anthropic"
+        )
+        await Deferred()
+
+    with suppress(click.Abort):
+        run(serve)

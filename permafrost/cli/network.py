@@ -1,0 +1,84 @@
+"""Runs a command's network work, and calls the running service as the caller."""
+
+import json
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import click
+from treq.client import HTTPClient
+from twisted.internet.defer import Deferred
+from twisted.internet.task import react
+from twisted.python.failure import Failure
+from twisted.web.client import Agent
+from twisted.web.http_headers import Headers
+
+from permafrost.config.reader import convert
+from permafrost.config.settings import Url
+
+T = TypeVar("T")
+
+TIMEOUT_S = 120
+
+
+def run(work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
+    """Runs the reactor, which a process can do only once."""
+    results: list[Any] = []
+    with suppress(SystemExit):
+        react(lambda reactor: Deferred.fromCoroutine(work(reactor)).addBoth(results.append))
+    if not results:
+        raise click.Abort
+    if isinstance(results[0], Failure):
+        results[0].raiseException()
+    result: T = results[0]
+    return result
+
+
+def service_url(environ: Mapping[str, str]) -> str:
+    host = (environ.get("PERMAFROST_HOST") or "127.0.0.1").strip("[]")
+    address = f"[{host}]" if ":" in host else host
+    default = f"http://{address}:{environ.get('PERMAFROST_PORT') or 8787}"
+    try:
+        return str(convert(Url, environ.get("PERMAFROST_URL") or default))
+    except ValueError as error:
+        raise click.ClickException(f"PERMAFROST_URL {error}") from None
+
+
+def fetch(method: str, route: str) -> bytes:
+    url = service_url(os.environ)
+    key = os.environ.get("ANTHROPIC_AUTH_TOKEN") or os.environ.get("ANTHROPIC_API_KEY")
+    if not key:
+        raise click.ClickException("Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses.")
+
+    async def call(reactor: Any) -> tuple[int, bytes]:
+        response = await HTTPClient(Agent(reactor)).request(
+            method,
+            f"{url}/permafrost/{route}",
+            headers=Headers({"authorization": [f"Bearer {key.strip()}"]}),
+            allow_redirects=False,
+        )
+        return response.code, await response.content()
+
+    async def bounded(reactor: Any) -> tuple[int, bytes]:
+        try:
+            return await Deferred.fromCoroutine(call(reactor)).addTimeout(TIMEOUT_S, reactor)
+        except Exception as error:
+            raise click.ClickException(
+                f"No answer from {url} ({type(error).__name__}). Start the service with "
+                "`twistd permafrost`, or set PERMAFROST_URL to where it runs."
+            ) from None
+
+    status, body = run(bounded)
+    if status != 200:
+        with suppress(ValueError, KeyError, TypeError):
+            raise click.ClickException(json.loads(body)["error"]["message"])
+        raise click.ClickException(f"{url} answered with status {status}. Is it Permafrost?")
+    return body
+
+
+def fetch_json(method: str, route: str) -> Any:
+    try:
+        return json.loads(fetch(method, route))
+    except ValueError:
+        raise click.ClickException("The answer was not JSON. Check PERMAFROST_URL.") from None

@@ -1,0 +1,66 @@
+"""`permafrost forget` and `permafrost record`: what the service keeps of the caller's prompts."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from permafrost.cli.network import fetch, fetch_json
+from permafrost.cli.output import format_option, print_json, say
+
+
+@click.command()
+@format_option
+def forget(form: str) -> None:
+    """Erase the prompt text that the service holds for your key.
+
+    That is its pinned heads, notes, the doctor's excerpts and any recording. A conversation that
+    had notes is billed once more, in full, on its next turn.
+    """
+    result = fetch_json("POST", "forget")
+    if form == "json":
+        print_json(result)
+    else:
+        say(f"Forgot {result['requests_forgotten']:,} requests of key {result['key']}.")
+
+
+@click.group()
+def record() -> None:
+    """Record your key's traffic for `permafrost analyze`, if the operator allows it."""
+
+
+@record.command()
+@format_option
+def start(form: str) -> None:
+    """Record whole prompts and replies, for a day at most."""
+    _show(fetch_json("POST", "record"), form)
+
+
+@record.command()
+@format_option
+def stop(form: str) -> None:
+    """Stop recording. What was recorded stays until `permafrost forget`."""
+    _show(fetch_json("DELETE", "record"), form)
+
+
+@record.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def save(file: Path) -> None:
+    """Download the recording to FILE, such as today.jsonl.xz."""
+    if file.suffix.lower() != ".xz":
+        raise click.BadParameter("the recording is compressed, so end its name in .xz")
+    data = fetch("GET", "recording")
+    try:
+        file.touch(mode=0o600)
+        file.write_bytes(data)
+    except OSError as error:
+        raise click.FileError(str(file), error.strerror) from None
+    say(f"Saved {len(data):,} bytes to {file}.")
+
+
+def _show(state: dict[str, Any], form: str) -> None:
+    if form == "json":
+        print_json(state)
+    else:
+        word = "on" if state["recording"] else "off"
+        say(f"Recording is {word} for key {state['key']}; {state['bytes']:,} bytes are kept.")

@@ -1,0 +1,1 @@
+"""Internal. Settings: what they are, and how a file, variables and flags give them."""

@@ -1,0 +1,162 @@
+"""Reads YAML into typed settings. An error gives the name, the line and the nearest spelling.
+
+Scalars are read as text and converted by the type that they are for, so `mode: off` is no boolean.
+"""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from datetime import date
+from difflib import get_close_matches
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import yaml
+
+T = TypeVar("T")
+
+MAX_BYTES = 1024 * 1024
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
+    ("false", "no", "off", "0"), False
+)
+_PARSERS: dict[type, tuple[Any, str]] = {
+    int: (int, "a whole number"),
+    float: (float, "a number"),
+    date: (date.fromisoformat, "a date, such as 2027-01-01"),
+}
+
+
+class ConfigError(Exception):
+    pass
+
+
+def read_file(kind: type[T], path: Path, environ: Mapping[str, str]) -> T:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_BYTES:,} bytes")
+        node = yaml.compose(data, yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may be secret
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = str(error).splitlines()[0]
+        raise ConfigError(f"{path}: not valid YAML in UTF-8: {problem}") from None
+    result: T = _Reader(path, environ).read(kind, node, "") if node else kind()
+    return result
+
+
+def convert(kind: Any, text: str) -> Any:
+    """One value from its text. The message of a ValueError continues the setting's name."""
+    origin, text = get_origin(kind), text.strip()
+    if origin is Annotated:
+        inner, check = get_args(kind)
+        return check(convert(inner, text))
+    if origin is Literal:
+        return _choose(text.lower(), get_args(kind))
+    if kind is bool:
+        return _BOOLEANS[
+            text.lower() if text.lower() in _BOOLEANS else _choose(text, ("true", "false"))
+        ]
+    if not text:
+        raise ValueError("is empty")
+    if kind not in _PARSERS:
+        return kind(text)
+    parse, description = _PARSERS[kind]
+    try:
+        return parse(text)
+    except ValueError:
+        raise ValueError(f"must be {description}, not {text!r}") from None
+
+
+def _choose(text: str, choices: Collection[str]) -> str:
+    if text not in choices:
+        raise ValueError(f"cannot be {text!r}. {_suggestion(text, choices)}")
+    return text
+
+
+def _suggestion(text: str, choices: Collection[str]) -> str:
+    nearest = get_close_matches(text.lower(), choices, n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+class _Reader:
+    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+        self._path = path
+        self._environ = environ
+
+    def read(self, kind: Any, node: yaml.Node, name: str) -> Any:
+        origin, arguments = get_origin(kind), get_args(kind)
+        if origin in (Union, UnionType):
+            (kind,) = (argument for argument in arguments if argument is not NoneType)
+            return None if _is_null(node) else self.read(kind, node, name)
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return self._record(kind, node, name)
+        if origin is dict:
+            choices = get_args(arguments[0]) or None
+            entries = self._entries(node, name, choices)
+            return {k: self.read(arguments[1], v, f"{name}.{k}") for k, v in entries.items()}
+        if origin is tuple:
+            if not (isinstance(node, yaml.SequenceNode) or _is_null(node)):
+                raise self._error(node, f"{name} must be a list, such as [a, b]")
+            items = [] if _is_null(node) else node.value
+            return tuple(self.read(arguments[0], item, name) for item in items)
+        return self._scalar(kind, node, name)
+
+    def _record(self, kind: type, node: yaml.Node, name: str) -> Any:
+        types = get_type_hints(kind, include_extras=True)
+        values = {
+            key: self.read(types[key], value, f"{name}.{key}".lstrip("."))
+            for key, value in self._entries(node, name, types).items()
+        }
+        try:
+            return kind(**values)
+        except ValueError as error:
+            raise self._error(node, f"{name}: {error}" if name else str(error)) from None
+
+    def _entries(
+        self, node: yaml.Node, name: str, choices: Collection[str] | None
+    ) -> dict[str, yaml.Node]:
+        if _is_null(node):
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, f"{name or 'the file'} must hold lines of `name: value`")
+        entries: dict[str, yaml.Node] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, "a setting's name must be plain text")
+            full = f"{name}.{key.value}".lstrip(".")
+            if choices is not None and key.value not in choices:
+                raise self._error(key, f"unknown setting {full}. {_suggestion(key.value, choices)}")
+            if key.value in entries:
+                raise self._error(key, f"{full} is set twice")
+            entries[key.value] = value
+        return entries
+
+    def _scalar(self, kind: Any, node: yaml.Node, name: str) -> Any:
+        if not isinstance(node, yaml.ScalarNode):
+            raise self._error(node, f"{name} must be a single value")
+        try:
+            text = "" if _is_null(node) else _VARIABLE.sub(self._variable, node.value)
+            value = convert(kind, text)
+        except ValueError as error:
+            raise self._error(node, f"{name} {error}") from None
+        return self._path.parent / value.expanduser() if kind is Path else value
+
+    def _variable(self, match: re.Match[str]) -> str:
+        if match[1] not in self._environ:
+            raise ValueError(f"needs the variable {match[1]}, which is not set")
+        return self._environ[match[1]]
+
+    def _error(self, node: yaml.Node, problem: str) -> ConfigError:
+        return ConfigError(f"{self._path}, line {node.start_mark.line + 1}: {problem}")

@@ -1,0 +1,62 @@
+"""Puts the settings together: a flag beats a `PERMAFROST_*` variable, which beats the file."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from permafrost.align.plan import Mode, StepName
+from permafrost.config.reader import ConfigError, convert, read_file
+from permafrost.config.settings import Config, Port, Url
+
+_STEP_VARIABLES: dict[StepName, str] = {"pins": "FREEZE_ENV", "sticky_beta": "NORMALIZE_BETA"}
+_PORT = re.compile(r"^((?:tcp6?|ssl):(?:port=)?)\d+")
+_INTERFACE = re.compile(r":interface=(?:\\.|[^:])*")
+
+
+def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
+    """`flags` is keyed by option name, such as `metrics-port`."""
+
+    def given(kind: Any, flag: str, variable: str = "") -> Any:
+        name, text = f"--{flag}", flags.get(flag)
+        if text is None and variable:
+            name = f"PERMAFROST_{variable}"
+            text = environ.get(name) or None
+        try:
+            return None if text is None else convert(kind, text)
+        except ValueError as error:
+            raise ConfigError(f"{name} {error}") from None
+
+    path = given(Path, "config", "CONFIG")
+    config = read_file(Config, path.expanduser(), environ) if path else Config()
+
+    upstream = config.upstream
+    switches = {step: given(bool, "", variable) for step, variable in _STEP_VARIABLES.items()}
+    upstream = replace(
+        upstream,
+        messages_url=given(Url, "upstream", "UPSTREAM") or upstream.messages_url,
+        steps=upstream.steps | {step: on for step, on in switches.items() if on is not None},
+    )
+    return replace(
+        config,
+        listen=_moved(config.listen, given(Port, "port", "PORT"), given(str, "", "HOST")),
+        metrics_listen=_moved(config.metrics_listen, given(Port, "metrics-port", "METRICS_PORT")),
+        state_dir=(given(Path, "state-dir", "HOME") or config.state_dir).expanduser(),
+        mode=given(Mode, "mode", "MODE") or config.mode,
+        upstreams=config.upstreams | {config.upstream_name: upstream},
+    )
+
+
+def _moved(endpoint: str, port: int | None, host: str | None = None) -> str:
+    """The endpoint on another port or address. Its other parts, such as TLS, stay."""
+    if port is None and host is None:
+        return endpoint
+    if not _PORT.match(endpoint):
+        raise ConfigError(f"a port or host was given, but {endpoint!r} has none to replace")
+    if port is not None:
+        endpoint = _PORT.sub(rf"\g<1>{port}", endpoint)
+    if host is not None:
+        address = "127.0.0.1" if host == "localhost" else host.strip("[]").replace(":", r"\:")
+        endpoint = f"{_INTERFACE.sub('', endpoint)}:interface={address}"
+    return endpoint

@@ -1,0 +1,1 @@
+"""Internal. Wire formats: splitting a body, reading usage, wording an error."""

@@ -1,0 +1,54 @@
+"""What a request says about the program that sent it."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from permafrost.dialects import rawjson
+from permafrost.dialects.prompt import Prompt
+
+MAX_LABEL = 128
+_PRODUCT = re.compile(r"[\w.-]{1,40}(?:/[\w.-]{1,40})?(?: \d[\w.-]{0,20})?", re.ASCII)
+_SIDE_CLASSES = ("auxiliary", "compaction")
+
+
+@dataclass(frozen=True)
+class Client:
+    """Labels that the client chose. They break ties and name things, and are never trusted."""
+
+    product: str = ""
+    session: str = ""
+    agent: str = ""
+    side_request: bool = False
+    compacted: bool = False
+    betas: tuple[str, ...] = ()
+
+    @property
+    def refuses_unknown_tools(self) -> bool:
+        """Whether a call to a tool that it no longer has is answered with an error, and not run."""
+        return self.product.startswith("claude-cli/")
+
+
+def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
+    """`headers` has lower-case names, and repeated values joined by commas."""
+    product = _PRODUCT.match(headers.get("user-agent", ""))
+    session = headers.get("x-claude-code-session-id") or headers.get("x-session-id")
+    flags = (flag.strip(" \t") for flag in headers.get("anthropic-beta", "").split(","))
+    return Client(
+        product=product[0] if product else "",
+        session=(session or (_session_in(prompt) if prompt else ""))[:MAX_LABEL],
+        agent=headers.get("x-claude-code-agent-id", "")[:MAX_LABEL],
+        side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
+        compacted="x-claude-code-context-compacted" in headers,
+        betas=tuple(dict.fromkeys(filter(None, flags))),
+    )
+
+
+def _session_in(prompt: Prompt) -> str:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        user = rawjson.string_at(rawjson.object_at(prompt.fields, "metadata"), "user_id")
+        return rawjson.string_at(rawjson.split_object(user), "session_id")
+    return ""

@@ -1,0 +1,59 @@
+"""JSON split one level at a time, so that the values that nobody touches keep their bytes."""
+
+import json
+import re
+
+import msgspec
+from msgspec import Raw
+
+Object = dict[str, Raw]
+
+split_object = msgspec.json.Decoder(Object).decode
+split_array = msgspec.json.Decoder(list[Raw]).decode
+split_objects = msgspec.json.Decoder(list[Object]).decode
+read_string = msgspec.json.Decoder(str).decode
+encode = msgspec.json.Encoder().encode
+
+# Escaped backslashes and whole pairs are matched only so that the scan steps over them.
+_SURROGATES = re.compile(
+    rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
+
+
+def raw(value: object) -> Raw:
+    return Raw(encode(value))
+
+
+def _opens_with(value: Raw, character: bytes) -> bool:
+    return memoryview(value)[0] == character[0]
+
+
+def is_string(value: Raw) -> bool:
+    return _opens_with(value, b'"')
+
+
+def is_array(value: Raw) -> bool:
+    return _opens_with(value, b"[")
+
+
+def string_at(fields: Object, name: str) -> str:
+    """The string under `name`, or an empty one if something else or nothing is there."""
+    value = fields.get(name)
+    return read_string(value) if value is not None and is_string(value) else ""
+
+
+def object_at(fields: Object, name: str) -> Object:
+    """The object under `name`, or an empty one if something else or nothing is there."""
+    value = fields.get(name)
+    return split_object(value) if value is not None and _opens_with(value, b"{") else {}
+
+
+def mend_surrogates(body: bytes) -> bytes:
+    """Replace each half of an emoji, as JavaScript leaves when it cuts a string, with U+FFFD."""
+    return _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], body)
+
+
+def canonical(value: bytes) -> str:
+    """A form that is equal for values that are equal as JSON. For comparing, never for sending."""
+    # A float would round, so a fraction is compared by its spelling.
+    return json.dumps(json.loads(value, parse_float=lambda text: {"\0": text}), sort_keys=True)

@@ -1,0 +1,1 @@
+"""Internal. An offline DeepSeek, and synthetic traffic to send to it."""

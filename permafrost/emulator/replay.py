@@ -1,0 +1,101 @@
+"""Plays recorded requests through the service's own decisions and an emulated provider, offline."""
+
+import hashlib
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import partial
+
+from permafrost.align.plan import Plan
+from permafrost.dialects import client, messages
+from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.trace import Record
+from permafrost.emulator.provider import Answer, Provider
+from permafrost.emulator.render import Rejected
+from permafrost.ledger.books import Books, Charge
+from permafrost.ledger.prices import FREE
+from permafrost.ledger.usage import Usage
+from permafrost.lineage import kin, passage
+from permafrost.lineage.passage import Terms
+from permafrost.lineage.table import Table
+from permafrost.lineage.verdict import Verdict
+from permafrost.profiles import DEEPSEEK
+from permafrost.tenants.keys import Share, cache_group
+
+MAX_LINEAGE_BYTES = 1024**3
+
+
+@dataclass
+class Totals:
+    requests: int = 0
+    usage: Usage = field(default_factory=Usage)
+    cost: Decimal = Decimal(0)
+
+    def add(self, usage: Usage, cost: Decimal) -> None:
+        self.requests += 1
+        self.usage += usage
+        self.cost += cost
+
+    def report(self) -> dict[str, float]:
+        return {
+            "requests": self.requests,
+            "cache_hit_tokens": self.usage.hit,
+            "cache_miss_tokens": self.usage.miss,
+            "output_tokens": self.usage.output,
+            "hit_rate": round(self.usage.hit_rate, 4),
+            "missed_per_request": round(self.usage.miss / max(1, self.requests)),
+            "cost_usd": float(round(self.cost, 6)),
+        }
+
+
+class Replay:
+    """A trace's times may count from its own start, so all is priced at `priced_at`, off-peak."""
+
+    def __init__(
+        self, plan: Plan, provider: Provider, priced_at: float, share: Share = "org"
+    ) -> None:
+        self.totals = Totals()
+        self.books = Books()
+        self.keys: dict[str, None] = {}
+        self.rejected = 0
+        self.table = Table(MAX_LINEAGE_BYTES, retention_s=float("inf"))
+        self._plan = plan
+        self._provider = provider
+        self._priced_at = priced_at
+        self._share = share
+
+    def play(self, record: Record) -> tuple[Answer, Verdict | None] | None:
+        """None if the provider would refuse the request."""
+        try:
+            return self._play(record)
+        except (Rejected, Refusal):
+            self.rejected += 1
+            return None
+
+    def _play(self, record: Record) -> tuple[Answer, Verdict | None]:
+        headers = {name.lower(): value for name, value in record.headers}
+        secret = headers.get("authorization") or headers.get("x-api-key") or ""
+        key = hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
+        body = messages.read(record.body.encode(errors="replace"))
+        caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
+
+        data, way = body.mended, None
+        if body.prompt:
+            terms = Terms(key, cache_group(self._share, key), self._plan, DEEPSEEK, model)
+            arrival = passage.arrive(body, body.prompt, caller)
+            family = kin.find(
+                arrival.ancestry, arrival.head, caller, partial(self.table.under, key)
+            )
+            outgoing, way = passage.prepare(arrival, family, terms, record.t)
+            data = outgoing.body
+        self._provider.script = lambda request: record.reply or []
+        answer = self._provider.answer(data, record.t)
+
+        self.keys[key] = None
+        self.books.accept(key)
+        rates = DEEPSEEK.off_peak_rates(model, self._priced_at) or FREE
+        charge = Charge(key, caller.session, answer.usage, False, rates, DEEPSEEK, way)
+        entry, verdict = self.books.book(charge, record.t)
+        if verdict:
+            self.table.add(verdict.visit)
+        self.totals.add(answer.usage, entry.cost)
+        return answer, verdict

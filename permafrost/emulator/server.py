@@ -1,0 +1,113 @@
+"""The emulated provider over HTTP, with the faults that a test can ask for.
+
+A fault is taken from the request's `x-emulator-fault` header, or else from the `faults` queue.
+"""
+
+import gzip
+import json
+from collections import deque
+from collections.abc import Callable
+from itertools import count
+from typing import Any, Literal, get_args
+
+from twisted.web.resource import Resource
+from twisted.web.server import NOT_DONE_YET, Site
+
+from permafrost.emulator import wire
+from permafrost.emulator.provider import Answer, Provider
+from permafrost.emulator.render import Rejected
+from permafrost.profiles import DEEPSEEK
+
+Fault = Literal["drop", "hang", "cut", "eof", "stall", "queue-timeout", "gzip"]
+
+_QUEUE_TIMEOUT = b'{"error":{"message":"We were unable to start processing your request."}}'
+
+
+class Emulator(Resource):
+    isLeaf = True
+
+    def __init__(self, provider: Provider, seconds: Callable[[], float]) -> None:
+        super().__init__()
+        self.provider = provider
+        self.faults: deque[str] = deque(maxlen=1000)
+        self.answers: deque[Answer] = deque(maxlen=50)
+        self._seconds = seconds
+        self._ids = count(1)
+
+    def site(self) -> Site:
+        site = _QuietSite(self, parsePOSTFormSubmission=False)
+        site.noisy = False
+        return site
+
+    def render(self, request: Any) -> Any:
+        request.setHeader("content-type", "application/json")
+        try:
+            if not (request.getHeader("authorization") or request.getHeader("x-api-key")):
+                raise Rejected(401, "Authentication Fails")
+            return self._route(
+                request, request.path.removeprefix(b"/anthropic").removeprefix(b"/v1")
+            )
+        except Rejected as error:
+            request.setResponseCode(error.status)
+            if error.status in (429, 503):
+                request.setHeader("retry-after", "1")
+            return error.body
+
+    def _route(self, request: Any, path: bytes) -> Any:
+        if path == b"/models":
+            models = [
+                {"id": m.name, "object": "model", "owned_by": "deepseek"} for m in DEEPSEEK.models
+            ]
+            return json.dumps({"object": "list", "data": models}).encode()
+        if path == b"/messages/count_tokens":
+            return json.dumps(
+                {"input_tokens": self.provider.count(request.content.read())}
+            ).encode()
+        if path != b"/messages":
+            raise Rejected(404, "Not Found")
+
+        fault = (
+            request.getHeader("x-emulator-fault") or (self.faults and self.faults.popleft()) or ""
+        )
+        if fault.isdigit():
+            raise Rejected(int(fault), "The emulator was asked to fail.")
+        if fault and fault not in get_args(Fault):
+            raise Rejected(400, f"x-emulator-fault takes a status, or one of {get_args(Fault)}.")
+        if fault == "drop":
+            request.loseConnection()
+        if fault in ("drop", "hang"):
+            return NOT_DONE_YET
+        return self._reply(request, request.content.read(), fault)
+
+    def _reply(self, request: Any, body: bytes, fault: str) -> Any:
+        if fault == "queue-timeout":
+            if not json.loads(body).get("stream"):
+                return b"\n\n" + _QUEUE_TIMEOUT
+            request.setHeader("content-type", "text/event-stream")
+            return b": keep-alive\n\ndata: " + _QUEUE_TIMEOUT + b"\n\n"
+
+        answer = self.provider.answer(body, self._seconds())
+        self.answers.append(answer)
+        message_id = f"msg_emulated_{next(self._ids)}"
+        if answer.request.get("stream"):
+            request.setHeader("content-type", "text/event-stream")
+            chunks = wire.stream(answer, message_id)
+        else:
+            data = wire.whole(answer, message_id)
+            chunks = [data[: len(data) // 2], data[len(data) // 2 :]]
+        if fault == "gzip":
+            request.setHeader("content-encoding", "gzip")
+            return gzip.compress(b"".join(chunks))
+
+        for chunk in chunks[: (len(chunks) + 1) // 2] if fault else chunks:
+            request.write(chunk)
+        if fault == "cut":
+            request.loseConnection()
+        elif fault != "stall":
+            request.finish()
+        return NOT_DONE_YET
+
+
+class _QuietSite(Site):
+    def log(self, request: Any) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Internal. Token counts, their prices and their totals."""

@@ -1,0 +1,81 @@
+"""Books an answered request: prices it, has the doctor judge it, and adds it to its totals."""
+
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache
+
+from permafrost.ledger.prices import FREE, Rates
+from permafrost.ledger.tally import Entry, Tally
+from permafrost.ledger.usage import Usage
+from permafrost.lineage.casebook import Casebook, anchor, changed_prefix
+from permafrost.lineage.passage import Passage
+from permafrost.lineage.savings import Shadow
+from permafrost.lineage.verdict import Verdict, judge
+from permafrost.profiles import Profile
+
+MAX_KEYS = 2000
+
+
+@dataclass
+class Account:
+    tally: Tally = field(default_factory=Tally)
+    casebook: Casebook = field(default_factory=Casebook)
+
+
+@dataclass(frozen=True)
+class Charge:
+    """`passage` is given only if the provider reported the prompt's counts itself."""
+
+    key: str
+    session: str
+    usage: Usage
+    estimated: bool
+    rates: Rates | None
+    profile: Profile
+    passage: Passage | None
+
+
+class Books:
+    def __init__(self) -> None:
+        self._accounts: LRUCache[str, Account] = LRUCache(MAX_KEYS)
+        self._shadow = Shadow()
+
+    def accept(self, key: str) -> None:
+        """Only a key that the provider has accepted gets an account, so strangers evict nobody."""
+        if key not in self._accounts:
+            self._accounts[key] = Account()
+
+    def accepted(self, key: str) -> bool:
+        return key in self._accounts
+
+    def of(self, key: str) -> Account:
+        return self._accounts.get(key) or Account()
+
+    def forget(self, key: str) -> None:
+        """Drop the excerpts that the doctor holds. The totals have no text, and stay."""
+        self.of(key).casebook = Casebook()
+
+    def book(self, charge: Charge, now: float) -> tuple[Entry, Verdict | None]:
+        account, usage, rates = self.of(charge.key), charge.usage, charge.rates or FREE
+        entry = Entry(
+            now,
+            charge.session,
+            usage,
+            rates.cost(usage),
+            rates.cost_if_all_miss(usage),
+            charge.estimated,
+            unpriced=charge.rates is None and usage != Usage(),
+        )
+        verdict = None
+        if charge.passage:
+            verdict = judge(charge.passage, usage, rates, charge.profile, self._shadow, now)
+            account.casebook.record(charge.passage, verdict, usage)
+            entry = replace(
+                entry,
+                proxy_saved=verdict.proxy_saved_usd,
+                lineage=verdict.visit.lineage,
+                anchor=anchor(charge.passage),
+                changed_prefix=changed_prefix(verdict),
+            )
+        account.tally.add(entry)
+        return entry, verdict

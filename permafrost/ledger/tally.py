@@ -1,0 +1,120 @@
+"""Running totals for one key, whole and by session and lineage."""
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from cachetools import LRUCache
+
+from permafrost.ledger.usage import Usage
+
+MAX_BUCKETS = 200  # the most recent sessions, and lineages, of a key
+
+
+def usd(amount: Decimal) -> float:
+    return float(round(amount, 6))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One forwarded request."""
+
+    at: float
+    session: str
+    usage: Usage
+    cost: Decimal
+    cost_if_all_miss: Decimal
+    estimated: bool = False
+    unpriced: bool = False
+    proxy_saved: Decimal = Decimal(0)
+    lineage: str = ""
+    anchor: str = ""
+    changed_prefix: bool = False
+
+
+@dataclass
+class _Bucket:
+    requests: int = 0
+    usage: Usage = field(default_factory=Usage)
+    cost: Decimal = Decimal(0)
+    cost_if_all_miss: Decimal = Decimal(0)
+    proxy_saved: Decimal = Decimal(0)
+    prefix_changes: int = 0
+    last: Entry | None = None
+
+    def add(self, entry: Entry) -> None:
+        self.requests += 1
+        self.usage += entry.usage
+        self.cost += entry.cost
+        self.cost_if_all_miss += entry.cost_if_all_miss
+        self.proxy_saved += entry.proxy_saved
+        self.prefix_changes += entry.changed_prefix
+        self.last = entry
+
+    def report(self, started: float) -> dict[str, Any]:
+        return {
+            "requests": self.requests,
+            "hit": self.usage.hit,
+            "miss": self.usage.miss,
+            "write": self.usage.write,
+            "output": self.usage.output,
+            "hit_rate": round(self.usage.hit_rate, 3),
+            "cost_usd": usd(self.cost),
+            "saved_usd": usd(self.cost_if_all_miss - self.cost),
+            "proxy_saved_usd": usd(self.proxy_saved),
+            "last_seen": round(self.last.at - started, 1) if self.last else None,
+        }
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._whole = _Bucket()
+        self._estimated = 0
+        self._unpriced = 0
+        self._sessions: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
+        self._lineages: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
+
+    def add(self, entry: Entry) -> None:
+        self._whole.add(entry)
+        self._estimated += entry.estimated
+        self._unpriced += entry.unpriced
+        self._sessions.setdefault(entry.session or "(none)", _Bucket()).add(entry)
+        if entry.lineage:
+            self._lineages.setdefault(entry.lineage, _Bucket()).add(entry)
+
+    def report(self, started: float) -> dict[str, Any]:
+        whole, usage = self._whole, self._whole.usage
+        saved = whole.cost_if_all_miss - whole.cost
+        return {
+            "requests": whole.requests,
+            "estimated_requests": self._estimated,
+            "unpriced_requests": self._unpriced,
+            "cache_hit_tokens": usage.hit,
+            "cache_miss_tokens": usage.miss,
+            "cache_write_tokens": usage.write,
+            "output_tokens": usage.output,
+            "hit_rate": round(usage.hit_rate, 4),
+            "cost_usd": usd(whole.cost),
+            "cost_usd_if_all_miss": usd(whole.cost_if_all_miss),
+            "saved_usd": usd(saved),
+            "saved_pct": float(round(100 * saved / whole.cost_if_all_miss, 1)) if saved else 0.0,
+            "proxy_saved_usd": usd(whole.proxy_saved),
+            "prefix_changes": whole.prefix_changes,
+            "sessions": {name: b.report(started) for name, b in _by_age(self._sessions)},
+            "lineages": {
+                name: {
+                    **bucket.report(started),
+                    "session": bucket.last.session,
+                    "prev_anchor": bucket.last.anchor,
+                    "transitions": bucket.prefix_changes,
+                }
+                for name, bucket in _by_age(self._lineages)
+                if bucket.last
+            },
+        }
+
+
+def _by_age(buckets: LRUCache[str, _Bucket]) -> list[tuple[str, _Bucket]]:
+    """Reading a bucket makes it the most recent, so they are read again from oldest to newest."""
+    found = sorted(buckets.items(), key=lambda pair: pair[1].last.at if pair[1].last else 0)
+    return [(name, buckets[name]) for name, _ in found]

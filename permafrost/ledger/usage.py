@@ -1,0 +1,29 @@
+"""Token counts."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """`hit`, `miss` and `write` are disjoint, and add up to the prompt."""
+
+    hit: int = 0
+    miss: int = 0
+    write: int = 0
+    output: int = 0
+
+    @property
+    def prompt(self) -> int:
+        return self.hit + self.miss + self.write
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hit / self.prompt if self.prompt else 0.0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.hit + other.hit,
+            self.miss + other.miss,
+            self.write + other.write,
+            self.output + other.output,
+        )

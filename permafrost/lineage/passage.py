@@ -1,0 +1,294 @@
+"""One request's passage through its lineage, from the bytes to send to the verdict on its usage.
+
+Nothing here does I/O, so the service and `permafrost analyze` run the very same decisions.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from msgspec.structs import replace as changed
+
+from permafrost.align import pipeline, stable_bytes
+from permafrost.align.head import Head, head_of, task_of
+from permafrost.align.plan import Plan, StepName
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft
+from permafrost.dialects import messages, rawjson
+from permafrost.dialects.client import Client
+from permafrost.dialects.messages import Body
+from permafrost.dialects.prompt import Prompt, text_of
+from permafrost.ledger.usage import Usage
+from permafrost.lineage import ancestry, kin
+from permafrost.lineage.ancestry import Ancestry
+from permafrost.lineage.doctor import Expectation
+from permafrost.lineage.kin import Kin
+from permafrost.lineage.patterns import volatile_lines
+from permafrost.lineage.savings import Outline, Shapes, outline
+from permafrost.lineage.visit import Promise, Visit
+from permafrost.profiles import Model, Profile
+
+# A head larger than this is aligned, but not remembered.
+MAX_HEAD_BYTES = 4 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """A request, read and placed, before anything is known of its lineage."""
+
+    body: Body
+    prompt: Prompt
+    client: Client
+    head: Head
+    ancestry: Ancestry
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the caller's key and the settings say about a request."""
+
+    key: str
+    user_id: str
+    plan: Plan
+    profile: Profile
+    model: Model
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    body: bytes
+    betas: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """What is kept while the reply streams. It holds no turn of the conversation."""
+
+    visit: Visit
+    mode: str
+    expectation: Expectation
+    shapes: Shapes
+    head: Head  # as the client sent it
+    pins_are_new: bool
+    applied: frozenset[StepName]
+    failed: frozenset[StepName]
+    suspects: frozenset[StepName]
+    counts: dict[str, int]
+    volatile: list[str] | None  # looked for only in a head that is new
+
+
+def arrive(body: Body, prompt: Prompt, client: Client) -> Arrival:
+    head = head_of(prompt)
+    return Arrival(body, prompt, client, head, ancestry.trace(prompt, head, client))
+
+
+def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Outgoing, Passage]:
+    prompt, client, line = arrival.prompt, arrival.client, arrival.ancestry
+    # A first request never inherits a pin, though it may repeat one that was answered.
+    parent = family.parent if prompt.history else None
+    born = parent.pins.plan if parent else terms.plan
+    plan = terms.plan if terms.plan.mode == "off" else born
+    context = Context(
+        plan,
+        terms.model,
+        client,
+        terms.user_id,
+        line.places,
+        parent.pins if parent else None,
+        family.parent.pins.betas if family.parent else (),
+    )
+    aligned = pipeline.align(prompt, arrival.head, context)
+    draft, pins, broke = aligned.draft, aligned.pins, aligned.broke
+    if parent and plan.mode != born.mode:
+        pins = pipeline.as_the_client_sent(changed(pins, plan=born), arrival.head, ())
+        if parent.pins.sent != parent.pins.told or parent.pins.additions != NO_ADDITIONS:
+            broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
+
+    effort = _effort(prompt, terms.profile)
+    expectation = _expect(arrival, family, terms, effort, broke)
+    visit = Visit(
+        id=_visit_id(arrival, terms.model, effort),
+        key=terms.key,
+        lineage=_lineage(arrival, family),
+        root=line.root,
+        handles=line.handles,
+        at=now,
+        session=client.session,
+        agent=client.agent,
+        product=client.product,
+        effort=effort,
+        turns=line.turns,
+        pins=pins,
+        promise=changed(expectation.promise or Promise(), pending=expectation.suspect),
+        tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
+    )
+    body = (
+        arrival.body.original if plan.mode == "off" else messages.write(draft.prompt, arrival.body)
+    )
+    return Outgoing(body, draft.betas), Passage(
+        visit,
+        plan.mode,
+        expectation,
+        _shapes(arrival, draft, visit, parent, terms),
+        arrival.head,
+        pins_are_new=not parent or pins.texts() != parent.pins.texts(),
+        applied=draft.applied,
+        failed=draft.failed,
+        suspects=aligned.suspects,
+        counts={**draft.counts, "tools_count": len(prompt.tools)},
+        volatile=volatile_lines(pins.told) if not parent or pins.told != parent.pins.told else None,
+    )
+
+
+def unaligned(arrival: Arrival, passage: Passage, terms: Terms) -> Outgoing:
+    """The request to try when the provider refuses a rewritten one."""
+    body, prompt = arrival.body.original, arrival.prompt
+    if passage.mode != "off":
+        if "stable_bytes" in passage.visit.pins.plan.steps - passage.failed:
+            prompt = stable_bytes.with_user_id(prompt, terms.user_id)
+        body = messages.write(prompt, arrival.body)
+    return Outgoing(body, arrival.client.betas)
+
+
+def rebased(passage: Passage, suspend: Collection[StepName], why: str) -> Passage:
+    """The passage of a request that was accepted only once it went unaligned."""
+    pins = pipeline.as_the_client_sent(passage.visit.pins, passage.head, suspend)
+    expectation = passage.expectation
+    if expectation.promise:
+        expectation = replace(expectation, suspect=Break("rewrite_dropped", why))
+    return replace(
+        passage,
+        visit=changed(passage.visit, pins=pins),
+        expectation=expectation,
+        shapes=passage.shapes.unaligned(),
+        applied=frozenset(),
+        counts={"tools_count": passage.counts["tools_count"]},
+    )
+
+
+def refused(passage: Passage) -> Passage:
+    """A 400 clears the sticky betas."""
+    return replace(
+        passage, visit=changed(passage.visit, pins=changed(passage.visit.pins, betas=()))
+    )
+
+
+def answered(passage: Passage, usage: Usage, now: float) -> Visit:
+    density = passage.visit.tokens_per_byte or usage.prompt / max(1, passage.shapes.sent_bytes)
+    added = round(passage.shapes.added_bytes * density)
+    promise = Promise(usage.prompt, usage.hit, added, now)
+    return changed(passage.visit, at=now, promise=promise, tokens_per_byte=density)
+
+
+def _expect(
+    arrival: Arrival, family: Kin, terms: Terms, effort: str, broke: Break | None
+) -> Expectation:
+    line, earlier = arrival.ancestry, family.predecessor
+    if earlier and not line.replies and earlier.pins.told.opening != arrival.head.opening:
+        earlier = None
+    if earlier is None or not earlier.promise.tokens:
+        compaction = Break("compaction", "the summary replaced the history")
+        return Expectation(None, compaction if line.compacted else None)
+
+    promise = earlier.promise
+    edited = kin.edited_turn(line, earlier) if line.replies else None
+    if broke is None and (family.parent is None or not line.replies):
+        broke = _unpinned_break(arrival, earlier, terms)
+    if earlier.pins.model != terms.model.name:
+        broke = Break("model_changed", "model", earlier.pins.model, terms.model.name)
+    elif earlier.effort != effort:
+        broke = Break("effort_changed", "effort", earlier.effort, effort)
+    elif broke and broke.cause != "rewrite_dropped" and earlier.product != arrival.client.product:
+        broke = Break(
+            "client_version_changed", broke.where, earlier.product, arrival.client.product
+        )
+    tail_moved = False
+    if broke is None and edited is not None:
+        broke = Break("history_edited", f"message {len(arrival.prompt.opening) + edited + 1}")
+        tail_moved = not any(edited < reply < len(earlier.turns) for reply in line.replies)
+    if line.turns != earlier.turns and not any(n >= len(earlier.turns) for n in line.replies):
+        # The last turn grew, so the unit that ended with it is no prefix of this prompt.
+        promise = changed(promise, tokens=promise.hit) if broke is None else promise
+    return Expectation(promise, broke or promise.pending, not arrival.prompt.tools, tail_moved)
+
+
+def _unpinned_break(arrival: Arrival, earlier: Visit, terms: Terms) -> Break | None:
+    """How the head differs from that of a relative whose pins this request does not inherit."""
+    context = Context(
+        terms.plan.without(["pins", "late_tools", "shared_head", "todo_reminder"]),
+        terms.model,
+        arrival.client,
+        terms.user_id,
+        [],
+        changed(earlier.pins, additions=NO_ADDITIONS),
+    )
+    return pipeline.align(arrival.prompt, arrival.head, context).broke
+
+
+def _effort(prompt: Prompt, profile: Profile) -> str:
+    thinking = rawjson.string_at(rawjson.object_at(prompt.fields, "thinking"), "type")
+    effort = rawjson.string_at(rawjson.object_at(prompt.fields, "output_config"), "effort")[:32]
+    if thinking == "disabled" or (effort == "none" and not thinking):
+        return "thinking off"
+    return profile.efforts.get(effort, effort)
+
+
+def _visit_id(arrival: Arrival, model: Model, effort: str) -> bytes:
+    head = arrival.head
+    setting = f"{model.name} {effort}".encode()
+    who = rawjson.encode([arrival.client.session, arrival.client.agent])
+    parts = head.system, head.tools, head.opening
+    return ancestry.digest(*arrival.ancestry.handles, setting, who, *parts)
+
+
+def _lineage(arrival: Arrival, family: Kin) -> str:
+    """A new name is given where another session or agent, or a side request, branches off."""
+    client, earlier = arrival.client, family.predecessor
+    same = earlier and (earlier.session, earlier.agent) == (client.session, client.agent)
+    if earlier and same and not client.side_request:
+        return earlier.lineage
+    who = rawjson.encode([client.session, client.agent])
+    return ancestry.digest(*arrival.ancestry.handles, who)[:8].hex()
+
+
+def _shapes(
+    arrival: Arrival, draft: Draft, visit: Visit, parent: Visit | None, terms: Terms
+) -> Shapes:
+    task_bytes = sum(len(text_of(block)) for block in task_of(arrival.prompt))
+    setting = f"{terms.user_id} {terms.model.name} {visit.effort}"
+    task = visit.root, task_bytes
+
+    def draw(head: Head, references: frozenset[str]) -> Outline:
+        return outline(setting, head, task, () if terms.model.loads_tools_in_place else references)
+
+    pins = visit.pins
+    references = pins.references - pins.added().inlined
+    asked_bytes = _rendered_bytes(arrival.prompt, pins.references)
+    sent_bytes = _rendered_bytes(draft.prompt, references)
+    shapes = Shapes(sent_bytes, sent_bytes - asked_bytes)
+    if parent and (parent.pins.told, parent.pins.references, parent.effort, parent.pins.model) == (
+        pins.told,
+        pins.references,
+        visit.effort,
+        pins.model,
+    ):
+        return shapes
+    before = parent and (parent.effort, parent.pins.model) == (visit.effort, pins.model)
+    return replace(
+        shapes,
+        asked=draw(arrival.head, pins.references),
+        sent=draw(pins.sent, references),
+        told=draw(pins.told, pins.references)[-1][0],
+        told_before=draw(parent.pins.told, parent.pins.references)[-1][0]
+        if parent and before
+        else 0,
+    )
+
+
+def _rendered_bytes(prompt: Prompt, references: frozenset[str]) -> int:
+    """About how much the model reads. Only differences and ratios of this are used."""
+    tools = (t for t in prompt.tools if not t.deferred or t.name in references)
+    blocks = [*prompt.system, *(block for turn in prompt.turns for block in turn.blocks)]
+    sizes = (len(v) for b in blocks for k, v in b.items() if k in _READ_BY_THE_MODEL)
+    return sum(len(tool.unmarked().json) for tool in tools) + sum(sizes)
+
+
+_READ_BY_THE_MODEL = frozenset({"text", "thinking", "input", "content"})

@@ -1,0 +1,42 @@
+"""What an answered request came to: its cost, its miss and what Permafrost saved on it."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from permafrost.ledger.prices import Rates
+from permafrost.ledger.usage import Usage
+from permafrost.lineage import doctor
+from permafrost.lineage.doctor import Miss
+from permafrost.lineage.passage import Passage, answered
+from permafrost.lineage.savings import Shadow
+from permafrost.lineage.visit import Visit
+from permafrost.profiles import Profile
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`proxy_saved_usd` is an estimate, and below zero where added text cost more than it saved."""
+
+    visit: Visit
+    promised: int
+    miss: Miss | None
+    missed_usd: Decimal
+    proxy_saved_usd: Decimal
+
+
+def judge(
+    passage: Passage, usage: Usage, rates: Rates, profile: Profile, shadow: Shadow, now: float
+) -> Verdict:
+    expectation = passage.expectation
+    visit = answered(passage, usage, now)
+    miss = doctor.diagnose(expectation, usage, passage.visit.at, profile)
+    kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"
+    direct = shadow.direct_usage(passage.shapes, visit, expectation.promise, kept, usage, profile)
+    saved = Decimal(0) if passage.mode == "off" else rates.cost(direct) - rates.cost(usage)
+    return Verdict(
+        visit,
+        doctor.promised(expectation, usage, profile),
+        miss,
+        rates.penalty(miss.tokens if miss else 0),
+        saved,
+    )

@@ -1,0 +1,1 @@
+"""Internal. What outlives a restart, behind one interface."""

@@ -1,0 +1,51 @@
+"""Recorded traffic on disk, a file for each key. Calls block."""
+
+import lzma
+import os
+from pathlib import Path
+
+from permafrost.dialects.trace import Record
+from permafrost.store.interface import StoreError
+
+MAX_FILE_BYTES = 128 * 1024 * 1024
+MAX_TOTAL_BYTES = 1024 * 1024 * 1024
+
+
+class Recordings:
+    def __init__(self, folder: Path, retention_s: float) -> None:
+        self._folder = folder
+        self._retention_s = retention_s
+
+    def append(self, key: str, record: Record) -> None:
+        """Each record is an xz stream of its own, so the file is whole after every one."""
+        data = lzma.compress(record.line(), preset=0)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        size = self.size(key)
+        total = sum(path.stat().st_size for path in self._folder.iterdir())
+        if size + len(data) > MAX_FILE_BYTES or total + len(data) > MAX_TOTAL_BYTES:
+            raise StoreError("the recording is full")
+        self._path(key).touch(mode=0o600)
+        try:
+            with self._path(key).open("ab") as file:
+                file.write(data)
+        except OSError:
+            os.truncate(self._path(key), size)
+            raise
+
+    def size(self, key: str) -> int:
+        path = self._path(key)
+        return path.stat().st_size if path.exists() else 0
+
+    def read(self, key: str) -> bytes:
+        return self._path(key).read_bytes() if self.size(key) else b""
+
+    def delete(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
+
+    def sweep(self, now: float) -> None:
+        for path in self._folder.glob("*.jsonl.xz"):
+            if path.stat().st_mtime < now - self._retention_s:
+                path.unlink()
+
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{key}.jsonl.xz"

@@ -1,0 +1,156 @@
+"""The store on SQLite.
+
+A visit's row holds digests in place of its texts, and each distinct text is one row per key. Saving
+a visit renews its texts, so no text is older than a visit that needs it, and both expire by age.
+"""
+
+import secrets
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from permafrost.lineage.ancestry import digest
+from permafrost.lineage.table import PER_HANDLE
+from permafrost.lineage.visit import Visit
+from permafrost.store.interface import StoreError
+from permafrost.store.migrations import migrate
+
+_ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
+_BUSY_S = 2
+
+
+class SqliteStore:
+    def __init__(self, path: Path, max_bytes: int, retention_s: float) -> None:
+        self._path = path
+        self._max_bytes = max_bytes
+        self._retention_s = retention_s
+        self._db: sqlite3.Connection | None = None
+        self._size = 0  # never less than the truth; counted afresh by each sweep
+
+    def salt(self) -> bytes:
+        with self._transaction() as db:
+            row = db.execute("SELECT value FROM settings WHERE name = 'salt'").fetchone()
+            salt = bytes(row[0]) if row else secrets.token_bytes(32)
+            if not row:
+                db.execute("INSERT INTO settings VALUES ('salt', ?)", (salt,))
+        return salt
+
+    def save(self, visit: Visit) -> None:
+        record = msgspec.msgpack.encode(replace(visit, pins=visit.pins.map_texts(digest)))
+        handle, session_handle, *_ = (*visit.handles, None)
+        with self._transaction() as db:
+            for text in set(visit.pins.texts()):
+                self._keep(db, visit, text)
+            size = len(record) + _ROW_BYTES
+            names = visit.key, visit.id, visit.lineage, visit.root, handle, session_handle
+            db.execute(
+                "INSERT OR REPLACE INTO visits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (*names, visit.at, size, record),
+            )
+            self._size += size
+        if self._size > self._max_bytes:
+            self.sweep(visit.at)
+
+    def find(self, key: str, handles: Sequence[bytes], root: bytes) -> list[Visit]:
+        with self._transaction() as db:
+
+            def newest(column: str, value: bytes) -> list[tuple[float, bytes]]:
+                query = f"SELECT used_at, record FROM visits WHERE key = ? AND {column} = ?"
+                order = " ORDER BY used_at DESC LIMIT ?"
+                return db.execute(query + order, (key, value, PER_HANDLE)).fetchall()
+
+            def under(handle: bytes) -> list[tuple[float, bytes]]:
+                return newest("handle", handle) + newest("session_handle", handle)
+
+            rows = newest("root", root)
+            if rows:  # every ancestor has the same root
+                first = next((n for n, handle in enumerate(handles) if under(handle)), len(handles))
+                rows += [row for handle in handles[first : first + 2] for row in under(handle)]
+            return self._load(db, key, [record for _, record in sorted(set(rows))])
+
+    def latest(self, key: str, limit: int) -> list[Visit]:
+        with self._transaction() as db:
+            rows = db.execute(
+                "SELECT record, max(used_at) AS at FROM visits WHERE key = ?"
+                " GROUP BY lineage ORDER BY at DESC LIMIT ?",
+                (key, limit),
+            )
+            return self._load(db, key, [record for record, _ in rows])
+
+    def forget(self, key: str) -> int:
+        with self._transaction() as db:
+            count = db.execute("DELETE FROM visits WHERE key = ?", (key,)).rowcount
+            db.execute("DELETE FROM texts WHERE key = ?", (key,))
+        with self._transaction() as db:  # the log still holds the pages as they were
+            (busy, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if busy:
+            raise StoreError("another program has the database open, so its log was not erased")
+        return count
+
+    def sweep(self, now: float) -> int:
+        sizes = "SELECT used_at, size FROM visits UNION ALL SELECT used_at, size FROM texts"
+        total = f"SELECT coalesce(sum(size), 0) FROM ({sizes})"
+        with self._transaction() as db:
+            cutoff = now - self._retention_s
+            (size,) = db.execute(total).fetchone()
+            if size > self._max_bytes:  # go well under, or the next save would sweep again
+                for used_at, freed in db.execute(f"{sizes} ORDER BY used_at"):
+                    cutoff, size = max(cutoff, used_at), size - freed
+                    if size <= 0.9 * self._max_bytes:
+                        break
+            db.execute("DELETE FROM visits WHERE used_at <= ?", (cutoff,))
+            db.execute("DELETE FROM texts WHERE used_at <= ?", (cutoff,))
+            (self._size,) = db.execute(total).fetchone()
+        return self._size
+
+    def close(self) -> None:
+        if self._db:
+            self._db.close()
+            self._db = None
+
+    def _keep(self, db: sqlite3.Connection, visit: Visit, text: bytes) -> None:
+        names = visit.key, digest(text)
+        renew = "UPDATE texts SET used_at = max(used_at, ?) WHERE key = ? AND digest = ?"
+        if not db.execute(renew, (visit.at, *names)).rowcount:
+            size = len(text) + _ROW_BYTES
+            db.execute("INSERT INTO texts VALUES (?, ?, ?, ?, ?)", (*names, visit.at, size, text))
+            self._size += size
+
+    def _load(self, db: sqlite3.Connection, key: str, records: list[bytes]) -> list[Visit]:
+        @cache
+        def text(name: bytes) -> bytes:
+            query = "SELECT body FROM texts WHERE key = ? AND digest = ?"
+            row = db.execute(query, (key, name)).fetchone()
+            if row is None:
+                raise StoreError("a stored head is missing")
+            return bytes(row[0])
+
+        visits = (msgspec.msgpack.decode(record, type=Visit) for record in records)
+        return [replace(visit, pins=visit.pins.map_texts(text)) for visit in visits]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Opens the file if it is not open, so a store that was failing recovers by itself."""
+        try:
+            self._db = self._db or self._open()
+            with self._db:
+                yield self._db
+        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+            raise StoreError(str(error)) from error
+
+    def _open(self) -> sqlite3.Connection:
+        self._path.touch(mode=0o600)
+        db = sqlite3.connect(self._path, timeout=_BUSY_S, check_same_thread=False)
+        try:
+            for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
+                db.execute(f"PRAGMA {pragma}")
+            migrate(db)
+        except BaseException:
+            db.close()
+            raise
+        return db

@@ -1,0 +1,1 @@
+"""Internal. Who is calling, and what they may do."""

@@ -1,0 +1,1 @@
+"""Internal. The layer that does I/O: listeners, the relay, local routes, metrics and logs."""

@@ -1,0 +1,48 @@
+"""Which headers cross the proxy. Their values travel as bytes."""
+
+from twisted.web.http_headers import Headers
+
+_HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"content-length",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+_NOT_SENT_ON = _HOP_BY_HOP | {b"host", b"expect", b"content-encoding", b"x-permafrost-mode"}
+# A cookie set through a shared proxy would be the proxy's; other services are not the client's.
+_NOT_RELAYED = _HOP_BY_HOP | {b"set-cookie", b"alt-svc"}
+
+
+def as_text(headers: Headers) -> dict[str, str]:
+    """Latin-1 gives each byte a character, so a value can be turned back into the same bytes."""
+    return {
+        name.decode().lower(): b",".join(values).decode("latin-1")
+        for name, values in headers.getAllRawHeaders()
+    }
+
+
+def for_upstream(headers: Headers, betas: tuple[str, ...] | None) -> Headers:
+    """`betas` replaces the client's flags, unless it is None."""
+    result = _without(headers, _NOT_SENT_ON)
+    result.setRawHeaders(b"accept-encoding", [b"identity"])
+    if betas:
+        result.setRawHeaders(b"anthropic-beta", [",".join(betas).encode("latin-1")])
+    return result
+
+
+def for_client(headers: Headers) -> Headers:
+    return _without(headers, _NOT_RELAYED)
+
+
+def _without(headers: Headers, dropped: frozenset[bytes]) -> Headers:
+    named = b",".join(headers.getRawHeaders(b"connection", [])).lower().replace(b" ", b"")
+    dropped = dropped.union(named.split(b","))
+    return Headers({k: v for k, v in headers.getAllRawHeaders() if k.lower() not in dropped})

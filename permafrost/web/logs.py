@@ -1,0 +1,113 @@
+"""Log lines, as text or JSON. They hold only the fields that the caller chose."""
+
+import atexit
+import json
+import re
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import PurePath
+from queue import Full, Queue
+from typing import Any, TextIO
+
+from twisted.logger import ILogObserver, Logger, LogLevel, formatEvent
+from zope.interface import implementer
+
+MAX_QUEUED_LINES = 10_000
+
+Fields = Mapping[str, object]
+
+_log = Logger(namespace="permafrost")
+_PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
+
+
+def log(event: str, level: Any = LogLevel.info, **fields: object) -> None:
+    kept = {"event": event} | {k: v for k, v in fields.items() if v is not None and v != ""}
+    _log.emit(level, "{line}", line=as_text(kept), fields=kept)
+
+
+def log_error(event: str, error: BaseException) -> None:
+    log(event, LogLevel.error, **_describe(error))
+
+
+def log_failure(failure: Any, event: str) -> None:
+    """An errback for work that nothing waits on."""
+    log_error(event, failure.value)
+
+
+def as_text(fields: Fields) -> str:
+    def word(value: object) -> str:
+        return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)
+
+    return " ".join(f"{name}={word(value)}" for name, value in fields.items())
+
+
+def _describe(error: BaseException) -> dict[str, str]:
+    """An exception's message can quote a prompt or a key, so only its kind and place are given."""
+    frames = traceback.extract_tb(error.__traceback__)[-4:]
+    where = " < ".join(f"{PurePath(f.filename).name}:{f.lineno}" for f in reversed(frames))
+    return {"error": type(error).__name__, "where": where}
+
+
+@implementer(ILogObserver)
+class Observer:
+    """Writes from a thread: when nobody reads the output, lines are dropped and streams go on."""
+
+    def __init__(self, output: TextIO, render: Callable[[Fields], str]) -> None:
+        self._output = output
+        self._render = render
+        self._lines: Queue[str | None] = Queue(MAX_QUEUED_LINES)
+        self._dropped = 0
+        self._thread = threading.Thread(target=self._write, name="log", daemon=True)
+        self._thread.start()
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        level = event.get("log_level", LogLevel.info)
+        fields = event.get("fields")
+        if failure := event.get("log_failure"):
+            fields = {"event": "failure", "source": event.get("log_namespace")}
+            fields |= _describe(failure.value)
+        elif fields is None:
+            if level < LogLevel.warn:
+                return
+            fields = {"event": "message", "text": formatEvent(event)}
+        time = datetime.fromtimestamp(event["log_time"], UTC).isoformat(timespec="milliseconds")
+        lost = {"lines_dropped": self._dropped} if self._dropped else {}
+        try:
+            self._lines.put_nowait(
+                self._render({"time": time, "level": level.name, **fields, **lost})
+            )
+            self._dropped = 0
+        except Full:
+            self._dropped += 1
+
+    def close(self) -> None:
+        if not self._lines.full():
+            self._lines.put(None)
+            self._thread.join(timeout=2)
+
+    def _write(self) -> None:
+        while line := self._lines.get():
+            try:
+                self._output.write(line + "\n")
+                self._output.flush()
+            except OSError:
+                self._dropped += 1
+
+
+def _to_stdout(render: Callable[[Fields], str]) -> Observer:
+    # A file of its own, since the interpreter locks `sys.stdout` to flush it at exit.
+    output = open(sys.stdout.fileno(), "w", encoding="utf-8", closefd=False)  # noqa: SIM115
+    observer = Observer(output, render)
+    atexit.register(observer.close)
+    return observer
+
+
+def text_observer() -> Observer:
+    return _to_stdout(as_text)
+
+
+def json_observer() -> Observer:
+    return _to_stdout(json.dumps)

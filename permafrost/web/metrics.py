@@ -1,0 +1,134 @@
+"""The Prometheus metrics. Every label takes its values from the settings or from a fixed list."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from permafrost import __version__
+from permafrost.align.plan import STEP_NAMES
+from permafrost.align.state import Cause
+from permafrost.ledger.tally import Entry
+from permafrost.lineage.verdict import Verdict
+from permafrost.profiles import OTHER, Profile
+
+Outcome = Literal[
+    "ok",
+    "refused",
+    "client_left",
+    "client_stalled",
+    "upstream_error",
+    "upstream_failed",
+    "upstream_timeout",
+    "shutdown",
+    "internal_error",
+]
+
+_FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+_SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 524288)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        ProcessCollector(namespace="permafrost", registry=self._registry)
+        info = Gauge("permafrost_build_info", "The version.", ["version"], registry=self._registry)
+        info.labels(__version__).set(1)
+
+        def by_model(name: str, text: str) -> Counter:
+            return self._counter(name, text, "upstream", "model")
+
+        self._by_model = {
+            "hit": by_model("cache_hit_tokens", "Prompt tokens read from the cache."),
+            "miss": by_model("cache_miss_tokens", "Prompt tokens neither read nor written."),
+            "write": by_model("cache_write_tokens", "Prompt tokens billed as cache writes."),
+            "output": by_model("output_tokens", "Output tokens, thinking included."),
+            "cost": by_model("cost_usd", "Dollars spent."),
+            "saved": by_model("saved_usd", "Dollars saved against missing every token."),
+            "proxy_saved": by_model("proxy_saved_usd", "Estimated dollars saved against direct."),
+            "proxy_added": by_model("proxy_added_usd", "Estimated dollars added against direct."),
+            "estimated": by_model("estimated_requests", "Requests booked without final counts."),
+            "unpriced": by_model("unpriced_requests", "Requests for a model that has no price."),
+        }
+        self.requests = self._counter(
+            "requests", "Requests, by how they ended.", "route", "outcome"
+        )
+        self._missed_tokens = self._counter("missed_tokens", "Missed tokens, by cause.", "cause")
+        self._missed_usd = self._counter("missed_usd", "What they cost over a hit.", "cause")
+        self.step_failures = self._counter("step_failures", "Steps that were skipped.", "step")
+        self.rewrites_refused = self._counter(
+            "rewrites_refused", "Rewritten requests that passed only once sent unaligned."
+        )
+        self.store_errors = self._counter("store_errors", "Failed store calls.", "operation")
+        self._request_misses = self._histogram(
+            "request_missed_tokens", "Prompt tokens that a request did not hit.", _TOKENS
+        )
+        self.first_byte = self._histogram(
+            "upstream_first_byte_seconds", "From sending a request to its reply's headers.", _SLOW
+        )
+        self.added_latency = self._histogram(
+            "added_latency_seconds", "From a request's last byte to sending it on.", _FAST
+        )
+        self.reactor_lag = self._histogram("reactor_lag_seconds", "How late timers ran.", _FAST)
+
+        # A series that starts at zero shows its first increase.
+        for cause in get_args(Cause):
+            self._missed_tokens.labels(cause)
+            self._missed_usd.labels(cause)
+        for outcome in get_args(Outcome):
+            self.requests.labels("messages", outcome)
+        for step in (*STEP_NAMES, "lineage"):
+            self.step_failures.labels(step)
+        for operation in ("open", "find", "save", "sweep", "record"):
+            self.store_errors.labels(operation)
+
+    def declare(self, upstream: str, profile: Profile) -> None:
+        for model in (*profile.models, OTHER):
+            for counter in self._by_model.values():
+                counter.labels(upstream, model.name)
+
+    def watch(self, name: str, text: str, read: Callable[[], float]) -> None:
+        """A gauge that reads live state when it is scraped."""
+        Gauge(f"permafrost_{name}", text, registry=self._registry).set_function(read)
+
+    def book(self, upstream: str, model: str, entry: Entry, verdict: Verdict | None) -> None:
+        usage = entry.usage
+        amounts = {
+            "hit": usage.hit,
+            "miss": usage.miss,
+            "write": usage.write,
+            "output": usage.output,
+            "cost": float(entry.cost),
+            "saved": float(entry.cost_if_all_miss - entry.cost),
+            "proxy_saved": float(entry.proxy_saved),
+            "proxy_added": -float(entry.proxy_saved),
+            "estimated": entry.estimated,
+            "unpriced": entry.unpriced,
+        }
+        for name, amount in amounts.items():
+            if amount > 0:
+                self._by_model[name].labels(upstream, model).inc(amount)
+        if verdict:
+            self._request_misses.observe(usage.prompt - usage.hit)
+        if verdict and verdict.miss:
+            self._missed_tokens.labels(verdict.miss.reason.cause).inc(verdict.miss.tokens)
+            self._missed_usd.labels(verdict.miss.reason.cause).inc(float(verdict.missed_usd))
+
+    def scrape(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"permafrost_{name}", text, labels, registry=self._registry)
+
+    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(f"permafrost_{name}", text, buckets=buckets, registry=self._registry)

@@ -1,0 +1,299 @@
+"""An HTTP/1.1 listener that bounds what it accepts, refuses before reading a body, and drains."""
+
+import json
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any, Protocol
+
+from twisted.internet.defer import CancelledError, Deferred, succeed
+from twisted.internet.interfaces import IDelayedCall, IReactorTime
+from twisted.internet.protocol import ServerFactory
+from twisted.web import http
+
+from permafrost.config.settings import MIB, Limits, Timeouts
+from permafrost.dialects.messages import error_body
+from permafrost.dialects.refusal import Refusal
+from permafrost.web.logs import log_error
+
+MAX_HEADER_BYTES = 64 * 1024
+IDLE_S = 120  # a kept-alive connection with no request
+LINGER_S = 10  # for a refused upload to end, so that its sender gets to read the refusal
+
+Handler = Callable[["Request"], Coroutine[Any, Any, None]]
+
+
+class Router(Protocol):
+    def admit(self, request: "Request") -> Handler:
+        """Called once the headers are in. Raises Refusal."""
+
+    def refused(self, request: "Request", refusal: Refusal) -> None:
+        """The request was turned away before its handler could run."""
+
+
+@dataclass
+class Label:
+    """What the router has found out, for the log line."""
+
+    route: str = "unknown"
+    key: str = ""
+
+
+class Request(http.Request):
+    channel: "Channel"
+
+    def __init__(self, channel: "Channel", queued: object = None) -> None:
+        super().__init__(channel, parsePOSTFormSubmission=False)
+        self.site: Site = channel.factory
+        self.label = Label()
+        self.gone = False
+        self.query = b""
+        self._body = BytesIO()
+        self._held = 0
+        self._handler: Handler | None = None
+        self._refusal: Refusal | None = None
+        self._running: Deferred[None] | None = None
+
+    def header_values(self, name: bytes) -> list[bytes]:
+        return list(self.requestHeaders.getRawHeaders(name, []))
+
+    def take_body(self) -> bytes:
+        """May be called once. The body counts against the buffer limit until it is released."""
+        body, self._body = self._body.getvalue(), BytesIO()
+        return body
+
+    def hold(self, size: int) -> None:
+        self.site.reserve(size)
+        self._held += size
+
+    def release_body(self) -> None:
+        self.site.buffered -= self._held
+        self._held, self._body = 0, BytesIO()
+
+    def answer(self, status: int, body: bytes, content_type: str = "application/json") -> None:
+        if not self.gone:
+            self.setResponseCode(status)
+            self.setHeader("content-type", content_type)
+            self.setHeader("content-length", str(len(body)))
+            self.setHeader("cache-control", "no-store")
+            self.write(body)
+            self.finish()
+
+    def answer_json(self, value: object, status: int = 200) -> None:
+        self.answer(status, json.dumps(value, indent=2).encode() + b"\n")
+
+    def refuse(self, refusal: Refusal) -> None:
+        if refusal.retry_after:
+            self.setHeader("retry-after", str(refusal.retry_after))
+        self.answer(refusal.status, error_body(refusal.status, refusal.message))
+
+    def gotLength(self, length: int | None) -> None:
+        self.content = BytesIO()
+        self.method, target = self.channel.request_line
+        self.path, _, self.query = target.partition(b"?")
+        try:
+            self._handler = self.site.router.admit(self)
+            self._check_size(length or 0)
+        except Refusal as refusal:
+            self.turn_away(refusal, early=length != 0)
+        else:
+            self.channel.allow(self.site.timeouts.body_s, "The request's body took too long.")
+
+    def handleContentChunk(self, data: bytes) -> None:
+        if self._refusal is None:
+            try:
+                self._check_size(self._body.tell() + len(data))
+                self.hold(len(data))
+                self._body.write(data)
+            except Refusal as refusal:
+                self.turn_away(refusal, early=True)
+
+    def turn_away(self, refusal: Refusal, early: bool) -> None:
+        """An early refusal is written at once, while the rest of the body is read and discarded."""
+        self._refusal = refusal
+        self.release_body()
+        self.site.router.refused(self, refusal)
+        if early:
+            self.requestHeaders.removeHeader(b"expect")
+            self.channel.refuse(refusal)
+
+    def process(self) -> None:
+        self.channel.begin_reply()
+        if self.channel.refused:
+            self.loseConnection()
+        elif self._refusal:
+            self.refuse(self._refusal)
+        elif self._handler:
+            self._running = Deferred.fromCoroutine(self._run(self._handler))
+
+    def connectionLost(self, reason: object) -> None:
+        super().connectionLost(reason)
+        self.gone = True
+        if self._running:
+            self._running.cancel()
+        elif self._handler and not self._refusal:
+            self.turn_away(Refusal(499, "The client left before its body had come."), early=False)
+
+    async def _run(self, handler: Handler) -> None:
+        try:
+            await handler(self)
+        except Refusal as refusal:
+            self.refuse(refusal)
+        except CancelledError:
+            pass
+        except Exception as error:
+            log_error("internal_error", error)
+            if self.startedWriting:
+                self.loseConnection()
+            else:
+                self.refuse(Refusal(500, "An internal error; the service's log says where."))
+        finally:
+            self.release_body()
+            self._handler = None
+
+    def _check_size(self, size: int) -> None:
+        if size > self.site.limits.body_mib * MIB:
+            raise too_large(self.site.limits)
+
+
+def too_large(limits: Limits) -> Refusal:
+    return Refusal(413, f"The request body is larger than {limits.body_mib} MiB.")
+
+
+class Channel(http.HTTPChannel):
+    """Twisted's own time-out restarts with every byte, so a slow drip needs these deadlines."""
+
+    requestFactory: Any = Request
+    factory: "Site"
+    MAX_LENGTH = totalHeadersSize = MAX_HEADER_BYTES
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.request_line = b"", b""
+        self.refused = False
+        self.idle = True
+        self._closing = False
+        self._timer: IDelayedCall | None = None
+
+    def connectionMade(self) -> None:
+        super().connectionMade()
+        self.factory.channels.add(self)
+        self._after(IDLE_S, self.loseConnection)
+        if len(self.factory.channels) > self.factory.limits.connections:
+            self._turn_away(Refusal(503, "The service has too many connections.", retry_after=1))
+
+    def dataReceived(self, data: bytes) -> None:
+        if self._closing:
+            return
+        self._begin_request()
+        super().dataReceived(data)
+
+    def lineReceived(self, line: bytes) -> None:
+        if self._closing:
+            return
+        self._begin_request()
+        is_first = not self.requests
+        super().lineReceived(line)
+        if is_first and len(words := line.split(b" ")) == 3:
+            self.request_line = words[0], words[1]
+
+    def requestDone(self, request: Request) -> None:
+        self.idle = True
+        self._after(max(IDLE_S, self.factory.timeouts.stalled_client_s), self.loseConnection)
+        super().requestDone(request)
+        if self.idle and self.factory.draining:
+            self.loseConnection()
+
+    def connectionLost(self, reason: Any = None) -> None:
+        self._after(None)
+        super().connectionLost(reason)
+        self.factory.closed(self)
+
+    def loseConnection(self) -> None:
+        if not self._closing:  # a client that has stopped reading would hold it open for ever
+            self._closing = True
+            self._after(self.factory.timeouts.stalled_client_s, self.abort)
+            super().loseConnection()
+
+    def abort(self) -> None:
+        self.transport.abortConnection()  # type: ignore[union-attr]
+
+    def allow(self, seconds: float, message: str) -> None:
+        self._after(seconds, lambda: self._turn_away(Refusal(408, message)))
+
+    def begin_reply(self) -> None:
+        self._after(None)
+
+    def refuse(self, refusal: Refusal) -> None:
+        body = error_body(refusal.status, refusal.message)
+        lines = [
+            b"HTTP/1.1 %d %b" % (refusal.status, http.RESPONSES[refusal.status]),
+            b"Content-Type: application/json",
+            b"Content-Length: %d" % len(body),
+            b"Connection: close",
+            *([b"Retry-After: %d" % refusal.retry_after] if refusal.retry_after else []),
+        ]
+        self.write(b"\r\n".join([*lines, b"", body]))
+        self.refused = True
+        self._after(LINGER_S, self.loseConnection)
+
+    def _turn_away(self, refusal: Refusal) -> None:
+        request = self.requests[-1] if self.requests else Request(self)
+        request.turn_away(refusal, early=True)
+        self.loseConnection()
+
+    def _begin_request(self) -> None:
+        if self.idle:
+            self.idle = False
+            self.allow(self.factory.timeouts.headers_s, "The request's headers took too long.")
+
+    def _after(self, seconds: float | None, action: Callable[[], object] = lambda: None) -> None:
+        if self._timer and self._timer.active():
+            self._timer.cancel()
+        self._timer = None if seconds is None else self.factory.clock.callLater(seconds, action)
+
+
+class Site(ServerFactory):
+    protocol: Any = Channel
+    noisy = False
+
+    def __init__(
+        self, router: Router, clock: IReactorTime, limits: Limits, timeouts: Timeouts
+    ) -> None:
+        self.router = router
+        self.clock = clock
+        self.limits = limits
+        self.timeouts = timeouts
+        self.channels: set[Channel] = set()
+        self.buffered = 0
+        self.draining = False
+        self._waiting: list[Deferred[None]] = []
+
+    def log(self, request: Request) -> None:
+        """Twisted's access log is not kept: it would print a key in the query."""
+
+    def reserve(self, size: int) -> None:
+        if self.buffered + size > self.limits.buffered_mib * MIB:
+            raise Refusal(503, "Too many request bodies are waiting to be sent.", retry_after=1)
+        self.buffered += size
+
+    def drain(self) -> Deferred[None]:
+        """Close each connection once its reply is out. Fires when none is left."""
+        self.draining = True
+        for channel in [channel for channel in self.channels if channel.idle]:
+            channel.loseConnection()
+        if not self.channels:
+            return succeed(None)
+        self._waiting.append(Deferred())
+        return self._waiting[-1]
+
+    def abort(self) -> None:
+        for channel in list(self.channels):
+            channel.abort()
+
+    def closed(self, channel: Channel) -> None:
+        self.channels.discard(channel)
+        while self._waiting and not self.channels:
+            waiting = self._waiting.pop()
+            if not waiting.called:
+                waiting.callback(None)

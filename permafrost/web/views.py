@@ -1,0 +1,90 @@
+"""The routes under /permafrost. Those that take a key show and change only what is that key's."""
+
+from permafrost import __version__
+from permafrost.config.settings import Config
+from permafrost.dialects.refusal import Refusal
+from permafrost.lineage.edits import edits
+from permafrost.web.exchange import Exchange, Parts
+from permafrost.web.site import Request
+from permafrost.web.worker import Backlog
+
+MAX_LINEAGES_SHOWN = 20
+
+
+class Views:
+    def __init__(self, config: Config, parts: Parts, exchanges: set[Exchange]) -> None:
+        self._config = config
+        self._parts = parts
+        self._exchanges = exchanges
+        self._started = parts.clock.seconds()
+
+    async def health(self, request: Request) -> None:
+        address = request.getHost()
+        request.answer_json(
+            {
+                "ok": True,
+                "version": __version__,
+                **self._setting(),
+                "host": getattr(address, "host", None),
+                "port": getattr(address, "port", None),
+            }
+        )
+
+    async def ready(self, request: Request) -> None:
+        # A failing store does not make the service unready: requests go through without it.
+        ready = not request.site.draining
+        store = "ok" if self._parts.lineages.healthy else "failing"
+        request.answer_json({"ready": ready, "store": store}, 200 if ready else 503)
+
+    async def stats(self, request: Request) -> None:
+        key = request.label.key
+        uptime = round(self._parts.clock.seconds() - self._started, 1)
+        totals = self._parts.books.of(key).tally.report(self._started)
+        request.answer_json({"key": key, "uptime_s": uptime, **self._setting(), **totals})
+
+    async def doctor(self, request: Request) -> None:
+        key = request.label.key
+        report = self._parts.books.of(key).casebook.report()
+        request.answer_json({"key": key, "mode": self._config.mode, **report})
+
+    async def notes(self, request: Request) -> None:
+        visits = await self._parts.lineages.latest(request.label.key, MAX_LINEAGES_SHOWN)
+        try:
+            lineages = await self._parts.parser.run(lambda: [edits(visit) for visit in visits])
+        except Backlog:
+            raise Refusal(503, "The service is busy.", retry_after=1) from None
+        request.answer_json({"key": request.label.key, "lineages": lineages})
+
+    async def forget(self, request: Request) -> None:
+        key, parts = request.label.key, self._parts
+        for exchange in self._exchanges:
+            if exchange.slip.key == key:
+                exchange.forget()
+        parts.books.forget(key)
+        await parts.recorder.forget(key)
+        request.answer_json({"key": key, "requests_forgotten": await parts.lineages.forget(key)})
+
+    async def start_recording(self, request: Request) -> None:
+        if not self._config.recording:
+            raise Refusal(403, "Recording is off. The operator can set `recording: true`.")
+        self._parts.recorder.start(request.label.key)
+        await self._recording_state(request)
+
+    async def stop_recording(self, request: Request) -> None:
+        self._parts.recorder.stop(request.label.key)
+        await self._recording_state(request)
+
+    async def recording(self, request: Request) -> None:
+        data = await self._parts.recorder.read(request.label.key)
+        if not data:
+            raise Refusal(409, "Nothing has been recorded for this key.")
+        request.hold(len(data))
+        request.answer(200, data, "application/x-xz")
+
+    async def _recording_state(self, request: Request) -> None:
+        key, recorder = request.label.key, self._parts.recorder
+        size = await recorder.size(key)
+        request.answer_json({"key": key, "recording": recorder.is_on(key), "bytes": size})
+
+    def _setting(self) -> dict[str, str]:
+        return {"mode": self._config.mode, "upstream": self._config.upstream.base_url}
