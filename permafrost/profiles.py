@@ -21,6 +21,10 @@ class Model:
     prices: tuple[Price, ...] = ()
     loads_tools_in_place: bool = False
 
+    def in_head(self, deferred: bool) -> bool:
+        """Whether a declared tool is rendered in the head."""
+        return not (deferred and self.loads_tools_in_place)
+
 
 # Every name that no profile knows, so that typing errors add no metric series.
 OTHER = Model("other")

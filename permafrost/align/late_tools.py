@@ -16,13 +16,15 @@ from permafrost.dialects.prompt import (
     results_of,
     text_block,
 )
+from permafrost.profiles import Model
 
 
 @dataclass
 class Difference:
     """How the client's tools differ from those that the model knows.
 
-    A deferred tool that nothing references is not in the prompt, so it may come and go `unseen`.
+    Where the model loads tools in place, a deferred one is no part of the head. It may come and go
+    `unseen`, and the client's own reference introduces it.
     """
 
     added: list[Tool] = field(default_factory=list)
@@ -52,11 +54,11 @@ class Repair:
     withdrawn: tuple[str, ...]
 
 
-def compare(
-    parent: Pins, added: Additions, tools: list[Tool], references: frozenset[str], context: Context
-) -> Difference:
+def compare(parent: Pins, added: Additions, tools: list[Tool], model: Model) -> Difference:
     offered = _by_name(parse_tools(parent.told.tools))
-    known = {n: t for n, t in offered.items() if not t.deferred or n in parent.references}
+    known = {
+        n: t for n, t in offered.items() if model.in_head(t.deferred) or n in parent.references
+    }
     withdrawn = _withdrawn(added)
     now = _by_name(tools)
     found = Difference()
@@ -66,19 +68,16 @@ def compare(
                 found.changed.append((earlier, tool))
             if name in withdrawn:
                 found.returned.append(tool)
-        elif tool.deferred and (name not in references or context.model.loads_tools_in_place):
+        elif not model.in_head(tool.deferred):
             found.unseen[name] = tool
         else:
             found.added.append(tool)
     found.removed = [tool for name, tool in known.items() if name not in now]
     found.unseen |= {name: None for name in offered if name not in now and name not in known}
-    in_head = [
-        n for n, t in known.items() if not (t.deferred and context.model.loads_tools_in_place)
-    ]
-    staying = set(in_head) & set(now)
-    found.reordered = len(now) != len(tools) or (
-        [name for name in in_head if name in staying] != [name for name in now if name in staying]
-    )
+    staying = {
+        name: None for name, tool in known.items() if model.in_head(tool.deferred) and name in now
+    }
+    found.reordered = len(now) != len(tools) or list(staying) != [n for n in now if n in staying]
     lost = sum(map(is_built_in, found.removed))
     found.mostly_gone = not now or 2 * lost > sum(map(is_built_in, known.values()))
     return found
@@ -91,7 +90,7 @@ def repair(
     if obstacle := _obstacle(found, context):
         return obstacle
     declared = _by_name(parse_tools(parent.sent.tools))
-    way = _way_to_add(prompt, context) if declared else None
+    way = _way_to_add(context) if declared else None
     forced = rawjson.string_at(rawjson.object_at(prompt.fields, "tool_choice"), "name")
     # A server tool, which has a type, works only if it is declared in the ordinary way.
     if any(way is None or "type" in tool.fields or tool.name == forced for tool in found.added):
@@ -157,17 +156,17 @@ def _only_reworded(was: Tool, now: Tool) -> bool:
     return was.description != now.description and rest[0].canonical == rest[1].canonical
 
 
-def _way_to_add(prompt: Prompt, context: Context) -> str | None:
+def _way_to_add(context: Context) -> str | None:
     """A model may take a late system turn to replace the first, so follow the client's lead."""
     wanted = context.plan.late_tools
-    sends_system_turns = any(turn.role == "system" for turn in prompt.turns)
+    sends_system_turns = context.client.sends_system_turns
     if context.model.loads_tools_in_place and (sends_system_turns or wanted == "system_turn"):
         return "system_turn"
     return "inline" if wanted == "inline" else None
 
 
 def without_references(history: list[Turn], inlined: frozenset[str]) -> list[Turn]:
-    """A reference would pull the tool into the head, or be refused as undeclared: say its name."""
+    """A reference to an undeclared tool would be refused, so it becomes the tool's name."""
 
     def plain(block: Block) -> Block:
         if (name := referenced_tool(block)) in inlined:

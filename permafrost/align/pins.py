@@ -24,9 +24,7 @@ class Carried:
     lines_noted: int = 0
 
 
-def carry(
-    prompt: Prompt, told: Head, references: frozenset[str], parent: Pins, context: Context
-) -> Carried | Break:
+def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried | Break:
     """`told` is the head of `prompt` as the client worded it."""
     if parent.model != context.model.name:
         return Break("model_changed", "model", parent.model, context.model.name)
@@ -40,9 +38,9 @@ def carry(
     paragraphs = [notes.about_text(change) for change in changed]
     by: set[StepName] = {"pins"} if changed else set()
     introduced: tuple[str, ...] = ()
-    if told.tools != parent.told.tools or references != parent.references or added.inlined:
+    if told.tools != parent.told.tools or added.inlined:
         tools = [tool.unmarked() for tool in prompt.tools]
-        found = late_tools.compare(parent, added, tools, references, context)
+        found = late_tools.compare(parent, added, tools, context.model)
         repair = late_tools.repair(found, parent, added, prompt, context)
         if isinstance(repair, Break):
             return repair
@@ -58,7 +56,7 @@ def carry(
             return Break(
                 "rewrite_dropped", "a prompt that ends with the model's turn takes no note"
             )
-        new = _notes(prompt, paragraphs, introduced, parent, context)
+        new = _notes(prompt, told, paragraphs, introduced, parent, context)
         added = msgspec.structs.replace(added, notes=(*added.notes, *new))
         own = told.size + sum(len(turn.json) for turn in prompt.history)
         if sum(len(note.text) for note in added.notes) > own:
@@ -98,10 +96,15 @@ def _beside_text(head: Head) -> list[object]:
 
 
 def _notes(
-    prompt: Prompt, paragraphs: list[str], tools: tuple[str, ...], parent: Pins, context: Context
+    prompt: Prompt,
+    told: Head,
+    paragraphs: list[str],
+    tools: tuple[str, ...],
+    parent: Pins,
+    context: Context,
 ) -> Iterator[Note]:
     def message(position: int) -> int:
-        return len(prompt.opening) + context.places[position - 1][0] + 1
+        return len(parse_turns(told.opening)) + context.places[position - 1][0] + 1
 
     if paragraphs:
         position = notes.newest_place(prompt.history, context.places, parent.position)

@@ -47,17 +47,16 @@ class Aligned:
 
 
 def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
-    """`head` is the prompt's own. Pins and late tools follow the head's steps; the nudge is last."""
+    """`head` is the prompt's own. Pins and late tools follow the head's steps, then the nudge."""
     draft = Draft(prompt, context.client.betas)
     for name, step in HEAD_STEPS:
         draft = _run(name, step, draft, context)
     told = msgspec.structs.replace(head, tools=join(t.unmarked() for t in draft.prompt.tools))
-    references = prompt.references()
 
     parent, outcome = context.parent, None
     if parent:
         try:
-            outcome = pins.carry(draft.prompt, told, references, parent, context)
+            outcome = pins.carry(draft.prompt, told, parent, context)
         except Exception:
             draft = replace(draft, failed=draft.failed | {"pins"})
             outcome = Break("rewrite_dropped", "the pinned head could not be used")
@@ -80,7 +79,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         sent,
         context.model.name,
         len(context.places),
-        references,
+        prompt.references().intersection(tool.name for tool in prompt.tools),
         tools_hidden(prompt),
         sticky_beta.worth_keeping(draft.betas),
         additions,

@@ -24,6 +24,7 @@ class Client:
     agent: str = ""
     side_request: bool = False
     compacted: bool = False
+    sends_system_turns: bool = False
     betas: tuple[str, ...] = ()
 
     @property
@@ -43,6 +44,7 @@ def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
         agent=headers.get("x-claude-code-agent-id", "")[:MAX_LABEL],
         side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
         compacted="x-claude-code-context-compacted" in headers,
+        sends_system_turns=bool(prompt and any(turn.role == "system" for turn in prompt.turns)),
         betas=tuple(dict.fromkeys(filter(None, flags))),
     )
 

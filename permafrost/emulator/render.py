@@ -67,7 +67,7 @@ def _pieces(body: bytes) -> tuple[str, list[str]]:
         version, encoding = _RENDERERS[model]
         options = recipe.ConversionOptions(messages_web_search=recipe.WebSearchBehavior.Drop)
         converted = request.convert(options.with_model_alias(name, version))
-    except recipe.ConversionError as error:
+    except (recipe.ConversionError, ValueError) as error:
         raise Rejected(getattr(error, "status_code", 400), str(error)) from None
     prompt = encoding().render_conversation(converted.conversation)
     text = prompt.prompt

@@ -9,6 +9,7 @@ A chain with a tool-call id in it is unique, and is its own handle. Two conversa
 chain without one ("hi", "go on"), so its handles also cover the opening, or the session and agent.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
 import msgspec
@@ -46,11 +47,15 @@ class Ancestry:
     def handles(self) -> tuple[bytes, ...]:
         return self.links[-1]
 
-    def handles_after(self, position: int) -> list[bytes]:
-        """The handles of links longer than `position`, longest first."""
+    @property
+    def last_reply_at(self) -> int:
+        """The position at which the request that drew the model's latest turn ended."""
+        return bisect_left(self.places, (self.replies[-1], 0)) if self.replies else 0
+
+    def positions_after(self, position: int) -> list[int]:
+        """The links to search that are longer than `position`, longest first."""
         searched = range(max(position + 1, len(self.links) - MAX_LINKS, 1), len(self.links))
-        links = [*reversed(searched), *([0] if position < 0 else [])]
-        return [handle for link in links for handle in self.links[link]]
+        return [*reversed(searched), *([0] if position < 0 else [])]
 
 
 def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:

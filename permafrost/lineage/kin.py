@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from permafrost.align.head import Head
 from permafrost.dialects.client import Client
+from permafrost.dialects.rawjson import split_array
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.visit import Visit
 
@@ -26,23 +27,18 @@ def find(
 ) -> Kin:
     """`under` gives one key's visits under a handle or a root, newest first."""
 
-    def likeness(visit: Visit) -> tuple[bool, ...]:
-        told = visit.pins.told
-        return (
-            told.system == head.system,
-            told.opening == head.opening,
-            len(told.tools) == len(head.tools),  # their order may be pinned
-            (visit.session, visit.agent) == (client.session, client.agent),
-        )
+    def fitness(visit: Visit) -> tuple[float, ...]:
+        same_agent = (visit.session, visit.agent) == (client.session, client.agent)
+        return *_likeness(visit, head), visit.pins.position, same_agent, visit.at
 
-    parent = None
-    for handle in ancestry.handles_after(-1):
-        if visits := under(handle):
-            link = ancestry.links[visits[0].pins.position]
-            candidates = [visit for name in link for visit in under(name)]
-            parent = max(candidates, key=lambda visit: (likeness(visit), visit.at))
+    # A side request or a fork may have been first to send the newest turn, under a head of its own.
+    candidates: list[Visit] = []
+    for position in ancestry.positions_after(-1):
+        if candidates and position < ancestry.last_reply_at:
             break
-    if is_next_turn(ancestry, parent):
+        candidates += [visit for handle in ancestry.links[position] for visit in under(handle)]
+    parent = max(candidates, key=fitness, default=None)
+    if _is_next_turn(ancestry, parent):
         return Kin(parent, parent)
 
     # The model's turns that follow the parent were answers to requests that are not ancestors.
@@ -52,7 +48,20 @@ def find(
     return Kin(parent, next(relatives, parent))
 
 
-def is_next_turn(ancestry: Ancestry, parent: Visit | None) -> bool:
+def is_certain(ancestry: Ancestry, head: Head, parent: Visit | None) -> bool:
+    """Whether no other request could be a better parent."""
+    return _is_next_turn(ancestry, parent) and not (parent and any(_likeness(parent, head)))
+
+
+def _likeness(visit: Visit, head: Head) -> tuple[int, ...]:
+    """All zero for the same head. The tools' order does not count, since it may be pinned."""
+    told = visit.pins.told
+    was, now = ({bytes(tool) for tool in split_array(h.tools)} for h in (told, head))
+    tools_apart = len(was ^ now)
+    return -(told.system != head.system), -tools_apart, -(told.opening != head.opening)
+
+
+def _is_next_turn(ancestry: Ancestry, parent: Visit | None) -> bool:
     """Whether there was no room for a request between the parent and this one."""
     if parent is None:
         return not ancestry.replies

@@ -9,20 +9,20 @@ from dataclasses import dataclass, replace
 from msgspec.structs import replace as changed
 
 from permafrost.align import pipeline, stable_bytes
-from permafrost.align.head import Head, head_of, task_of
+from permafrost.align.head import Head, head_of
 from permafrost.align.plan import Plan, StepName
-from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft
+from permafrost.align.state import NO_ADDITIONS, Break, Context
 from permafrost.dialects import messages, rawjson
 from permafrost.dialects.client import Client
 from permafrost.dialects.messages import Body
-from permafrost.dialects.prompt import Prompt, text_of
+from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.usage import Usage
 from permafrost.lineage import ancestry, kin
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.doctor import Expectation
 from permafrost.lineage.kin import Kin
 from permafrost.lineage.patterns import volatile_lines
-from permafrost.lineage.savings import Outline, Shapes, outline
+from permafrost.lineage.shapes import Shape, Shapes, measure
 from permafrost.lineage.visit import Promise, Visit
 from permafrost.profiles import Model, Profile
 
@@ -103,7 +103,10 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
     effort = _effort(prompt, terms.profile)
-    expectation = _expect(arrival, family, terms, effort, broke)
+    expectation = _expect(arrival, family, terms, effort, pins.sent, broke)
+    setting = f"{terms.user_id} {terms.model.name} {effort}"
+    before = parent.shape if parent else Shape()
+    shapes = measure(prompt, arrival.head, draft.prompt, pins.sent, setting, terms.model, before)
     visit = Visit(
         id=_visit_id(arrival, terms.model, effort),
         key=terms.key,
@@ -118,6 +121,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         turns=line.turns,
         pins=pins,
         promise=changed(expectation.promise or Promise(), pending=expectation.suspect),
+        shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
     )
     body = (
@@ -127,7 +131,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         visit,
         plan.mode,
         expectation,
-        _shapes(arrival, draft, visit, parent, terms),
+        shapes,
         arrival.head,
         pins_are_new=not parent or pins.texts() != parent.pins.texts(),
         applied=draft.applied,
@@ -179,7 +183,7 @@ def answered(passage: Passage, usage: Usage, now: float) -> Visit:
 
 
 def _expect(
-    arrival: Arrival, family: Kin, terms: Terms, effort: str, broke: Break | None
+    arrival: Arrival, family: Kin, terms: Terms, effort: str, sent: Head, broke: Break | None
 ) -> Expectation:
     line, earlier = arrival.ancestry, family.predecessor
     if earlier and not line.replies and earlier.pins.told.opening != arrival.head.opening:
@@ -190,8 +194,9 @@ def _expect(
 
     promise = earlier.promise
     edited = kin.edited_turn(line, earlier) if line.replies else None
-    if broke is None and (family.parent is None or not line.replies):
-        broke = _unpinned_break(arrival, earlier, terms)
+    if earlier is not family.parent or not line.replies:  # it is not what the pins were set against
+        same = earlier.pins.sent == sent
+        broke = None if same else _unpinned_break(arrival, earlier, terms) or broke
     if earlier.pins.model != terms.model.name:
         broke = Break("model_changed", "model", earlier.pins.model, terms.model.name)
     elif earlier.effort != effort:
@@ -240,55 +245,12 @@ def _visit_id(arrival: Arrival, model: Model, effort: str) -> bytes:
 
 
 def _lineage(arrival: Arrival, family: Kin) -> str:
-    """A new name is given where another session or agent, or a side request, branches off."""
-    client, earlier = arrival.client, family.predecessor
-    same = earlier and (earlier.session, earlier.agent) == (client.session, client.agent)
-    if earlier and same and not client.side_request:
-        return earlier.lineage
-    who = rawjson.encode([client.session, client.agent])
-    return ancestry.digest(*arrival.ancestry.handles, who)[:8].hex()
-
-
-def _shapes(
-    arrival: Arrival, draft: Draft, visit: Visit, parent: Visit | None, terms: Terms
-) -> Shapes:
-    task_bytes = sum(len(text_of(block)) for block in task_of(arrival.prompt))
-    setting = f"{terms.user_id} {terms.model.name} {visit.effort}"
-    task = visit.root, task_bytes
-
-    def draw(head: Head, references: frozenset[str]) -> Outline:
-        return outline(setting, head, task, () if terms.model.loads_tools_in_place else references)
-
-    pins = visit.pins
-    references = pins.references - pins.added().inlined
-    asked_bytes = _rendered_bytes(arrival.prompt, pins.references)
-    sent_bytes = _rendered_bytes(draft.prompt, references)
-    shapes = Shapes(sent_bytes, sent_bytes - asked_bytes)
-    if parent and (parent.pins.told, parent.pins.references, parent.effort, parent.pins.model) == (
-        pins.told,
-        pins.references,
-        visit.effort,
-        pins.model,
-    ):
-        return shapes
-    before = parent and (parent.effort, parent.pins.model) == (visit.effort, pins.model)
-    return replace(
-        shapes,
-        asked=draw(arrival.head, pins.references),
-        sent=draw(pins.sent, references),
-        told=draw(pins.told, pins.references)[-1][0],
-        told_before=draw(parent.pins.told, parent.pins.references)[-1][0]
-        if parent and before
-        else 0,
-    )
-
-
-def _rendered_bytes(prompt: Prompt, references: frozenset[str]) -> int:
-    """About how much the model reads. Only differences and ratios of this are used."""
-    tools = (t for t in prompt.tools if not t.deferred or t.name in references)
-    blocks = [*prompt.system, *(block for turn in prompt.turns for block in turn.blocks)]
-    sizes = (len(v) for b in blocks for k, v in b.items() if k in _READ_BY_THE_MODEL)
-    return sum(len(tool.unmarked().json) for tool in tools) + sum(sizes)
-
-
-_READ_BY_THE_MODEL = frozenset({"text", "thinking", "input", "content"})
+    """A name for people. Each session and agent has its own, and so has a known side request."""
+    client, line = arrival.client, arrival.ancestry
+    if client.side_request:
+        return ancestry.digest(b"side", *line.handles)[:8].hex()
+    if client.session:
+        who = rawjson.encode([client.session, client.agent])
+        return ancestry.digest(line.root, who)[:8].hex()
+    earlier = family.predecessor
+    return earlier.lineage if earlier else ancestry.digest(*line.handles)[:8].hex()

@@ -6,75 +6,14 @@ heads seen so far, says how far a direct request would have matched. Sizes are i
 tokens by the ratio that the provider reported for the lineage.
 """
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import islice
-
 from cachetools import LRUCache
-from xxhash import xxh3_64
 
-from permafrost.align.head import TASK_SLOT, Head
-from permafrost.dialects.prompt import parse_tools, parse_turns, text_of
 from permafrost.ledger.usage import Usage
+from permafrost.lineage.shapes import Outline, Shapes
 from permafrost.lineage.visit import Promise, Visit
 from permafrost.profiles import Profile
 
-MAX_SEGMENTS = 4096
 MAX_PREFIXES = 100_000
-
-# For each line or tool of a head, in rendered order: the hash and the size of the prefix it ends.
-Outline = list[tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class Shapes:
-    """The outlines are empty if the client's head is its parent's.
-
-    `told` and `told_before` identify the client's rendered head, now and in the parent.
-    """
-
-    sent_bytes: int
-    added_bytes: int
-    asked: Outline = field(default_factory=list)
-    sent: Outline = field(default_factory=list)
-    told: int = 0
-    told_before: int = 0
-
-    def unaligned(self) -> "Shapes":
-        own = self.sent_bytes - self.added_bytes
-        return replace(self, sent_bytes=own, added_bytes=0, sent=self.asked, told_before=0)
-
-
-def outline(
-    setting: str, head: Head, task: tuple[bytes, int], references: Collection[str]
-) -> Outline:
-    chain, size = xxh3_64(setting.encode()), 0
-    prefixes = [(chain.intdigest(), 0)]
-    for segment, length in islice(_segments(head, task, references), MAX_SEGMENTS):
-        chain.update(segment + b"\n")
-        size += length
-        prefixes.append((chain.intdigest(), size))
-    return prefixes
-
-
-def _segments(
-    head: Head, task: tuple[bytes, int], references: Collection[str]
-) -> Iterator[tuple[bytes, int]]:
-    def lines(text: str) -> Iterator[tuple[bytes, int]]:
-        return ((line, len(line) + 1) for line in text.encode().split(b"\n"))
-
-    for text in head.system_texts():
-        yield from lines(text)
-    for tool in parse_tools(head.tools):
-        if not tool.deferred or tool.name in references:
-            yield tool.json, len(tool.json)
-    for turn in parse_turns(head.opening):
-        for block in turn.blocks:
-            if block == TASK_SLOT:
-                yield task
-                task = b"", 0
-            else:
-                yield from lines(text_of(block))
 
 
 class Shadow:
@@ -100,13 +39,15 @@ class Shadow:
         hit = (
             usage.hit - added_before if promise and usage.hit >= promise.tokens // 2 else usage.hit
         )
-        if shapes.asked and shapes.told != shapes.told_before:
+        if shapes.asked:
             direct = _reach(self._direct, shapes.asked, visit.tokens_per_byte, profile)
             proxied = _reach(self._proxied, shapes.sent, visit.tokens_per_byte, profile)
-            if promise and shapes.told_before:
-                self._left_at[visit.lineage, shapes.told_before] = promise.tokens - added_before
+            if promise and shapes.before.rendered:
+                self._left_at[visit.lineage, shapes.before.rendered] = promise.tokens - added_before
             if promise and kept:
-                hit = min(hit, max(direct, self._left_at.get((visit.lineage, shapes.told), 0)))
+                hit = min(
+                    hit, max(direct, self._left_at.get((visit.lineage, shapes.now.rendered), 0))
+                )
             elif proxied > direct:
                 # A hit beyond the shadow's comes from before it began, and is not claimed.
                 unexplained = usage.hit - proxied > profile.unit_interval

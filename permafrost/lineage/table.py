@@ -12,7 +12,7 @@ from permafrost.lineage.visit import Visit
 PER_HANDLE = 8
 
 _VISIT_BYTES = 2048
-_TURN_BYTES = 40
+_ITEM_BYTES = 48
 
 
 class Table:
@@ -82,4 +82,5 @@ class Table:
 
 
 def _own_size(visit: Visit) -> int:
-    return _VISIT_BYTES + _TURN_BYTES * len(visit.turns)
+    names = [*visit.pins.references, *visit.pins.betas]
+    return _VISIT_BYTES + _ITEM_BYTES * (len(visit.turns) + len(names)) + sum(map(len, names))

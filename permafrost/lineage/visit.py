@@ -3,6 +3,7 @@
 import msgspec
 
 from permafrost.align.state import Break, Pins
+from permafrost.lineage.shapes import Shape
 
 
 class Promise(msgspec.Struct, frozen=True):
@@ -35,4 +36,5 @@ class Visit(msgspec.Struct, frozen=True):
     turns: tuple[int, ...]
     pins: Pins
     promise: Promise = Promise()
+    shape: Shape = Shape()
     tokens_per_byte: float = 0.0  # of the head, measured on the lineage's first answer

@@ -22,7 +22,7 @@ class Store(Protocol):
         """Durable on return, as far as the death of the process goes."""
 
     def find(self, key: str, handles: Sequence[bytes], root: bytes) -> list[Visit]:
-        """Oldest first: the visits at the longest link that has any, and the newest of the root.
+        """The visits under the first few handles that have any, and the root's newest.
 
         `handles` run from the longest link to the shortest.
         """

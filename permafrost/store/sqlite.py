@@ -9,6 +9,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,7 @@ from permafrost.store.migrations import migrate
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
 _BUSY_S = 2
+_HANDLES_LOADED = 6
 
 
 class SqliteStore:
@@ -69,8 +71,8 @@ class SqliteStore:
 
             rows = newest("root", root)
             if rows:  # every ancestor has the same root
-                first = next((n for n, handle in enumerate(handles) if under(handle)), len(handles))
-                rows += [row for handle in handles[first : first + 2] for row in under(handle)]
+                hits = islice(filter(None, map(under, handles)), _HANDLES_LOADED)
+                rows += [row for found in hits for row in found]
             return self._load(db, key, [record for _, record in sorted(set(rows))])
 
     def latest(self, key: str, limit: int) -> list[Visit]:

@@ -1,7 +1,7 @@
 """Keeps visits in memory and in the store. A store that fails or hangs holds up no request."""
 
+import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from twisted.internet import defer
@@ -39,28 +39,28 @@ class Lineages:
         self._clock = clock
         self._metrics = metrics
         self._stuck = False
-        self._forgotten = 0
         self._stored_bytes = 0
         metrics.watch("lineage_memory_bytes", "Lineages held in memory.", lambda: table.size)
         metrics.watch("lineage_stored_bytes", "Lineages on disk.", lambda: self._stored_bytes)
         metrics.watch("store_queue", "Calls waiting for the store.", lambda: worker.pending)
 
     async def find(self, key: str, arrival: Arrival) -> Kin:
-        line = arrival.ancestry
-        search = partial(
-            kin.find, line, arrival.head, arrival.client, partial(self._table.under, key)
-        )
-        family = search()
-        if kin.is_next_turn(line, family.parent):
+        line, stored = arrival.ancestry, Table(max_bytes=sys.maxsize, retention_s=0)
+
+        def under(name: bytes) -> list[Visit]:
+            held = self._table.under(key, name)
+            others = [visit for visit in stored.under(key, name) if not self._table.has(visit)]
+            return sorted(held + others, key=lambda visit: -visit.at) if others else held
+
+        family = kin.find(line, arrival.head, arrival.client, under)
+        if kin.is_certain(line, arrival.head, family.parent):
             return family
-        # Memory has no parent, or only a distant one, as after a restart.
-        handles = line.handles_after(family.parent.pins.position if family.parent else -1)
-        forgotten = self._forgotten
-        stored = await self._attempt("find", lambda: self._store.find(key, handles, line.root))
-        for visit in (stored or []) if forgotten == self._forgotten else []:
-            if not self._table.has(visit):
-                self._table.add(visit)
-        return search()
+        known = min(family.parent.pins.position, line.last_reply_at) if family.parent else 0
+        handles = [handle for at in line.positions_after(known - 1) for handle in line.links[at]]
+        found = await self._attempt("find", lambda: self._store.find(key, handles, line.root))
+        for visit in found or ():
+            stored.add(visit)
+        return kin.find(line, arrival.head, arrival.client, under)
 
     def remember(self, visit: Visit) -> Deferred[None]:
         """In memory at once. The result fires when it is stored, or has been waited for enough."""
@@ -76,7 +76,6 @@ class Lineages:
         return sorted(newest.values(), key=lambda visit: -visit.at)[:limit]
 
     async def forget(self, key: str) -> int:
-        self._forgotten += 1
         held = self._table.forget(key)
         try:
             erased = self._worker.run(lambda: self._store.forget(key))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from http import HTTPStatus
 from io import BytesIO
 from typing import Any, Protocol
 
@@ -227,7 +228,7 @@ class Channel(http.HTTPChannel):
     def refuse(self, refusal: Refusal) -> None:
         body = error_body(refusal.status, refusal.message)
         lines = [
-            b"HTTP/1.1 %d %b" % (refusal.status, http.RESPONSES[refusal.status]),
+            b"HTTP/1.1 %d %b" % (refusal.status, HTTPStatus(refusal.status).phrase.encode()),
             b"Content-Type: application/json",
             b"Content-Length: %d" % len(body),
             b"Connection: close",

@@ -17,8 +17,8 @@ MAX_ANSWER_BYTES = 16 * 1024
 _STATUS = re.compile(rb"HTTP/1\.[01] (\d{3})")
 
 
-class TunnelRefused(ConnectError):
-    """The egress proxy would not open a tunnel"""
+def _refused(why: str) -> ConnectError:
+    return ConnectError(string=f"the egress proxy would not open a tunnel: {why}")
 
 
 @implementer(IStreamClientEndpoint)
@@ -70,10 +70,10 @@ class _Handshake(Protocol):
         else:
             self.transport.abortConnection()
             answer = f"status {status[1].decode()}" if status else "its answer was not HTTP"
-            self.opened.errback(TunnelRefused(string=answer))
+            self.opened.errback(_refused(answer))
 
     def connectionLost(self, reason: Any = None) -> None:
         if self._inner:
             self._inner.connectionLost(reason)
         elif not self.opened.called:
-            self.opened.errback(TunnelRefused(string="it closed the connection"))
+            self.opened.errback(_refused("it closed the connection"))

@@ -1,0 +1,265 @@
+"""The real service on loopback, on a fake clock, between a raw client and a scripted upstream."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from http.client import HTTPResponse
+from io import BytesIO
+
+from prometheus_client.parser import text_string_to_metric_families
+from twisted.internet import reactor
+from twisted.internet.defer import DeferredQueue, maybeDeferred
+from twisted.internet.endpoints import TCP4ClientEndpoint, connectProtocol
+from twisted.internet.protocol import Protocol
+from twisted.internet.task import Clock, deferLater
+from twisted.logger import globalLogPublisher
+from twisted.web.resource import Resource
+from twisted.web.server import NOT_DONE_YET, Site
+
+from permafrost import tap
+from permafrost.config.settings import Config, Upstream
+from permafrost.emulator.cache import CacheRule
+from permafrost.emulator.provider import Provider
+from permafrost.emulator.server import Emulator
+
+KEY = "sk-test-alpha"
+SATURDAY = datetime(2026, 12, 26, 12, tzinfo=UTC).timestamp()
+ANY_PORT = "tcp:0:interface=127.0.0.1"
+PATIENCE_S = 20
+
+
+def ask(**fields):
+    body = {"model": "deepseek-flash", "max_tokens": 9, "stream": True}
+    return json.dumps(body | {"messages": [{"role": "user", "content": "hi"}]} | fields).encode()
+
+
+def event(kind, **fields):
+    data = json.dumps({"type": kind, **fields}, ensure_ascii=False)
+    return f"event: {kind}\ndata: {data}\n\n".encode()
+
+
+COUNTS = {"input_tokens": 100, "cache_read_input_tokens": 1280, "cache_creation_input_tokens": 0}
+START = event("message_start", message={"usage": COUNTS | {"output_tokens": 0}})
+DELTA = event("content_block_delta", index=0, delta={"type": "text_delta", "text": "h\u00e9"})
+END = event("message_delta", usage=COUNTS | {"output_tokens": 7}) + event("message_stop")
+STREAM = START + DELTA + END
+
+
+async def until(condition):
+    """Lets the reactor run until something that is already under way has happened."""
+    for _ in range(PATIENCE_S * 500):
+        if result := condition():
+            return result
+        await deferLater(reactor, 0.002)
+    raise AssertionError("it never happened")
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: object
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+
+class Wire(Protocol):
+    """A client that writes what it is told, and is read by the standard library's parser."""
+
+    def __init__(self):
+        self.data = b""
+        self.closed = False
+
+    def dataReceived(self, data):
+        self.data += data
+
+    def connectionLost(self, reason):
+        self.closed = True
+
+    def makefile(self, mode):
+        return BytesIO(self.data)
+
+    async def reply(self):
+        """Raises IncompleteRead if the reply was cut short."""
+        await until(lambda: self.closed)
+        response = HTTPResponse(self)
+        response.begin()
+        return Reply(response.status, response.headers, response.read())
+
+
+class Call:
+    """One request, as the upstream got it."""
+
+    def __init__(self, request):
+        self.request = request
+        self.uri = request.uri
+        self.body = request.content.read()
+        self.port = request.getClientAddress().port
+        self.closed = False
+        request.notifyFinish().addErrback(lambda _: setattr(self, "closed", True))
+
+    def header(self, name):
+        return self.request.getHeader(name.encode())
+
+    def json(self):
+        return json.loads(self.body)
+
+    def begin(self, data=b"", status=200, headers=None):
+        self.request.setResponseCode(status)
+        for name, value in ({"content-type": "text/event-stream"} | (headers or {})).items():
+            self.request.setHeader(name, value)
+        self.request.write(data)
+
+    def answer(self, data=STREAM, status=200, headers=None):
+        self.begin(data, status, headers)
+        self.request.finish()
+
+    def error(self, status, message="no", headers=None):
+        body = json.dumps({"error": {"message": message}}).encode()
+        self.answer(body, status, {"content-type": "application/json"} | (headers or {}))
+        return body
+
+
+class Scripted(Resource):
+    isLeaf = True
+
+    def __init__(self):
+        super().__init__()
+        self.calls = DeferredQueue()
+        self.count = 0
+
+    def render(self, request):
+        self.count += 1
+        self.calls.put(Call(request))
+        return NOT_DONE_YET
+
+    def site(self):
+        return Site(self, parsePOSTFormSubmission=False)
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self.clock = Clock()
+        self.clock.advance(SATURDAY)
+        self.upstream = Scripted()
+        self.events = []
+        self.service = None
+        self.url = None
+        self._ports = []
+        self._wires = []
+        globalLogPublisher.addObserver(self.events.append)
+
+    def listen(self, factory, tls=None):
+        listen = reactor.listenSSL if tls else reactor.listenTCP
+        self._ports.append(listen(0, factory, *([tls] if tls else []), interface="127.0.0.1"))
+        return self._ports[-1].getHost().port
+
+    def emulate(self, rule=None, **options):
+        self.upstream = Emulator(Provider(rule or CacheRule(), **options), self.clock.seconds)
+        return self.upstream
+
+    def start(self, upstream=None, environ=None, store=None, **settings):
+        if upstream is None or not (upstream.get("url") or upstream.get("messages_url")):
+            self.url = self.url or f"http://127.0.0.1:{self.listen(self.upstream.site())}"
+            upstream = {"url": self.url} | (upstream or {})
+        upstreams = {"deepseek": Upstream(**upstream)}
+        config = Config(ANY_PORT, ANY_PORT, self.folder / "state", upstreams=upstreams, **settings)
+        self.service = tap.build(config, reactor, self.clock, environ or {}, store)
+        self.service.privilegedStartService()
+        self.service.startService()
+        self.port, self.metrics_port = (port.getHost().port for port in self.service.ports)
+        return self
+
+    async def stop(self):
+        service, self.service = self.service, None
+        await service.stopService()
+
+    async def restart(self, **settings):
+        await self.stop()
+        self.start(**settings)
+
+    async def close(self):
+        for wire in self._wires:
+            wire.transport.abortConnection()
+        if self.service:
+            self.service.site.abort()
+            await self.stop()
+        for port in self._ports:
+            await maybeDeferred(port.stopListening)
+        globalLogPublisher.removeObserver(self.events.append)
+        assert [e["log_failure"] for e in self.events if "log_failure" in e] == []
+        assert self.logged("internal_error") == []
+        assert self.clock.getDelayedCalls() == []
+
+    async def connect(self, data=b"", port=None):
+        endpoint = TCP4ClientEndpoint(reactor, "127.0.0.1", port or self.port)
+        wire = await connectProtocol(endpoint, Wire())
+        self._wires.append(wire)
+        wire.transport.write(data)
+        return wire
+
+    async def send(self, body=None, path="/v1/messages", method="POST", key=KEY, headers=None):
+        return await self.connect(message(body, path, method, key, headers))
+
+    async def call(self):
+        return await self.upstream.calls.get().addTimeout(PATIENCE_S, reactor)
+
+    async def exchange(self, body=None, **options):
+        """A whole request that the scripted upstream answers well. Returns what it got."""
+        wire = await self.send(body, **options)
+        call = await self.call()
+        call.answer()
+        assert (await wire.reply()).body == STREAM
+        return call
+
+    async def play(self, record, **headers):
+        """A whole request to the emulator. Returns its answer."""
+        self.upstream.provider.script = lambda request: record.reply
+        headers = dict(record.headers) | headers
+        wire = await self.send(record.body.encode(), record.path, key=None, headers=headers)
+        reply = await wire.reply()
+        assert reply.status == 200, reply.body
+        self.clock.advance(10)
+        return self.upstream.answers[-1]
+
+    async def view(self, route, key=KEY, method="GET"):
+        wire = await self.send(b"", f"/permafrost/{route}", method, key)
+        return await wire.reply()
+
+    async def scrape(self):
+        wire = await self.connect(message(b"", "/metrics", "GET", None), self.metrics_port)
+        return (await wire.reply()).body.decode()
+
+    async def metric(self, name, **labels):
+        families = text_string_to_metric_families(await self.scrape())
+        samples = [s for f in families for s in f.samples if s.name == f"permafrost_{name}"]
+        assert samples, f"{name} is not exported"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def logged(self, kind="request"):
+        return [e["fields"] for e in self.events if e.get("fields", {}).get("event") == kind]
+
+    async def settled(self, count=1):
+        """The log line of the latest proxied request, once there are that many."""
+
+        def lines():
+            return [line for line in self.logged() if line["route"] == "messages"]
+
+        await until(lambda: len(lines()) >= count)
+        assert len(lines()) == count
+        return lines()[-1]
+
+
+def message(body=None, path="/v1/messages", method="POST", key=KEY, headers=None):
+    """A header whose value is None is left out."""
+    body = ask() if body is None else body
+    fields = {"host": "proxy", "connection": "close", "content-length": str(len(body))}
+    fields |= {"authorization": key and f"Bearer {key}"} | (headers or {})
+    lines = [f"{name}: {value}" for name, value in fields.items() if value is not None]
+    return "\r\n".join([f"{method} {path} HTTP/1.1", *lines, "", ""]).encode("latin-1") + body
+
+
+def key_of(session):
+    return dict(session.headers())["authorization"].split()[1]

@@ -1,0 +1,138 @@
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from permafrost.config.reader import ConfigError
+from permafrost.config.settings import Config, Upstream
+from permafrost.config.sources import load
+
+SHIPPED = Path(__file__).parents[1] / "permafrost.yaml"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, flags=None, **environ):
+        path = tmp_path / "c.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load({"config": str(path)} | (flags or {}), environ)
+
+    return read
+
+
+def test_the_shipped_file_gives_the_defaults(read):
+    upstreams = {"deepseek": Upstream(url="https://api.deepseek.com")}
+    assert read(SHIPPED.read_bytes()) == replace(load({}, {}), upstreams=upstreams)
+    assert load({}, {}).upstream.base_url == "https://api.deepseek.com/anthropic"
+
+
+def test_the_shipped_files_examples_are_valid(read, tmp_path):
+    upstream = read(SHIPPED.read_text().replace("\n    # ", "\n    ")).upstream
+    assert (upstream.ca_file, upstream.holidays) == (
+        tmp_path / "corporate-ca.pem",
+        (date(2027, 1, 1),),
+    )
+    assert upstream.steps == {"shared_head": False}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mode: off\npin_instructions: true\n",
+        "\ufeffmode: off\r\npin_instructions: true\r\n",
+        "mode: 'OFF'  \npin_instructions: Yes",
+        "---\nmode: off\npin_instructions: on\ntimeouts:\n",
+        "mode: off\npin_instructions: true\n".encode("utf-16"),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_settings(read, text):
+    config = read(text)
+    assert (config.mode, config.pin_instructions, config.timeouts) == (
+        "off",
+        True,
+        Config().timeouts,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("mode: off\nlistn: x", "line 2: unknown setting listn. Did you mean 'listen'?"),
+        ("Mode: off", "line 1: unknown setting Mode. Did you mean 'mode'?"),
+        ("state-dir: x", "Did you mean 'state_dir'?"),
+        ("\n\nmode: agressive", "line 3: mode cannot be 'agressive'. Did you mean 'aggressive'?"),
+        ("mode: 7", "Choose from: off, safe, aggressive."),
+        ("mode:", "line 1: mode cannot be ''"),
+        ("recording: ture", "Did you mean 'true'?"),
+        ("mode: off\nmode: safe", "line 2: mode is set twice"),
+        (
+            "upstreams:\n  a:\n    ulr: x",
+            "line 3: unknown setting upstreams.a.ulr. Did you mean 'url'?",
+        ),
+        ("upstreams:\n  a:\n    steps: {shared-head: no}", "Did you mean 'shared_head'?"),
+        ("upstreams:\n  a:\n    url: api.deepseek.com", "line 3: upstreams.a.url must be a URL"),
+        ("upstreams:\n  a:\n    url: http://a:b", "line 3: upstreams.a.url"),
+        ("upstreams:\n  a:\n    holidays: [1/2/2027]", "must be a date, such as 2027-01-01"),
+        ("upstreams:\n  a:\n    holidays: 2027-01-01", "must be a list"),
+        ("upstreams:", "at least one upstream"),
+        ("timeouts:\n  drain_s: 1,5", "line 2: timeouts.drain_s must be a number, not '1,5'"),
+        ("timeouts:\n  drain_s: nan", "must be from 0.001 to 86,400"),
+        ("limits: 5", "line 1: limits must hold lines of `name: value`"),
+        ("limits: {buffered_mib: 1}", "must be at least limits.body_mib"),
+        ("listen: 8787", "listen must be a Twisted endpoint"),
+        ("listen: 127.0.0.1:8787", "listen must be a Twisted endpoint"),
+        ("state_dir: ${NOWHERE}", "needs the variable NOWHERE, which is not set"),
+        ("mode: off\n\tshare: org", "line 2: not valid YAML"),
+        ("# caf\xe9".encode("latin-1"), "not valid YAML in UTF-8"),
+        ("mode=off", "the file must hold lines of `name: value`"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_and_the_nearest_spelling(read, text, message):
+    with pytest.raises(ConfigError) as error:
+        read(text)
+    assert message in str(error.value)
+    assert "c.yaml" in str(error.value)
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(read):
+    text = "mode: off\nlisten: ssl:443:interface=0.0.0.0:privateKey=k.pem\nstate_dir: ${BASE}/s"
+    assert read(text, BASE="/srv").state_dir == Path("/srv/s")
+    environ = {
+        "BASE": "/",
+        "PERMAFROST_MODE": "safe",
+        "PERMAFROST_PORT": "1",
+        "PERMAFROST_HOME": "/h",
+    }
+    config = read(text, **environ, PERMAFROST_HOST="::1")
+    assert (config.mode, config.state_dir) == ("safe", Path("/h"))
+    assert config.listen == r"ssl:1:privateKey=k.pem:interface=\:\:1"
+    config = read(text, {"mode": "aggressive", "port": "0"}, **environ)
+    assert (config.mode, config.listen) == (
+        "aggressive",
+        "ssl:0:interface=0.0.0.0:privateKey=k.pem",
+    )
+
+
+def test_variables_switch_steps_off():
+    steps = load({}, {"PERMAFROST_FREEZE_ENV": "0", "PERMAFROST_NORMALIZE_BETA": "0"}).plan().steps
+    assert load({}, {}).plan().steps - steps == {"pins", "sticky_beta"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environ", "message"),
+    [
+        ({"mode": "saef"}, {}, "--mode cannot be 'saef'. Did you mean 'safe'?"),
+        ({"port": "70000"}, {}, "--port must be from 0 to 65,535"),
+        (
+            {},
+            {"PERMAFROST_UPSTREAM": "https://me:secret@host"},
+            "PERMAFROST_UPSTREAM must be a plain",
+        ),
+        ({"config": "/no/such.yaml"}, {}, "cannot read /no/such.yaml"),
+    ],
+)
+def test_a_bad_flag_or_variable_is_named(flags, environ, message):
+    with pytest.raises(ConfigError, match=message) as error:
+        load(flags, environ)
+    assert "secret" not in str(error.value)
