@@ -12,8 +12,8 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("EXAMPLES", 100)),
-    # Shrinking takes minutes, so it is left to the longer runs.
-    phases=list(Phase) if "EXAMPLES" in os.environ else [Phase.generate],
+    # Shrinking takes minutes, so it is done only when asked for.
+    phases=list(Phase) if "SHRINK" in os.environ else [Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")

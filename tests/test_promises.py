@@ -28,6 +28,7 @@ QUOTE = re.compile(
     r"^(No longer holds|Withdrawn|Now holds|Added)[^\n]*:\n<quoted-\w+>\n(.*?)\n</quoted-\w+>$",
     re.MULTILINE | re.DOTALL,
 )
+CUE = "<\uff5cAssistant\uff5c><think>"  # what the renderer ends every prompt with
 NOTE = "added by the Permafrost proxy"
 OURS = re.compile(
     r"</?system-reminder>|\(The .* is given in the first .*|The .*, from the system .*"
@@ -107,8 +108,7 @@ class World:
         tools = [tool(name, 60) for name in ("Bash", "Read", "Edit")]
         agent = session(developer, model=model, layout=layout, tools=tools, instructions="Be good.")
         agent.workspace.skills = ["review"]
-        agent.resume("")
-        agent.history.clear()
+        agent._launch()
         return agent
 
     def request(self, branch, lines):
@@ -137,8 +137,9 @@ class World:
             at = len(commonprefix([last, answer.prompt]))  # noqa: RUF071
             parting = last[at - 200 : at + 200], answer.prompt[at - 200 : at + 200]
             assert any(map(answer.prompt.startswith, [last, *twins])), parting
-        self.everything.append((history, answer.prompt))
-        branch.sent.append((length, answer.prompt))
+        prompt = answer.prompt.removesuffix(CUE)
+        self.everything.append((history, prompt))
+        branch.sent.append((length, prompt))
         branch.may_miss = False
 
     def act(self, action, branch):

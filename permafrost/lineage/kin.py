@@ -1,6 +1,6 @@
 """Picks, from the remembered requests, the one that a request continues."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from permafrost.align.head import Head
@@ -54,11 +54,21 @@ def is_certain(ancestry: Ancestry, head: Head, parent: Visit | None) -> bool:
 
 
 def _likeness(visit: Visit, head: Head) -> tuple[int, ...]:
-    """All zero for the same head. The tools' order does not count, since it may be pinned."""
+    """Minus the number of lines, and of tools, that only one of the two heads has."""
+
+    def apart(was: bytes, now: bytes, cut: Callable[[bytes], Iterable[bytes]]) -> int:
+        return 0 if was == now else -len(set(cut(was)) ^ set(cut(now)))
+
     told = visit.pins.told
-    was, now = ({bytes(tool) for tool in split_array(h.tools)} for h in (told, head))
-    tools_apart = len(was ^ now)
-    return -(told.system != head.system), -tools_apart, -(told.opening != head.opening)
+    return (
+        apart(told.system, head.system, _lines),
+        apart(told.tools, head.tools, lambda tools: map(bytes, split_array(tools))),
+        apart(told.opening, head.opening, _lines),
+    )
+
+
+def _lines(json: bytes) -> list[bytes]:
+    return json.split(rb"\n")
 
 
 def _is_next_turn(ancestry: Ancestry, parent: Visit | None) -> bool:

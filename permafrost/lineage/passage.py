@@ -11,7 +11,7 @@ from msgspec.structs import replace as changed
 from permafrost.align import pipeline, stable_bytes
 from permafrost.align.head import Head, head_of
 from permafrost.align.plan import Plan, StepName
-from permafrost.align.state import NO_ADDITIONS, Break, Context
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Pins
 from permafrost.dialects import messages, rawjson
 from permafrost.dialects.client import Client
 from permafrost.dialects.messages import Body
@@ -103,7 +103,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
     effort = _effort(prompt, terms.profile)
-    expectation = _expect(arrival, family, terms, effort, pins.sent, broke)
+    expectation = _expect(arrival, family, terms, effort, pins, broke)
     setting = f"{terms.user_id} {terms.model.name} {effort}"
     before = parent.shape if parent else Shape()
     shapes = measure(prompt, arrival.head, draft.prompt, pins.sent, setting, terms.model, before)
@@ -183,7 +183,7 @@ def answered(passage: Passage, usage: Usage, now: float) -> Visit:
 
 
 def _expect(
-    arrival: Arrival, family: Kin, terms: Terms, effort: str, sent: Head, broke: Break | None
+    arrival: Arrival, family: Kin, terms: Terms, effort: str, pins: Pins, broke: Break | None
 ) -> Expectation:
     line, earlier = arrival.ancestry, family.predecessor
     if earlier and not line.replies and earlier.pins.told.opening != arrival.head.opening:
@@ -195,7 +195,7 @@ def _expect(
     promise = earlier.promise
     edited = kin.edited_turn(line, earlier) if line.replies else None
     if earlier is not family.parent or not line.replies:  # it is not what the pins were set against
-        same = earlier.pins.sent == sent
+        same = earlier.pins.sent == pins.sent
         broke = None if same else _unpinned_break(arrival, earlier, terms) or broke
     if earlier.pins.model != terms.model.name:
         broke = Break("model_changed", "model", earlier.pins.model, terms.model.name)
@@ -209,9 +209,10 @@ def _expect(
     if broke is None and edited is not None:
         broke = Break("history_edited", f"message {len(arrival.prompt.opening) + edited + 1}")
         tail_moved = not any(edited < reply < len(earlier.turns) for reply in line.replies)
-    if line.turns != earlier.turns and not any(n >= len(earlier.turns) for n in line.replies):
+    repeated = (line.turns, pins.additions) == (earlier.turns, earlier.pins.additions)
+    if not (broke or repeated or any(n >= len(earlier.turns) for n in line.replies)):
         # The last turn grew, so the unit that ended with it is no prefix of this prompt.
-        promise = changed(promise, tokens=promise.hit) if broke is None else promise
+        promise = changed(promise, tokens=promise.hit)
     return Expectation(promise, broke or promise.pending, not arrival.prompt.tools, tail_moved)
 
 
