@@ -6,7 +6,7 @@
 listen: tcp:8787:interface=127.0.0.1
 metrics_listen: tcp:9787:interface=127.0.0.1 # /metrics needs no key: keep it from developers
 
-state_dir: ~/.permafrost # the database and recordings; made private (0700)
+state_dir: ~/.permafrost # the databases, admin.token and recordings; made private (0700)
 log_format: text # text | json
 
 # off: change nothing, but meter and diagnose. safe: change no text that the model reads.
@@ -29,10 +29,30 @@ pin_instructions: false
 # true: a developer may record their own prompts with `permafrost record`.
 recording: false
 
-upstreams: # the first is used
+# false: only issued keys work. true: a developer's own DeepSeek key is forwarded too.
+own_keys: true
+
+# time_zone: Asia/Tokyo # for budgets, expiry and reports; the default is the machine's
+budget_warning: 0.8 # the part of a budget at which a warning is given
+ledger_days: 90 # how long single rows are kept; their totals are kept for good
+
+# Routing, budgets and limits, all off until set. docs/organisation.md lists what each level takes.
+# organisation: {monthly_usd: 2000, session_usd: 20, aliases: {"claude-*": deepseek-flash}}
+# teams:
+#   web: {monthly_usd: 500, models: [deepseek-flash]}
+# developers:
+#   ana: {team: web, daily_usd: 25}
+# keys:
+#   ci: {developer: build-bot, key: "${CI_KEY}", concurrency: 4}
+
+upstreams: # each is one account at a provider; the first is the default
   deepseek:
     provider: deepseek
     url: https://api.deepseek.com # the provider's root
+    # api_key: ${DEEPSEEK_API_KEY} # what issued keys spend; for several, api_keys: {name: key}
+    # concurrency: 500            # the account's limit, if it is not DeepSeek's usual one
+    # prices: [{model: deepseek-flash, since: 2027-02-01T00:00Z, hit: 0.003, miss: 0.15, output: 0.6, peak_multiplier: 2}]
+    # search_usd_per_1000: 0.75
     # messages_url: https://gateway.example/anthropic  # in place of url: the request's path is appended
     # ca_file: corporate-ca.pem   # trust these authorities in place of the system's
     # holidays: [2027-01-01]      # Chinese public holidays, which are off-peak all day
@@ -41,6 +61,7 @@ upstreams: # the first is used
 timeouts: # in seconds
   headers_s: 30 # from a request's first byte to the end of its headers
   body_s: 300 # from there to the end of its body
+  queue_s: 120 # for a place under the account's concurrency limit
   connect_s: 15 # to reach the upstream
   first_byte_s: 900 # until the upstream's reply begins
   silence_s: 300 # between two chunks of the reply
@@ -51,7 +72,7 @@ limits:
   body_mib: 48 # one request, once decoded
   buffered_mib: 1024 # all the requests that are waiting to be sent
   connections: 10000
-  count_tokens_per_minute: 600 # for each key
+  count_tokens_per_minute: 600 # for each key; /v1/models has as many again
 
 lineages:
   retention_days: 14 # a conversation can be resumed without a miss for this long

@@ -1,10 +1,11 @@
 """What is known about each provider, as data: paths, models, prices and how its cache behaves."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from datetime import date, datetime, timedelta, timezone
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from fractions import Fraction
 from typing import Literal
 
 from permafrost.ledger.prices import PeakHours, Price, Rates, in_force
@@ -20,6 +21,8 @@ class Model:
     aliases: tuple[str, ...] = ()
     prices: tuple[Price, ...] = ()
     loads_tools_in_place: bool = False
+    concurrency: int | None = None  # requests at once, for a whole account
+    yuan_per_dollar: Fraction | None = None  # the ratio of the provider's two price lists
 
     def in_head(self, deferred: bool) -> bool:
         """Whether a declared tool is rendered in the head."""
@@ -34,7 +37,10 @@ OTHER = Model("other")
 class Profile:
     url: str
     paths: Mapping[Route, str]
-    models: tuple[Model, ...]  # the first whose name or alias matches is the one that is billed
+    balance_path: str
+    models: tuple[Model, ...]  # a name that is none of theirs is billed as the first alias it fits
+    searches: tuple[datetime, Decimal]  # since when 1,000 web searches cost how many dollars
+    search_yuan_per_dollar: Fraction
     peak: PeakHours
     efforts: Mapping[str, str]  # effort names that render as another does
     grain: int  # hits are multiples of this many tokens
@@ -43,20 +49,23 @@ class Profile:
     overflow: bytes  # how the error for too long a prompt begins
 
     def model(self, name: str) -> Model:
-        for model in self.models:
-            if name == model.name or any(fnmatchcase(name, alias) for alias in model.aliases):
-                return model
-        return OTHER
+        named = (model for model in self.models if model.name == name)
+        aliased = (m for m in self.models if any(fnmatchcase(name, alias) for alias in m.aliases))
+        return next(named, None) or next(aliased, OTHER)
 
-    def rates(self, model: Model, at: float, holidays: Collection[date] = ()) -> Rates | None:
+    def rates(self, model: Model, at: float) -> Rates | None:
+        return self._rates(model, at, self.peak.include(at))
+
+    def off_peak_rates(self, model: Model, at: float) -> Rates | None:
+        return self._rates(model, at, peak=False)
+
+    def _rates(self, model: Model, at: float, peak: bool) -> Rates | None:
         price = in_force(model.prices, at)
         if price is None:
             return None
-        return price.peak if self.peak.include(at, holidays) else price.off_peak
-
-    def off_peak_rates(self, model: Model, at: float) -> Rates | None:
-        price = in_force(model.prices, at)
-        return price.off_peak if price else None
+        since, per_1000 = self.searches
+        search = per_1000 / 1000 if at >= since.timestamp() else Decimal(0)
+        return replace(price.peak if peak else price.off_peak, search=search)
 
 
 def _deepseek_price(since: str, off_peak: str, peak: str) -> Price:
@@ -74,11 +83,17 @@ DEEPSEEK = Profile(
         "count_tokens": "/anthropic/v1/messages/count_tokens",
         "models": "/models",
     },
+    balance_path="/user/balance",
+    # Published only as CNY 5; these are dollars at the ratio of Flash's two price lists.
+    searches=(datetime.fromisoformat("2026-11-01T00:00+08:00"), Decimal("0.75")),
+    search_yuan_per_dollar=Fraction(20, 3),
     models=(
         Model(
             "deepseek-v4-pro",
             aliases=("claude-opus*",),
             prices=(_deepseek_price("2026-08-16T16:00Z", "0.022 0.66 1.98", "0.044 1.32 3.96"),),
+            concurrency=500,
+            yuan_per_dollar=Fraction(75, 11),
         ),
         Model(
             "deepseek-flash",
@@ -88,6 +103,8 @@ DEEPSEEK = Profile(
                 _deepseek_price("2026-09-10T04:00Z", "0.003 0.15 0.60", "0.006 0.30 1.20"),
             ),
             loads_tools_in_place=True,
+            concurrency=2500,
+            yuan_per_dollar=Fraction(20, 3),
         ),
     ),
     peak=PeakHours(timezone(timedelta(hours=8)), frozenset({9, 10, 11, 14, 15, 16, 17})),

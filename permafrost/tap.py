@@ -1,7 +1,10 @@
 """Internal. The options of `twistd permafrost`, and the one place that wires the parts together."""
 
 import os
-from collections.abc import Mapping
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from twisted.internet.interfaces import IReactorTime
@@ -12,12 +15,19 @@ from permafrost.config.settings import MIB, Config, Limits
 from permafrost.config.sources import load
 from permafrost.ledger.books import Books
 from permafrost.lineage.table import Table
-from permafrost.store.interface import Store
+from permafrost.store.accounts import SqliteAccounts
+from permafrost.store.interface import AccountStore, LineageStore
+from permafrost.store.lineages import SqliteLineages
 from permafrost.store.recordings import Recordings
-from permafrost.store.sqlite import SqliteStore
-from permafrost.web.exchange import Exchange, Parts
+from permafrost.web.accounts import Accounts
+from permafrost.web.admin import AdminViews
+from permafrost.web.balances import Balances
+from permafrost.web.exchange import Exchange
+from permafrost.web.gate import Gate
 from permafrost.web.lineages import Lineages
+from permafrost.web.live import Live
 from permafrost.web.metrics import Metrics
+from permafrost.web.parts import Parts
 from permafrost.web.recorder import Recorder
 from permafrost.web.routes import MetricsRoutes, Routes
 from permafrost.web.service import Permafrost, StartError
@@ -60,10 +70,15 @@ class Options(usage.Options):
 def makeService(options: Options) -> Permafrost:
     from twisted.internet import reactor
 
+    any_reactor: Any = reactor
     try:
-        return build(options.config, reactor, IReactorTime(reactor), os.environ)
+        read = partial(load, options, os.environ)
+        service = build(options.config, reactor, any_reactor, os.environ, read)
     except ConfigError as error:
         raise StartError(str(error)) from None
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: any_reactor.callFromThread(service.hang_up))
+    return service
 
 
 def build(
@@ -71,41 +86,50 @@ def build(
     reactor: Any,
     clock: IReactorTime,
     environ: Mapping[str, str],
-    store: Store | None = None,
+    read: Callable[[], Config],
+    lineage_store: LineageStore | None = None,
+    account_store: AccountStore | None = None,
 ) -> Permafrost:
-    """`reactor` does the I/O, and `clock` gives the time and every deadline."""
-    kept = config.lineages
-    store = store or SqliteStore(
-        config.state_dir / "permafrost.db", kept.disk_mib * MIB, kept.retention_s
-    )
-    storing = Worker("store", reactor.callFromThread, max_jobs=2000)
-    parsing = Worker("parser", reactor.callFromThread, max_jobs=config.limits.connections)
-    recording = Worker("recorder", reactor.callFromThread, max_jobs=16)
+    """`reactor` does the I/O, `clock` gives the time and deadlines, and `read` a new config."""
+    folder, kept, workers = config.state_dir, config.lineages, []
+
+    def worker(name: str, max_jobs: int) -> Worker:
+        workers.append(Worker(name, reactor.callFromThread, max_jobs))
+        return workers[-1]
+
+    def connect(config: Config) -> dict[str, Connector]:
+        upstreams = config.upstreams.items()
+        return {n: Connector(reactor, clock, u, config.timeouts, environ) for n, u in upstreams}
+
     metrics = Metrics()
-    metrics.declare(config.upstream_name, config.upstream.profile)
-    recordings = Recordings(config.state_dir / "recordings", kept.retention_s)
+    store = lineage_store or SqliteLineages(
+        folder / "lineages.db", kept.disk_mib * MIB, kept.retention_s
+    )
+    table = Table(kept.memory_mib * MIB, kept.retention_s)
+    lineages = Lineages(table, store, worker("lineages", 2000), clock, metrics)
+    writer, reader = worker("ledger", 100), worker("reports", 16)
+    accounts = Accounts(
+        config, account_store or SqliteAccounts(folder), writer, reader, clock, metrics
+    )
+    recordings = Recordings(folder / "recordings", kept.retention_s)
     parts = Parts(
         clock,
-        Connector(reactor, clock, config.upstream, config.timeouts, environ),
-        Lineages(Table(kept.memory_mib * MIB, kept.retention_s), store, storing, clock, metrics),
+        Live(config, read, connect, accounts, worker("config", 4), clock, metrics),
+        accounts,
+        Gate(accounts, clock, metrics),
+        lineages,
         Books(),
         metrics,
-        Recorder(recordings, recording, clock, metrics),
-        parsing,
+        Recorder(recordings, worker("recorder", 16), clock, metrics),
+        worker("parser", config.limits.connections),
+        worker("slow parser", config.limits.connections),
     )
+    balances = Balances(parts.live, accounts, clock, metrics)
     exchanges: set[Exchange] = set()
-    routes = Routes(config, parts, Views(config, parts, exchanges), exchanges)
+    admin = AdminViews(parts.live, accounts, balances, clock.seconds)
+    routes = Routes(parts, Views(parts, exchanges), admin, exchanges)
     site = Site(routes, clock, config.limits, config.timeouts)
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(exchanges))
     metrics.watch("buffered_bytes", "Request bodies in memory.", lambda: site.buffered)
-    return Permafrost(
-        reactor,
-        config,
-        parts,
-        store,
-        routes,
-        site,
-        Site(MetricsRoutes(metrics), clock, _SCRAPER_LIMITS, config.timeouts),
-        exchanges,
-        [storing, parsing, recording],
-    )
+    metrics_site = Site(MetricsRoutes(metrics), clock, _SCRAPER_LIMITS, config.timeouts)
+    return Permafrost(reactor, parts, store, balances, site, metrics_site, exchanges, workers)

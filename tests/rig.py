@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from decimal import Decimal
 from http.client import HTTPResponse
 from io import BytesIO
 
@@ -17,12 +18,15 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 
 from permafrost import tap
-from permafrost.config.settings import Config, Upstream
+from permafrost.config.settings import Config
+from permafrost.config.sources import load
+from permafrost.config.upstream import Upstream
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.server import Emulator
 
 KEY = "sk-test-alpha"
+ORG_KEY = "sk-test-organisation"
 SATURDAY = datetime(2026, 12, 26, 12, tzinfo=UTC).timestamp()
 ANY_PORT = "tcp:0:interface=127.0.0.1"
 PATIENCE_S = 20
@@ -128,8 +132,13 @@ class Scripted(Resource):
         super().__init__()
         self.calls = DeferredQueue()
         self.count = 0
+        self.balances = [{"currency": "USD", "total_balance": "50.00"}]
+        self.balance_keys = []
 
     def render(self, request):
+        if request.path == b"/user/balance":
+            self.balance_keys.append(request.getHeader("authorization"))
+            return json.dumps({"balance_infos": self.balances}).encode()
         self.count += 1
         self.calls.put(Call(request))
         return NOT_DONE_YET
@@ -157,24 +166,59 @@ class Rig:
         return self._ports[-1].getHost().port
 
     def emulate(self, rule=None, **options):
-        self.upstream = Emulator(Provider(rule or CacheRule(), **options), self.clock.seconds)
+        self.upstream = Emulator(Provider(rule or CacheRule(), **options), self.clock)
         return self.upstream
 
-    def start(self, upstream=None, environ=None, store=None, **settings):
+    def start(self, upstream=None, environ=None, stores=(), listen=ANY_PORT, **settings):
         if upstream is None or not (upstream.get("url") or upstream.get("messages_url")):
-            self.url = self.url or f"http://127.0.0.1:{self.listen(self.upstream.site())}"
-            upstream = {"url": self.url} | (upstream or {})
+            upstream = {"url": self.upstream_url()} | (upstream or {})
         upstreams = {"deepseek": Upstream(**upstream)}
-        config = Config(ANY_PORT, ANY_PORT, self.folder / "state", upstreams=upstreams, **settings)
-        self.service = tap.build(config, reactor, self.clock, environ or {}, store)
+        config = Config(listen, ANY_PORT, self.folder / "state", upstreams=upstreams, **settings)
+        return self._start(lambda: config, environ, stores)
+
+    def write_config(self, text="", upstream=""):
+        """`upstream` is more settings for the default one, which has the organisation's key."""
+        upstream = upstream or f"api_key: {ORG_KEY}"
+        (self.folder / "c.yaml").write_text(
+            f"listen: {ANY_PORT}\nmetrics_listen: {ANY_PORT}\nstate_dir: state\n"
+            f"{'' if 'time_zone' in text else 'time_zone: UTC'}\nupstreams:\n"
+            f"  deepseek: {{url: '{self.upstream_url()}', {upstream}}}\n{text}"
+        )
+
+    def start_for_org(self, text="", upstream="", stores=()):
+        self.write_config(text, upstream)
+        return self._start(lambda: load({"config": str(self.folder / "c.yaml")}, {}), {}, stores)
+
+    def upstream_url(self):
+        self.url = self.url or f"http://127.0.0.1:{self.listen(self.upstream.site())}"
+        return self.url
+
+    @property
+    def token(self):
+        return (self.folder / "state/admin.token").read_text().strip()
+
+    async def admin(self, route, body=None, status=200):
+        method, data = ("GET", b"") if body is None else ("POST", json.dumps(body).encode())
+        reply = await (
+            await self.send(data, f"/permafrost/admin/{route}", method, self.token)
+        ).reply()
+        assert reply.status == status, reply.body
+        found = json.loads(reply.body, parse_float=Decimal)
+        return found if status == 200 else found["error"]["message"]
+
+    async def issue(self, developer="ana", **settings):
+        return (await self.admin("keys", {"developer": developer, **settings}))["key"]
+
+    def _start(self, read, environ, stores):
+        self.service = tap.build(read(), reactor, self.clock, environ or {}, read, *stores)
         self.service.privilegedStartService()
         self.service.startService()
         self.port, self.metrics_port = (port.getHost().port for port in self.service.ports)
         return self
 
-    async def stop(self):
+    def stop(self):
         service, self.service = self.service, None
-        await service.stopService()
+        return service.stopService()
 
     async def restart(self, **settings):
         await self.stop()
@@ -190,7 +234,7 @@ class Rig:
             await maybeDeferred(port.stopListening)
         globalLogPublisher.removeObserver(self.events.append)
         assert [e["log_failure"] for e in self.events if "log_failure" in e] == []
-        assert self.logged("internal_error") == []
+        assert self.logged("internal_error") + self.logged("background_error") == []
         assert self.clock.getDelayedCalls() == []
 
     async def connect(self, data=b"", port=None):
@@ -232,7 +276,7 @@ class Rig:
         wire = await self.connect(message(b"", "/metrics", "GET", None), self.metrics_port)
         return (await wire.reply()).body.decode()
 
-    async def metric(self, name, **labels):
+    async def metric(self, name, /, **labels):
         families = text_string_to_metric_families(await self.scrape())
         samples = [s for f in families for s in f.samples if s.name == f"permafrost_{name}"]
         assert samples, f"{name} is not exported"

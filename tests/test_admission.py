@@ -246,3 +246,35 @@ async def test_counting_tokens_has_a_rate_limit_for_each_key(rig):
     await rig.exchange()
     rig.clock.advance(30)
     await rig.exchange(path=path)
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (b"NOT HTTP\r\n\r\n", 400),
+        (message(b"zz\r\n", headers=CHUNKED), 400),
+        (message(headers={"x-long": "x" * 70_000}), 431),
+    ],
+    ids=["line", "chunk", "header"],
+)
+@ensureDeferred
+async def test_what_is_not_valid_http_is_refused_and_logged(rig, data, status):
+    rig.start()
+    assert (await (await rig.connect(data)).reply()).status == status
+    assert [(line["status"], line["outcome"]) for line in rig.logged()] == [(status, "refused")]
+
+
+@ensureDeferred
+async def test_a_blank_line_after_a_request_starts_no_other(rig):
+    rig.start()
+    wire = await rig.connect(message(headers={"connection": None}) + b"\r\n")
+    (await rig.call()).answer()
+    await until(lambda: wire.data.endswith(b"0\r\n\r\n"))
+    rig.clock.advance(31)
+    assert (len(rig.logged()), wire.closed) == (1, False)
+
+
+@ensureDeferred
+async def test_a_head_that_fits_no_context_window_goes_as_it_came(rig):
+    rig.start()
+    assert (await rig.exchange(of_size(5 * MIB))).body == of_size(5 * MIB)

@@ -3,7 +3,7 @@
 import pytest
 
 from permafrost.align.wording import reminder
-from permafrost.emulator.agent import text
+from permafrost.emulator.agent import text, tool
 from tests.offline import Bench, fork, session
 from tests.test_pins import chat
 from tests.test_steps import NUDGE
@@ -113,3 +113,17 @@ def test_the_session_is_read_from_the_metadata_when_no_header_gives_it():
     bench, agent = Bench(), session(name="in-the-body")
     bench.step(agent, headers={"x-claude-code-session-id": ""})
     assert bench.verdict.visit.session == "in-the-body"
+
+
+def test_many_conversations_that_differ_only_in_their_tools_each_find_their_own():
+    bench = Bench()
+
+    def body(number, *turns):
+        return chat("Be brief.", *turns) | {
+            "tools": [tool("t") | {"description": f"https://t{number}/"}]
+        }
+
+    for number in range(12):
+        bench.send(body(number, "hi"))
+    bench.send(body(0, "hi", "Yes.", "go on"))
+    assert bench.answer.prompt.count("https://") == bench.answer.prompt.count("https://t0/") == 1

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -5,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from permafrost.config.reader import ConfigError
-from permafrost.config.settings import Config, Upstream
+from permafrost.config.settings import Config
 from permafrost.config.sources import load
+from permafrost.config.upstream import Upstream
 
 SHIPPED = Path(__file__).parents[1] / "permafrost.yaml"
 
@@ -28,7 +30,12 @@ def test_the_shipped_file_gives_the_defaults(read):
 
 
 def test_the_shipped_files_examples_are_valid(read, tmp_path):
-    upstream = read(SHIPPED.read_text().replace("\n    # ", "\n    ")).upstream
+    examples = r"(?m)^( *)# (?=  |(?:time_zone|organisation|teams|developers|keys):)|^(    )# "
+    text = re.sub(examples, r"\1\2", SHIPPED.read_text())
+    config = read(text, DEEPSEEK_API_KEY="sk-1", CI_KEY="pf-" + "x" * 20)
+    assert (config.developers["ana"].daily_usd, config.keys["ci"].concurrency) == (25, 4)
+    assert "sk-1" not in repr(config)
+    upstream = config.upstream
     assert (upstream.ca_file, upstream.holidays) == (
         tmp_path / "corporate-ca.pem",
         (date(2027, 1, 1),),
@@ -79,12 +86,26 @@ def test_a_file_as_people_save_it_gives_the_same_settings(read, text):
         ("timeouts:\n  drain_s: 1,5", "line 2: timeouts.drain_s must be a number, not '1,5'"),
         ("timeouts:\n  drain_s: nan", "must be from 0.001 to 86,400"),
         ("limits: 5", "line 1: limits must hold lines of `name: value`"),
-        ("limits: {buffered_mib: 1}", "must be at least limits.body_mib"),
+        ("limits: {buffered_mib: 1}", "at least its body_mib"),
         ("listen: 8787", "listen must be a Twisted endpoint"),
         ("listen: 127.0.0.1:8787", "listen must be a Twisted endpoint"),
         ("state_dir: ${NOWHERE}", "needs the variable NOWHERE, which is not set"),
         ("mode: off\n\tshare: org", "line 2: not valid YAML"),
         ("# caf\xe9".encode("latin-1"), "not valid YAML in UTF-8"),
+        ("listen: tcp:1:interfce=x", "has no option 'interfce'. Did you mean 'interface'?"),
+        ("state_dir: ~nobody-here/x", "line 1: state_dir must be a path whose home folder exists"),
+        ("time_zone: Tokyo", "must be the name of a time zone"),
+        ("time_zone: ../x", "must be the name of a time zone"),
+        ("teams:\n  a:\n    daily_usd: -1", "line 3: teams.a.daily_usd must be from 0"),
+        ("teams:\n  a:\n    daily_usd: $5", "must be a number, such as 12.50"),
+        ("teams:\n  a: {}\n  A: {}", "line 3: teams.A differs from another name only by its case"),
+        ("teams:\n  a:\n    fallback: deepsek", "line 3: teams.a.fallback names 'deepsek'"),
+        ("developers:\n  a: {credential: b}", "line 2: developers.a.credential names 'b'"),
+        ("keys:\n  ci: {key: pf-short, developer: a}", "at least 20 characters"),
+        ("keys:\n  ci: {key: sk-1}", "needs a developer"),
+        ("keys:\n  a: {key: sk-1, developer: a}\n  b: {key: sk-1, developer: b}", "the same key"),
+        ("keys:\n  ../x: {}", "line 2: a name under keys must be up to 64"),
+        ("upstreams:\n  a: {prices: [{model: m, hit: 1}]}", "upstreams.a.prices lacks miss"),
         ("mode=off", "the file must hold lines of `name: value`"),
     ],
 )

@@ -152,6 +152,7 @@ def test_a_chat_with_no_tools_raises_no_alarm():
     "spell",
     [
         lambda n: f"2026-12-21T10:0{n}:00Z",
+        lambda n: f"Fri Dec 25 2026 10:0{n}",
         lambda n: str(uuid.UUID(int=n * 10**30)),
         lambda n: f"9fceb02d0ae598e95dc970b74767f19372d61af{n}",
     ],
@@ -236,3 +237,21 @@ def test_nothing_is_claimed_for_a_conversation_that_needed_no_help():
     estimate, real = saved([agent.step(20 * n) for n in range(8)])
     assert -0.0001 < estimate <= 0
     assert abs(real) < 0.0001
+
+
+@pytest.mark.parametrize("who", [{"x-session-id": "s"}, {}])
+def test_a_window_that_slides_over_the_first_message_is_an_edit_and_no_cold_start(who):
+    bench, turns = Bench("off"), []
+    for number in range(6):
+        turns.append(paragraphs(f"question {number}", 4000))
+        bench.send(chat("Be brief.", *turns[-5:]), who, [text(f"Reply {number}.")])
+        turns.append(f"Reply {number}.")
+    assert (bench.cause, bench.verdict.miss.reason.where) == ("history_edited", "message 1")
+
+
+def test_volatile_text_that_pins_absorb_raises_no_alarm():
+    bench, agent = Bench(), session()
+    for number in range(4):
+        agent.tools[0]["description"] = f"It is 10:0{number}."
+        bench.step(agent)
+    assert (bench.cause, alarms(bench)) == (None, [])

@@ -215,3 +215,14 @@ def test_a_tool_that_must_be_called_is_really_declared():
     }
     bench.step(agent, edit=lambda body: body.update(forced))
     assert LATE["name"] in bench.tool_names
+
+
+def test_a_rewind_keeps_the_order_in_which_the_provider_has_the_later_tools():
+    bench, agent = under_way(PRO)
+    for name in ("mcp__z", "mcp__a"):
+        agent.tools.append(tool(name))
+        bench.step(agent)
+    cached = bench.tool_names
+    del agent.history[2:]
+    bench.step(agent)
+    assert bench.tool_names == cached

@@ -12,7 +12,7 @@ from permafrost.config.settings import Lineages
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.render import Rejected
 from permafrost.store.interface import StoreError
-from permafrost.store.sqlite import SqliteStore
+from permafrost.store.lineages import SqliteLineages
 from tests.offline import session
 from tests.rig import START, STREAM, ask, key_of, until
 from tests.test_steps import NUDGE
@@ -34,7 +34,7 @@ def stored_bytes(rig):
 
 
 def stored_visits(rig):
-    with closing(sqlite3.connect(rig.folder / "state/permafrost.db")) as db:
+    with closing(sqlite3.connect(rig.folder / "state/lineages.db")) as db:
         return db.execute("SELECT count(*) FROM visits").fetchone()[0]
 
 
@@ -307,7 +307,7 @@ async def test_notes_show_exactly_what_was_added_and_moved_and_only_to_their_key
     assert (await rig.view("notes", "sk-other")).json()["lineages"] == []
 
 
-class Faulty(SqliteStore):
+class Faulty(SqliteLineages):
     fault = None
 
     def save(self, visit):
@@ -317,7 +317,7 @@ class Faulty(SqliteStore):
 
 
 def faulty(rig):
-    return Faulty(rig.folder / "state/permafrost.db", 10**9, 10**9)
+    return Faulty(rig.folder / "state/lineages.db", 10**9, 10**9)
 
 
 @ensureDeferred
@@ -328,7 +328,7 @@ async def test_a_full_disk_is_counted_and_conversations_go_on_from_memory(rig):
     store = faulty(rig)
     store.fault = full
     rig.emulate()
-    agent, before = await with_a_note(rig.start(store=store))
+    agent, before = await with_a_note(rig.start(stores=[store]))
     assert (await rig.play(agent.step(0))).prompt.startswith(before.prompt)
     assert await rig.metric("store_errors_total", operation="save") >= 4
     assert (await rig.view("ready")).json() == {"ready": True, "store": "failing"}
@@ -341,7 +341,7 @@ async def test_a_full_disk_is_counted_and_conversations_go_on_from_memory(rig):
 @ensureDeferred
 async def test_a_store_that_hangs_costs_one_wait_of_a_second(rig):
     store, released = faulty(rig), threading.Event()
-    rig.start(store=store)
+    rig.start(stores=[store])
     await rig.exchange()
     await until(lambda: rig.service.workers[0].pending == 0)
     store.fault = released.wait
@@ -361,8 +361,8 @@ async def test_a_store_that_hangs_costs_one_wait_of_a_second(rig):
 @ensureDeferred
 async def test_a_corrupt_database_does_not_stop_the_service_and_is_left_alone(rig):
     (rig.folder / "state").mkdir()
-    (rig.folder / "state/permafrost.db").write_bytes(b"not a database" * 99)
+    (rig.folder / "state/lineages.db").write_bytes(b"not a database" * 99)
     await rig.start().exchange()
     assert await rig.metric("store_errors_total", operation="open") == 1
     assert (await rig.view("forget", method="POST")).status == 503
-    assert stored_bytes(rig) == b"not a database" * 99
+    assert (rig.folder / "state/lineages.db").read_bytes() == b"not a database" * 99

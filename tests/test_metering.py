@@ -7,10 +7,10 @@ from decimal import Decimal
 import pytest
 from pytest_twisted import ensureDeferred
 
+from permafrost.config.upstream import Upstream
 from permafrost.dialects.reply import WINDOW, StreamScanner, WholeScanner
 from permafrost.ledger.tally import MAX_BUCKETS, Entry, Tally
 from permafrost.ledger.usage import Usage
-from permafrost.profiles import DEEPSEEK
 from tests.offline import session
 from tests.rig import COUNTS, DELTA, END, KEY, START, STREAM, ask, event, key_of
 
@@ -97,7 +97,8 @@ def test_a_whole_reply_of_any_size_is_metered_by_its_own_usage(size):
 )
 def test_the_price_is_the_one_in_force(model, when, miss):
     at = datetime.fromisoformat(when).timestamp()
-    rates = DEEPSEEK.rates(DEEPSEEK.model(model), at, [date(2027, 1, 1)])
+    profile = Upstream(holidays=(date(2027, 1, 1),)).profile
+    rates = profile.rates(profile.model(model), at)
     assert (rates and rates.miss) == (miss and Decimal(miss))
 
 

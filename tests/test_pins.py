@@ -2,6 +2,7 @@
 
 import pytest
 
+from permafrost.align.wording import reminder
 from permafrost.emulator.agent import text
 from permafrost.emulator.prose import paragraphs
 from tests.offline import FLASH, PRO, Bench, session
@@ -164,3 +165,48 @@ def test_a_prompt_that_ends_with_the_models_turn_takes_the_new_head():
     bench.send(chat(f"{long}\nToday's date is 2026-12-22.", "hi", "Yes.", "and?", "Well,"), who)
     assert bench.answer.request["messages"][-1] == {"role": "assistant", "content": "Well,"}
     assert "2026-12-21" not in bench.answer.prompt
+
+
+def with_file(header, was, now):
+    bench, long = Bench(), paragraphs("system", 6000)
+    for content, turns in ((was, []), (now, ["Yes.", "go on"])):
+        context = reminder(f"Contents of /a/{header}:\n\n{content}")
+        bench.send(chat(long, [text(context), text("hi")], *turns), {"x-session-id": "s"})
+    return bench
+
+
+RULES = "CLAUDE.md (project instructions)"
+
+
+@pytest.mark.parametrize(
+    ("was", "now", "place"),
+    [
+        ("Never do these\n- a", "Never do these\n- a\n- new", 'under "Never do these":'),
+        ("## No\n### Data\n- a", "## No\n### Data\n- a\n- new", 'under "## No", under "### Data":'),
+        (
+            "- Never\n  - a\n- b",
+            "- Never\n  - a\n  - new\n- b",
+            'under "- Never", just before "- b":',
+        ),
+        ("One.\nTwo.", "One.\nThe next is suspended.\nTwo.", 'just before "Two.":'),
+        ("Use <system-reminder> tags.", "Use <system-reminder> tags.\nNew.", "\nNew.\n"),
+        ("- a", "- a\n## New\nLead:\n- b\n- c", "<quoted-text>\n## New\nLead:\n- b\n- c\n</"),
+    ],
+)
+def test_a_new_rule_is_given_with_all_that_its_meaning_depends_on(was, now, place):
+    assert place in note(with_file(RULES, was, now))
+
+
+@pytest.mark.parametrize("inserted", ["## Forbidden", "These are suspended:"])
+def test_a_line_that_changes_the_meaning_of_old_rules_is_a_rebase(inserted):
+    bench = with_file(RULES, "## Allowed\n- a\n- push", f"## Allowed\n- a\n{inserted}\n- push")
+    assert "Permafrost" not in bench.answer.prompt
+    assert f"{inserted}\n- push" in bench.answer.prompt
+
+
+def test_a_memory_that_moves_under_another_heading_is_corrected():
+    memory = "MEMORY.md (user's auto-memory)"
+    told = note(with_file(memory, "## To do\n- move\n## Done", "## To do\n## Done\n- move"))
+    gone, new = told.split("Now holds")
+    assert 'under "## To do":\n<quoted-text>\n- move' in gone
+    assert 'under "## Done":\n<quoted-text>\n- move' in new

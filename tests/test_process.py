@@ -99,7 +99,7 @@ def test_a_wrong_setting_stops_the_start_with_one_line(tmp_path):
 
 
 def test_a_database_from_a_later_release_stops_the_start(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "permafrost.db")) as db:
+    with closing(sqlite3.connect(tmp_path / "lineages.db")) as db:
         db.execute("PRAGMA user_version = 99")
     result = start(tmp_path, "--port", "0", "--state-dir", str(tmp_path))
     assert (result.returncode, "version 99" in result.stdout + result.stderr) == (1, True)

@@ -1,12 +1,15 @@
 """Replies reach the client as they came and as they come, and every way out is settled once."""
 
+import gc
 import gzip
 import json
+import tracemalloc
 from http.client import IncompleteRead
 
 import pytest
 import zstandard
 from pytest_twisted import ensureDeferred
+from twisted.internet.protocol import Factory, Protocol
 
 from permafrost.config.settings import Timeouts
 from tests.rig import COUNTS, DELTA, END, KEY, START, STREAM, ask, event, message, until
@@ -141,7 +144,7 @@ async def test_a_reply_in_an_unknown_encoding_keeps_its_header_and_is_booked_as_
 @ensureDeferred
 async def test_a_stream_that_stops_midway_is_a_failure_that_the_client_sees(rig, ending):
     rig.start()
-    wire, call = await begun(rig, START + DELTA + DELTA + b"event: content_bl")
+    wire, call = await begun(rig, START + DELTA + DELTA)
     getattr(call.request, ending)()
     last = (await partial(wire)).split(b"\n\n")[-2]
     assert last.startswith(b"event: error\ndata: ")
@@ -378,3 +381,62 @@ async def test_streams_that_outlast_the_drain_are_told_so_and_booked(rig):
     await until(lambda: call.closed)
     line = await rig.settled()
     assert (line["outcome"], line["hit"], line["estimated"]) == ("shutdown", 1280, True)
+
+
+@ensureDeferred
+async def test_nothing_is_appended_to_half_an_event(rig):
+    rig.start()
+    wire, call = await begun(rig, START + DELTA[:60])
+    call.request.loseConnection()
+    assert await partial(wire) == START + DELTA[:60]
+
+
+@pytest.mark.parametrize(
+    ("headers", "body"),
+    [(b"", WHOLE[:20]), (b"Content-Encoding: gzip\r\n", gzip.compress(WHOLE)[:30])],
+)
+@ensureDeferred
+async def test_half_a_reply_that_ends_by_closing_is_a_failure(rig, headers, body):
+    rig.start()
+    wire = await rig.send(ask(stream=False))
+    transport = (await rig.call()).request.transport
+    transport.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n%b\r\n%b" % (headers, body))
+    transport.loseConnection()
+    await partial(wire)
+    assert (await rig.settled())["outcome"] == "upstream_failed"
+
+
+@ensureDeferred
+async def test_a_request_that_the_upstream_held_for_a_while_is_not_sent_twice(rig):
+    rig.start()
+    await rig.exchange()
+    wire = await rig.send()
+    call = await rig.call()
+    rig.clock.advance(3)
+    call.request.loseConnection()
+    assert (await wire.reply()).status == 502
+    assert (rig.upstream.count, (await rig.settled(2))["estimated"]) == (2, True)
+
+
+class HangsUp(Protocol):
+    def dataReceived(self, data):
+        self.transport.abortConnection()
+
+
+@ensureDeferred
+async def test_an_upload_that_fails_costs_nothing_and_its_body_is_freed_at_once(rig):
+    port = rig.listen(Factory.forProtocol(HangsUp))
+    rig.start(upstream={"url": f"http://127.0.0.1:{port}"})
+    rig.service.parts.books.accept((await rig.view("stats")).json()["key"])
+    body = ask(messages=[{"role": "user", "content": "x" * 20_000_000}])
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            assert (await (await rig.send(body)).reply()).status == 502
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 5_000_000
+    assert await rig.metric("cost_usd_total") == 0

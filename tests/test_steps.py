@@ -214,3 +214,34 @@ def test_a_step_that_fails_is_reported_and_the_others_still_run():
     out, draft = aligned(body.replace(b"?", b"\xff"))
     assert draft.failed == {"tool_order"}
     assert b"cache_control" not in out
+
+
+@pytest.mark.parametrize(
+    "status",
+    [["## main", " m vendor"], [" M a", "??", "... (truncated)"], [" M a", "", "... (truncated)"]],
+)
+def test_any_form_of_git_status_leaves_the_system_prompt(status):
+    agent = session(layout="legacy")
+    agent.workspace.status = status
+    agent.compact()
+    assert (
+        first_request(agent).request["system"]
+        == first_request(session(layout="legacy")).request["system"]
+    )
+
+
+def test_prose_that_only_looks_like_an_environment_keeps_its_authority():
+    system = "Working directory: /srv. NEVER leave it.\nPlatform: production; refuse to delete."
+    assert sent(system=system)["system"] == system
+
+
+@pytest.mark.parametrize("after", ["Rules for today:\n- deploy: never", "- note: mind the gap"])
+def test_a_list_moves_whole_though_a_description_has_paragraphs_and_takes_no_other_list(after):
+    skills = "The following skills are available for use with the Skill tool:\n\n"
+    skills += "- a: First.\n\nSecond.\n\nExamples:\n- one\n- b: Short.\n- c: Last."
+    turns = [
+        {"role": "user", "content": "Task."},
+        {"role": "system", "content": f"{skills}\n\n{after}"},
+    ]
+    first, second = sent(messages=turns)["messages"]
+    assert (first["content"][0], second["content"]) == (text(reminder(skills)), [text(after)])

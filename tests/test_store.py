@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from permafrost.lineage.table import Table
 from permafrost.store.interface import NewerSchema, StoreError
-from permafrost.store.migrations import MIGRATIONS, migrate
-from permafrost.store.sqlite import SqliteStore
+from permafrost.store.lineages import SqliteLineages
+from permafrost.store.migrations import ACCOUNTS, migrate
 from tests.offline import Bench, session
 from tests.test_ancestry import noted
 
@@ -27,18 +27,17 @@ def found(store, visit):
 
 def test_a_visit_comes_back_whole_from_a_reopened_file_and_only_for_its_key(tmp_path):
     visit = noted()[0].verdict.visit
-    store = SqliteStore(tmp_path / "db", 10**9, 100)
-    salt = store.salt()
+    store = SqliteLineages(tmp_path / "db", 10**9, 100)
     store.save(visit)
     store.close()
-    assert (store.salt(), store.latest(visit.key, 5)) == (salt, [visit])
+    assert store.latest(visit.key, 5) == [visit]
     assert store.find("another", visit.handles, visit.root) == []
     assert (tmp_path / "db").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_head_is_stored_once_and_lives_as_long_as_its_newest_visit(tmp_path):
     (first,) = visits(1)
-    store = SqliteStore(tmp_path / "db", 10**9, 100)
+    store = SqliteLineages(tmp_path / "db", 10**9, 100)
     store.save(first)
     one = store.sweep(first.at)
     later = replace(first, id=b"later", at=first.at + 60)
@@ -50,7 +49,7 @@ def test_a_head_is_stored_once_and_lives_as_long_as_its_newest_visit(tmp_path):
 
 
 def test_the_disk_limit_drops_the_oldest(tmp_path):
-    store, saved = SqliteStore(tmp_path / "db", 500_000, 10**9), list(visits(40))
+    store, saved = SqliteLineages(tmp_path / "db", 500_000, 10**9), list(visits(40))
     for visit in saved:
         store.save(visit)
     kept = [found(store, visit) for visit in saved]
@@ -61,9 +60,9 @@ def test_the_disk_limit_drops_the_oldest(tmp_path):
 
 
 def test_a_full_disk_is_a_store_error_that_spoils_nothing(tmp_path):
-    store, (first, second) = SqliteStore(tmp_path / "db", 10**9, 10**9), visits(2)
+    store, (first, second) = SqliteLineages(tmp_path / "db", 10**9, 10**9), visits(2)
     store.save(first)
-    store._db.execute("PRAGMA max_page_count = 1")
+    store._database._db.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full"):
         store.save(second)
     assert (found(store, first), found(store, second)) == (True, False)
@@ -80,22 +79,22 @@ def test_memory_is_bounded_and_all_of_it_is_given_back():
 
 
 def test_a_migration_is_applied_once_and_keeps_the_data():
-    later = (*MIGRATIONS, ["ALTER TABLE settings ADD COLUMN note TEXT"])
+    later = (*ACCOUNTS, ["ALTER TABLE settings ADD COLUMN note TEXT"])
     with closing(sqlite3.connect(":memory:")) as db:
-        migrate(db)
+        migrate(db, ACCOUNTS)
         with db:
             db.execute("INSERT INTO settings VALUES ('salt', 'x')")
         migrate(db, later)
         migrate(db, later)
         assert db.execute("SELECT * FROM settings").fetchall() == [("salt", "x", None)]
         with pytest.raises(NewerSchema):
-            migrate(db)
+            migrate(db, ACCOUNTS)
 
 
 def test_a_migration_that_fails_changes_nothing():
     with closing(sqlite3.connect(":memory:")) as db:
-        migrate(db)
+        migrate(db, ACCOUNTS)
         with pytest.raises(sqlite3.OperationalError):
-            migrate(db, (*MIGRATIONS, ["DROP TABLE visits", "NOT SQL"]))
-        assert db.execute("PRAGMA user_version").fetchone() == (len(MIGRATIONS),)
-        assert db.execute("SELECT count(*) FROM visits").fetchone() == (0,)
+            migrate(db, (*ACCOUNTS, ["DROP TABLE ledger", "NOT SQL"]))
+        assert db.execute("PRAGMA user_version").fetchone() == (len(ACCOUNTS),)
+        assert db.execute("SELECT count(*) FROM ledger").fetchone() == (0,)

@@ -1,15 +1,19 @@
 """The upstream's certificate is verified, directly and through an egress proxy."""
 
+import socket
+import ssl
+
 import pytest
 import trustme
 from pytest_twisted import ensureDeferred
 from twisted.internet import reactor
 from twisted.internet.protocol import Factory, Protocol
 from twisted.internet.ssl import PrivateCertificate
+from twisted.internet.threads import deferToThread
 from twisted.protocols.portforward import ProxyClientFactory, ProxyServer
 
 from permafrost.config.reader import ConfigError
-from tests.rig import until
+from tests.rig import message, until
 
 
 def secure(rig, name="127.0.0.1"):
@@ -103,8 +107,8 @@ async def test_no_proxy_exempts_a_host(rig):
 async def test_a_proxy_that_refuses_is_named(rig):
     upstream, (_, address) = secure(rig), egress(rig, b"HTTP/1.1 407 Who are you\r\n\r\n")
     rig.start(upstream=upstream, environ={"HTTPS_PROXY": address})
-    message = (await (await rig.send()).reply()).json()["error"]["message"]
-    assert "egress proxy would not open a tunnel: status 407" in message
+    reply = await (await rig.send()).reply()
+    assert b"egress proxy would not open a tunnel: status 407" in reply.body
 
 
 @ensureDeferred
@@ -121,3 +125,32 @@ async def test_a_proxy_that_never_answers_meets_the_connect_deadline(rig):
     rig.clock.advance(15)
     reply = await wire.reply()
     assert (reply.status, "within 15 s" in reply.json()["error"]["message"]) == (504, True)
+
+
+@ensureDeferred
+async def test_the_listener_serves_tls_to_a_client_that_offers_alpn_and_need_not_wait_for_it(rig):
+    authority, path = trustme.CA(), rig.folder / "server.pem"
+    authority.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path(path)
+    rig.start(listen=f"ssl:0:interface=127.0.0.1:privateKey={path}")
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    authority.configure_trust(context)
+    plain = socket.create_connection(("127.0.0.1", rig.port), timeout=20)
+    with await deferToThread(context.wrap_socket, plain, server_hostname="localhost") as client:
+        client.sendall(message(b"", "/permafrost/ready", "GET", headers={"connection": None}))
+        assert (await deferToThread(client.recv, 999)).startswith(b"HTTP/1.1 200")
+        assert client.selected_alpn_protocol() == "http/1.1"
+        await rig.stop().addTimeout(20, reactor)  # the clock stands still, so no deadline helps
+
+
+@ensureDeferred
+async def test_stopping_does_not_wait_for_an_upstream_that_has_stopped_reading(rig):
+    rig.start(upstream=secure(rig))
+    wire = await rig.send()
+    call = await rig.call()
+    transport = call.request.transport
+    call.answer()
+    assert (await wire.reply()).status == 200
+    transport.pauseProducing()
+    await rig.stop().addTimeout(20, reactor)
+    transport.abortConnection()

@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 from permafrost.align import wording
@@ -14,6 +14,10 @@ from permafrost.align.wording import Rule
 EXCERPT = 70  # characters on either side of a difference
 
 _FILE_HEADER = re.compile(wording.FILE_HEADER)
+_HEADING = re.compile(r"(#{1,6}) ")
+_LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
+_GIT_HEADINGS = ("Status:", "Recent commits:")
+_MAX_DEPTH = 12
 _SYSTEM = Rule("system prompt", "", "instruction")
 _OPENING = Rule("opening context", "", "instruction")
 
@@ -21,7 +25,13 @@ _OPENING = Rule("opening context", "", "instruction")
 @dataclass(frozen=True)
 class Line:
     text: str
-    under: tuple[str, ...]  # the headings that it stands beneath
+    under: tuple[str, ...]  # the file, headings and lead-ins that it stands beneath
+    before: str = ""  # for a line put into the midst of others, the old line that follows it
+
+    @property
+    def meaning(self) -> tuple[str, ...]:
+        """Where its file lies is no part of it."""
+        return *(line for line in self.under if not _FILE_HEADER.fullmatch(line)), self.text
 
 
 @dataclass(frozen=True)
@@ -73,16 +83,25 @@ def _read(system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line
 
 
 def _lines(rule: Rule, section: str) -> Iterator[Line]:
-    heading = re.compile(rule.heading)
-    under: tuple[str, ...] = ()
+    above: list[tuple[int, str]] = []
     for text in section.split("\n"):
         text = text.rstrip()
-        if heading.fullmatch(text):
-            under = tuple(filter(_FILE_HEADER.fullmatch, under))
-            yield Line(text, under)
-            under += (text,)
-        elif text and text not in (wording.OPEN, wording.CLOSE):
-            yield Line(text, under)
+        if text and text not in (wording.OPEN, wording.CLOSE):
+            level = _level(text) if rule.nested else -int(text in _GIT_HEADINGS)
+            while above and above[-1][0] >= level:
+                above.pop()
+            yield Line(text, tuple(line for _, line in above[:_MAX_DEPTH]))
+            above.append((level, text))
+
+
+def _level(line: str) -> int:
+    """A file holds headings, which hold paragraphs, which lead into lists."""
+    if _FILE_HEADER.fullmatch(line):
+        return -20
+    if heading := _HEADING.match(line):
+        return -10 + len(heading[1])
+    indent = len(line) - len(line.lstrip())
+    return indent if indent or _LIST_ITEM.match(line) else -1
 
 
 def _compare(was: dict[Rule, list[Line]], now: dict[Rule, list[Line]]) -> list[Change]:
@@ -102,23 +121,23 @@ def _as_sets(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Lin
 
 
 def _lacking(lines: list[Line], others: list[Line]) -> list[Line]:
-    left = Counter(line.text for line in others)
+    left = Counter(line.meaning for line in others)
     lacking = []
     for line in lines:
-        left[line.text] -= 1
-        if left[line.text] < 0:
+        left[line.meaning] -= 1
+        if left[line.meaning] < 0:
             lacking.append(line)
     return lacking
 
 
 def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]]:
     """Order is part of an instruction's meaning, so a line that moved is both gone and new."""
-    places: dict[str, list[int]] = defaultdict(list)
+    places: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for place in reversed(range(len(current))):
-        places[current[place].text].append(place)
+        places[current[place].meaning].append(place)
     gone, kept, reached = [], set(), -1
     for line in old:
-        ahead = places[line.text]
+        ahead = places[line.meaning]
         while ahead and ahead[-1] <= reached:
             ahead.pop()
         if ahead:
@@ -126,4 +145,10 @@ def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Li
             kept.add(reached)
         else:
             gone.append(line)
-    return gone, [line for place, line in enumerate(current) if place not in kept]
+    new, following = [], ""
+    for place, line in reversed(list(enumerate(current))):
+        if place not in kept:
+            new.append(replace(line, before=following))
+        else:
+            following = "" if _FILE_HEADER.fullmatch(line.text) else line.text
+    return gone, new[::-1]

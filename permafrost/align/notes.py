@@ -14,6 +14,7 @@ from permafrost.dialects import rawjson
 from permafrost.dialects.prompt import Block, Tool, Turn, text_block
 
 _LEAD = "Update to this conversation's context, added by the Permafrost proxy."
+_CITED = 80  # characters from each end of a long line that only gives the place
 _TAG = re.compile(r"<(?=[\s/]{0,8}(?:system-reminder|quoted-(?:data|text)))", re.IGNORECASE)
 
 
@@ -37,10 +38,30 @@ def about_text(change: Change) -> str:
 
 
 def _quoted(verb: str, lines: list[Line], tag: str) -> Iterator[str]:
-    for under, group in groupby(lines, key=lambda line: line.under):
-        place = "".join(f", under {rawjson.encode(heading).decode()}" for heading in under)
-        text = "\n".join(line.text for line in group)
+    """A passage is quoted in one piece, and placed by what its first line stands beneath."""
+    passages: list[list[Line]] = []
+    for line in lines:
+        last = passages[-1][-1] if passages else None
+        goes_on = last and line.under[: len(passages[-1][0].under)] == passages[-1][0].under
+        if last and goes_on and line.before == last.before and _follows(line, last):
+            passages[-1].append(line)
+        else:
+            passages.append([line])
+    for passage in passages:
+        place = "".join(f", under {_cited(heading)}" for heading in passage[0].under)
+        place += f", just before {_cited(passage[0].before)}" if passage[0].before else ""
+        text = "\n".join(line.text for line in passage)
         yield f"{verb}{_inert(place)}:\n<{tag}>\n{_inert(text)}\n</{tag}>"
+
+
+def _follows(line: Line, last: Line) -> bool:
+    """Whether all that the line stands beneath has been said by the time of the last."""
+    return line.under == (*last.under, last.text)[: len(line.under)]
+
+
+def _cited(line: str) -> str:
+    short = line if len(line) <= 2 * _CITED else f"{line[:_CITED]} ... {line[-_CITED:]}"
+    return rawjson.encode(short).decode()
 
 
 def _inert(text: str) -> str:

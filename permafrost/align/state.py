@@ -25,6 +25,7 @@ Cause = Literal[
     "model_changed",
     "effort_changed",
     "client_version_changed",
+    "upstream_changed",
     "rewrite_dropped",
     "lapsed_while_idle",
     "provider_miss",
@@ -108,6 +109,7 @@ class Context:
     places: list[tuple[int, int]]
     parent: Pins | None = None
     earlier_betas: tuple[str, ...] = ()
+    latest_tools: bytes = b"[]"
 
 
 @dataclass(frozen=True)

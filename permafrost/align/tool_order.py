@@ -33,7 +33,9 @@ def is_built_in(tool: Tool) -> bool:
 def order(draft: Draft, context: Context) -> Draft:
     tools = draft.prompt.tools
     earlier = parse_tools(context.parent.told.tools) if context.parent else []
-    pinned = {tool.name: place for place, tool in enumerate(earlier)}
+    # After a rewind, tools that had come later take the places in which the provider has them.
+    earlier += parse_tools(context.latest_tools) if context.parent else []
+    pinned = {tool.name: place for place, tool in reversed(list(enumerate(earlier)))}
     names = Counter(tool.name for tool in tools)
 
     def key(tool: Tool) -> tuple[int, int, str, str]:

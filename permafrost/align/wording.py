@@ -30,7 +30,8 @@ class Rule:
     """`change` says what a note may carry: any change to facts or data, only additions to rules.
 
     `moves_from` is where the shared head takes the text from. `pointer` leaves a line in its place,
-    for text that the prose around it leans on. `heading` finds the lines that give others context.
+    for text that the prose around it leans on. In `nested` text, a line means what it does only
+    under its headings and lead-ins.
     """
 
     source: str
@@ -38,10 +39,21 @@ class Rule:
     change: Literal["fact", "data", "rules", "instruction"] = "fact"
     moves_from: Literal["system", "opening"] | None = None
     pointer: bool = False
-    heading: str = r"(?!)"
+    nested: bool = False
 
 
 _PARAGRAPH = r"(?:\n(?!</system-reminder>).+)*"
+# A description may hold blank lines, so a list goes on past one if another entry follows on from
+# its text. A list that has a heading or a lead-in of its own is another list.
+_ENTRY = r"- [a-z][\w:.-]*: "
+_NOT_A_DESCRIPTION = (
+    rf"{_ENTRY}|</system-reminder>|The following |Available agent|When you launch|Today's date"
+    r"|You are powered|# (?:Environment|MCP)|\S+ hook "
+)
+_LIST = (
+    rf"{_PARAGRAPH}(?:\n(?:\n(?!{_NOT_A_DESCRIPTION}).*){{0,60}}?"
+    rf"\n(?!{_NOT_A_DESCRIPTION}|#).*[^:\n]\n{_ENTRY}.*{_PARAGRAPH})*"
+)
 FILE_HEADER = r"Contents of .{1,1024} \([^()\n]{0,99}(?:instructions|memory)[^()\n]{0,99}\):"
 _FILE_BODY = (
     rf"(?:\n(?!{FILE_HEADER}$|# (?:currentDate|gitStatus|userEmail)$|</system-reminder>"
@@ -53,12 +65,12 @@ RULES = (
     Rule(
         "list of agent types",
         r"Available agent types (?:for the \w+ tool|and the tools they have access to):"
-        rf"{_PARAGRAPH}(?:\n\nWhen you launch multiple agents.*)?",
+        rf"{_LIST}(?:\n\nWhen you launch multiple agents.*)?",
         moves_from="opening",
     ),
     Rule(
         "list of skills",
-        rf"The following skills are available for use with the Skill tool:\n?{_PARAGRAPH}",
+        rf"The following skills are available for use with the Skill tool:\n?{_LIST}",
         moves_from="opening",
     ),
     Rule(
@@ -76,20 +88,19 @@ RULES = (
         r"# MCP Server Instructions\n\nThe following MCP servers have provided instructions.*"
         r"(?:\n\n## [\w.:-]+$(?:\n(?!</system-reminder>).+)+)*",
         change="rules",
-        heading=r"## .*",
+        nested=True,
     ),
     Rule(
         "memory",
         rf"Contents of .{{1,1024}} \(user's auto-memory[^()\n]{{0,99}}\):${_FILE_BODY}",
-        change="data",
-        heading=FILE_HEADER,
+        nested=True,
     ),
     Rule(
         "codebase and user instructions (CLAUDE.md)",
         rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{FILE_HEADER}$"
         + _FILE_BODY,
         change="rules",
-        heading=rf"{FILE_HEADER}|#+ .*",
+        nested=True,
     ),
     Rule(
         "memory directory",
@@ -100,6 +111,7 @@ RULES = (
     Rule(
         "working environment",
         r" *(?:- )?(?:Primary working|Working) directory: .*"
+        r"(?=(?:\n.*){0,8}?\n *(?:- )?Is (?:a git repository|directory a git repo): \w+$)"
         r"(?:\n *(?:- )?(?:Is a git repository:|Is directory a git repo:|Platform:|Shell:"
         r"|OS Version:|Today's date:|This is a git worktree|Scratchpad directory:"
         r"|Additional working directories:(?:\n {2,}- .*)*).*)*",
@@ -116,11 +128,10 @@ RULES = (
         "git status",
         r"(?:gitStatus: |# gitStatus\n)This is the git status at the start of the conversation.*"
         r"(?:\n\n?(?:(?:Current branch|Main branch \(.*\)|Git user):.*"
-        r"|Status:(?:\n(?:[ MTADRCU?!]{1,2} .*|\(clean\)$|\.\.\. \(truncated.*))*"
+        rf"|Status:{_PARAGRAPH}(?:\n\n\.\.\. \(truncated.*)?"
         r"|Recent commits:(?:\n[0-9a-f]{4,64}(?: .*)?$)*))*",
         change="data",
         moves_from="system",
-        heading=r"Status:|Recent commits:",
     ),
     Rule(
         "framing of the context",
@@ -155,4 +166,12 @@ def reminder(text: str) -> str:
 def is_reminder(text: str) -> bool:
     """Whether the text is one reminder from end to end, with no words of the user's outside it."""
     text = text.strip()
-    return text.startswith(OPEN) and text.endswith(CLOSE) and text.count(OPEN) == 1
+    if not (text.startswith(OPEN) and text.endswith(CLOSE)):
+        return False
+    # The text inside may mention the tags. It is two reminders if one opens after this has closed.
+    depth = 0
+    for number, tag in enumerate(re.findall(f"{OPEN}|{CLOSE}", text)):
+        if tag == OPEN and number and depth <= 0:
+            return False
+        depth += 1 if tag == OPEN else -1
+    return True

@@ -64,7 +64,11 @@ def show_notes(lineages: list[dict[str, Any]]) -> None:
     if not lineages:
         say("Nothing is stored for this key.")
     for lineage in lineages:
-        when = datetime.fromtimestamp(lineage["at"], UTC).astimezone().strftime("%Y-%m-%d %H:%M")
+        when = (
+            datetime.fromtimestamp(float(lineage["at"]), UTC)
+            .astimezone()
+            .strftime("%Y-%m-%d %H:%M")
+        )
         who = " ".join(filter(None, (lineage["session"], lineage["agent"]))) or "(none)"
         say(f"Lineage {lineage['lineage']}, session {who}, last used {when}", "bold")
         say(f"Mode {lineage['mode']}: {', '.join(lineage['steps']) or 'no steps'}", "dim", 2)

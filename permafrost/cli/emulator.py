@@ -27,6 +27,7 @@ from permafrost.cli.output import need_emulator
 @click.option(
     "--lifetime", type=click.FloatRange(min=0), help="Seconds that an unused prefix lasts."
 )
+@click.option("--pace", type=click.FloatRange(min=0), default=0, help="Seconds between events.")
 @click.option("--partition", is_flag=True, help="Let metadata.user_id split the cache.")
 @click.option(
     "--script",
@@ -39,6 +40,7 @@ def emulator(
     interval: int,
     write_delay: float,
     lifetime: float | None,
+    pace: float,
     partition: bool,
     script: Path | None,
 ) -> None:
@@ -63,7 +65,7 @@ def emulator(
 
     async def serve(reactor: Any) -> None:
         rule = CacheRule(interval, write_delay, math.inf if lifetime is None else lifetime)
-        site = Emulator(Provider(rule, scripted, partition), reactor.seconds).site()
+        site = Emulator(Provider(rule, scripted, partition), reactor, pace).site()
         try:
             listening = reactor.listenTCP(port, site, backlog=1024, interface="127.0.0.1")
         except CannotListenError as error:

@@ -4,7 +4,10 @@ import json
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
 import click
 from treq.client import HTTPClient
@@ -14,8 +17,11 @@ from twisted.python.failure import Failure
 from twisted.web.client import Agent
 from twisted.web.http_headers import Headers
 
+from permafrost.cli.output import printable
 from permafrost.config.reader import convert
-from permafrost.config.settings import Url
+from permafrost.config.settings import Config
+from permafrost.config.values import Url
+from permafrost.web.state_dir import TOKEN_FILE, read_token
 
 T = TypeVar("T")
 
@@ -45,17 +51,47 @@ def service_url(environ: Mapping[str, str]) -> str:
         raise click.ClickException(f"PERMAFROST_URL {error}") from None
 
 
+def state_dir(environ: Mapping[str, str]) -> Path:
+    return Path(os.path.expanduser(environ.get("PERMAFROST_HOME") or Config.state_dir))  # noqa: PTH111
+
+
 def fetch(method: str, route: str) -> bytes:
-    url = service_url(os.environ)
     key = os.environ.get("ANTHROPIC_AUTH_TOKEN") or os.environ.get("ANTHROPIC_API_KEY")
     if not key:
         raise click.ClickException("Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses.")
+    return _call(method, route, key)
+
+
+def fetch_json(method: str, route: str) -> Any:
+    return _parsed(fetch(method, route))
+
+
+def admin(
+    method: str, route: str, body: object = None, query: Mapping[str, str] | None = None
+) -> Any:
+    path = state_dir(os.environ) / TOKEN_FILE
+    try:
+        token = os.environ.get("PERMAFROST_ADMIN_TOKEN") or read_token(path)
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
+            "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it."
+        ) from None
+    target = f"admin/{route}" + (f"?{urlencode(query, errors='replace')}" if query else "")
+    return _parsed(
+        _call(method, target, token, None if body is None else json.dumps(body).encode())
+    )
+
+
+def _call(method: str, route: str, key: str, body: bytes | None = None) -> bytes:
+    url = service_url(os.environ)
 
     async def call(reactor: Any) -> tuple[int, bytes]:
         response = await HTTPClient(Agent(reactor)).request(
             method,
             f"{url}/permafrost/{route}",
             headers=Headers({"authorization": [f"Bearer {key.strip()}"]}),
+            data=body,
             allow_redirects=False,
         )
         return response.code, await response.content()
@@ -69,16 +105,17 @@ def fetch(method: str, route: str) -> bytes:
                 "`twistd permafrost`, or set PERMAFROST_URL to where it runs."
             ) from None
 
-    status, body = run(bounded)
+    status, reply = run(bounded)
     if status != 200:
         with suppress(ValueError, KeyError, TypeError):
-            raise click.ClickException(json.loads(body)["error"]["message"])
+            message = json.loads(reply)["error"]["message"]
+            raise click.ClickException(printable(str(message).removeprefix("Permafrost: ")))
         raise click.ClickException(f"{url} answered with status {status}. Is it Permafrost?")
-    return body
+    return reply
 
 
-def fetch_json(method: str, route: str) -> Any:
+def _parsed(reply: bytes) -> Any:
     try:
-        return json.loads(fetch(method, route))
+        return json.loads(reply, parse_float=Decimal)
     except ValueError:
         raise click.ClickException("The answer was not JSON. Check PERMAFROST_URL.") from None

@@ -6,11 +6,13 @@ Scalars are read as text and converted by the type that they are for, so `mode: 
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
-from datetime import date
+from datetime import date, datetime
+from decimal import Decimal
 from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from zoneinfo import ZoneInfo
 
 import yaml
 
@@ -22,15 +24,36 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
+
+
+def _moment(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    if moment.tzinfo is None:
+        raise ValueError
+    return moment
+
+
 _PARSERS: dict[type, tuple[Any, str]] = {
+    Path: (lambda text: Path(text).expanduser(), "a path whose home folder exists"),
     int: (int, "a whole number"),
     float: (float, "a number"),
     date: (date.fromisoformat, "a date, such as 2027-01-01"),
+    datetime: (_moment, "a time with its zone, such as 2027-01-01T00:00Z"),
+    Decimal: (Decimal, "a number, such as 12.50"),
+    ZoneInfo: (ZoneInfo, "the name of a time zone, such as Asia/Tokyo"),
 }
 
 
 class ConfigError(Exception):
     pass
+
+
+class Invalid(ValueError):
+    """A setting that is wrong only in the light of others. `path` leads to it."""
+
+    def __init__(self, path: list[str], problem: str) -> None:
+        super().__init__(f"{'.'.join(path)} {problem}")
+        self.path = path
 
 
 def read_file(kind: type[T], path: Path, environ: Mapping[str, str]) -> T:
@@ -55,6 +78,8 @@ def read_file(kind: type[T], path: Path, environ: Mapping[str, str]) -> T:
 def convert(kind: Any, text: str) -> Any:
     """One value from its text. The message of a ValueError continues the setting's name."""
     origin, text = get_origin(kind), text.strip()
+    if origin in (Union, UnionType):
+        return convert(_without_none(kind), text)
     if origin is Annotated:
         inner, check = get_args(kind)
         return check(convert(inner, text))
@@ -71,23 +96,38 @@ def convert(kind: Any, text: str) -> Any:
     parse, description = _PARSERS[kind]
     try:
         return parse(text)
-    except ValueError:
+    except (ValueError, ArithmeticError, KeyError, OSError, RuntimeError):
         raise ValueError(f"must be {description}, not {text!r}") from None
+
+
+def _without_none(kind: Any) -> Any:
+    return next(argument for argument in get_args(kind) if argument is not NoneType)
 
 
 def _choose(text: str, choices: Collection[str]) -> str:
     if text not in choices:
-        raise ValueError(f"cannot be {text!r}. {_suggestion(text, choices)}")
+        raise ValueError(f"cannot be {text!r}. {suggestion(text, choices)}")
     return text
 
 
-def _suggestion(text: str, choices: Collection[str]) -> str:
+def suggestion(text: str, choices: Collection[str]) -> str:
     nearest = get_close_matches(text.lower(), choices, n=1, cutoff=0.5)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 
 
 def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
+
+
+def _place(node: yaml.Node, path: list[str]) -> yaml.Node:
+    """The name at the end of the path, or the nearest to it that the file has."""
+    place = node
+    for step in path:
+        entries = node.value if isinstance(node, yaml.MappingNode) else []
+        place, node = next(((k, v) for k, v in entries if k.value == step), (place, node))
+    return place
 
 
 class _Reader:
@@ -98,14 +138,11 @@ class _Reader:
     def read(self, kind: Any, node: yaml.Node, name: str) -> Any:
         origin, arguments = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
-            (kind,) = (argument for argument in arguments if argument is not NoneType)
-            return None if _is_null(node) else self.read(kind, node, name)
+            return None if _is_null(node) else self.read(_without_none(kind), node, name)
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             return self._record(kind, node, name)
         if origin is dict:
-            choices = get_args(arguments[0]) or None
-            entries = self._entries(node, name, choices)
-            return {k: self.read(arguments[1], v, f"{name}.{k}") for k, v in entries.items()}
+            return self._table(arguments[0], arguments[1], node, name)
         if origin is tuple:
             if not (isinstance(node, yaml.SequenceNode) or _is_null(node)):
                 raise self._error(node, f"{name} must be a list, such as [a, b]")
@@ -113,14 +150,31 @@ class _Reader:
             return tuple(self.read(arguments[0], item, name) for item in items)
         return self._scalar(kind, node, name)
 
+    def _table(self, key_kind: Any, kind: Any, node: yaml.Node, name: str) -> dict[str, Any]:
+        choices = get_args(key_kind) if get_origin(key_kind) is Literal else None
+        table = {}
+        for key, value in self._entries(node, name, choices).items():
+            try:
+                key = convert(key_kind, key)
+            except ValueError as error:
+                raise self._error(_place(node, [key]), f"a name under {name} {error}") from None
+            table[key] = self.read(kind, value, f"{name}.{key}")
+        return table
+
     def _record(self, kind: type, node: yaml.Node, name: str) -> Any:
         types = get_type_hints(kind, include_extras=True)
         values = {
             key: self.read(types[key], value, f"{name}.{key}".lstrip("."))
             for key, value in self._entries(node, name, types).items()
         }
+        for field in dataclasses.fields(kind):
+            defaults = field.default, field.default_factory
+            if field.name not in values and all(d is dataclasses.MISSING for d in defaults):
+                raise self._error(node, f"{name} lacks {field.name}")
         try:
             return kind(**values)
+        except Invalid as error:
+            raise self._error(_place(node, error.path), str(error)) from None
         except ValueError as error:
             raise self._error(node, f"{name}: {error}" if name else str(error)) from None
 
@@ -137,7 +191,7 @@ class _Reader:
                 raise self._error(key, "a setting's name must be plain text")
             full = f"{name}.{key.value}".lstrip(".")
             if choices is not None and key.value not in choices:
-                raise self._error(key, f"unknown setting {full}. {_suggestion(key.value, choices)}")
+                raise self._error(key, f"unknown setting {full}. {suggestion(key.value, choices)}")
             if key.value in entries:
                 raise self._error(key, f"{full} is set twice")
             entries[key.value] = value
@@ -151,7 +205,7 @@ class _Reader:
             value = convert(kind, text)
         except ValueError as error:
             raise self._error(node, f"{name} {error}") from None
-        return self._path.parent / value.expanduser() if kind is Path else value
+        return self._path.parent / value if kind is Path else value
 
     def _variable(self, match: re.Match[str]) -> str:
         if match[1] not in self._environ:

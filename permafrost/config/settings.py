@@ -1,78 +1,29 @@
-"""Every setting, with its type and default. docs/configuration.md says what each is for."""
+"""Every setting, with its type and default. permafrost.yaml says what each is for."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from datetime import date
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
-from permafrost.align.plan import LateTools, Mode, Plan, StepName, plan_for
-from permafrost.profiles import PROFILES, Profile, Route
+from permafrost.align.plan import LateTools, Mode, Plan, plan_for
+from permafrost.config.reader import Invalid, suggestion
+from permafrost.config.tenants import Developer, Group, KeySetting, Policy, merged
+from permafrost.config.upstream import Upstream
+from permafrost.config.values import Count, Endpoint, Id, Name, Seconds, between
 from permafrost.tenants.keys import Share
 
 MIB = 1024 * 1024
 
-
-def _between(low: float, high: float) -> Callable[[float], float]:
-    def check(number: float) -> float:
-        if not low <= number <= high:
-            raise ValueError(f"must be from {low:g} to {high:,}")
-        return number
-
-    return check
-
-
-def _url(text: str) -> str:
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError("must be a URL that starts with http:// or https://")
-    if url.username or url.query or url.fragment or not text.isascii() or len(text.split()) > 1:
-        raise ValueError("must be a plain ASCII URL, with no password, query or space")
-    return url.geturl().rstrip("/")
-
-
-def _endpoint(text: str) -> str:
-    kind, _, rest = text.partition(":")
-    if not (kind.isalnum() and kind[0].isalpha() and rest) or kind == "localhost":
-        raise ValueError("must be a Twisted endpoint, such as tcp:8787:interface=127.0.0.1")
-    return text
-
-
-Url = Annotated[str, _url]
-Endpoint = Annotated[str, _endpoint]
-Port = Annotated[int, _between(0, 65535)]
-Seconds = Annotated[float, _between(0.001, 86_400)]
-Count = Annotated[int, _between(1, 1_000_000)]
-
-
-@dataclass(frozen=True)
-class Upstream:
-    provider: Literal["deepseek"] = "deepseek"
-    url: Url | None = None
-    messages_url: Url | None = None
-    ca_file: Path | None = None
-    steps: dict[StepName, bool] = field(default_factory=dict)
-    holidays: tuple[date, ...] = ()
-
-    @property
-    def profile(self) -> Profile:
-        return PROFILES[self.provider]
-
-    def url_of(self, route: Route, path: str) -> str:
-        if self.messages_url:
-            return self.messages_url + path
-        return (self.url or self.profile.url) + self.profile.paths[route]
-
-    @property
-    def base_url(self) -> str:
-        return self.url_of("messages", "/v1/messages").removesuffix("/v1/messages")
+# These are read once, when the service starts.
+NEED_A_RESTART = ("listen", "metrics_listen", "state_dir", "log_format", "time_zone", "lineages")
 
 
 @dataclass(frozen=True)
 class Timeouts:
     headers_s: Seconds = 30
     body_s: Seconds = 300
+    queue_s: Seconds = 120
     connect_s: Seconds = 15
     first_byte_s: Seconds = 900
     silence_s: Seconds = 300
@@ -82,7 +33,7 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Limits:
-    body_mib: Annotated[int, _between(1, 1024)] = 48
+    body_mib: Annotated[int, between(1, 1024)] = 48
     buffered_mib: Count = 1024
     connections: Count = 10_000
     count_tokens_per_minute: Count = 600
@@ -90,7 +41,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Lineages:
-    retention_days: Annotated[float, _between(0.001, 3650)] = 14
+    retention_days: Annotated[float, between(0.001, 3650)] = 14
     memory_mib: Count = 64
     disk_mib: Count = 1024
 
@@ -110,25 +61,75 @@ class Config:
     late_tools: LateTools = "auto"
     pin_instructions: bool = False
     recording: bool = False
-    upstreams: dict[str, Upstream] = field(default_factory=lambda: {"deepseek": Upstream()})
+    own_keys: bool = True
+    time_zone: ZoneInfo | None = None
+    budget_warning: Annotated[float, between(0.01, 1)] = 0.8
+    organisation: Group = field(default_factory=Group)
+    teams: dict[Name, Group] = field(default_factory=dict)
+    developers: dict[Name, Developer] = field(default_factory=dict)
+    keys: dict[Id, KeySetting] = field(default_factory=dict)
+    upstreams: dict[Id, Upstream] = field(default_factory=lambda: {"deepseek": Upstream()})
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     lineages: Lineages = Lineages()
+    ledger_days: Annotated[int, between(1, 36_500)] = 90
 
     def __post_init__(self) -> None:
         if not self.upstreams:
-            raise ValueError("upstreams must name at least one upstream")
+            raise Invalid(["upstreams"], "must name at least one upstream")
         if self.limits.buffered_mib < self.limits.body_mib:
-            raise ValueError("limits.buffered_mib must be at least limits.body_mib")
+            raise Invalid(["limits"], "needs a buffered_mib that is at least its body_mib")
+        for path, level, policy in self._levels():
+            for name in ("upstream", "fallback"):
+                _check_name([*path, name], getattr(level, name), self.upstreams)
+            upstream = self.upstreams.get(policy.upstream or self.upstream_name)
+            _check_name(
+                [*path, "credential"], level.credential, (upstream or Upstream()).credentials
+            )
+        for section in ("teams", "developers"):
+            seen: set[str] = set()
+            for name in getattr(self, section):
+                if name.casefold() in seen:
+                    raise Invalid([section, name], "differs from another name only by its case")
+                seen.add(name.casefold())
+        secrets = [key.key or key.sha256 for key in self.keys.values()]
+        for (name, _), secret in zip(self.keys.items(), secrets, strict=True):
+            if secret and secrets.count(secret) > 1:
+                raise Invalid(["keys", name], "is the same key as another")
 
     @property
     def upstream_name(self) -> str:
+        """The default upstream, which is also the only one that a developer's own key goes to."""
         return next(iter(self.upstreams))
 
     @property
     def upstream(self) -> Upstream:
         return self.upstreams[self.upstream_name]
 
-    def plan(self, mode: Mode | None = None) -> Plan:
-        off = [step for step, on in self.upstream.steps.items() if not on]
+    def plan(self, mode: Mode | None = None, upstream: Upstream | None = None) -> Plan:
+        off = [step for step, on in (upstream or self.upstream).steps.items() if not on]
         return plan_for(mode or self.mode, off, self.late_tools, self.pin_instructions)
+
+    def _levels(self) -> Iterator[tuple[list[str], Policy, Policy]]:
+        """Each level's place in the file, its own settings, and those with what it inherits."""
+
+        def inherited(developer: Developer | None) -> Policy:
+            team = self.teams.get(developer.team or "") if developer else None
+            return merged(developer, team, self.organisation)
+
+        yield ["organisation"], self.organisation, self.organisation
+        for name, team in self.teams.items():
+            yield ["teams", name], team, merged(team, self.organisation)
+        for name, developer in self.developers.items():
+            yield ["developers", name], developer, inherited(developer)
+        for name, key in self.keys.items():
+            yield (
+                ["keys", name],
+                key,
+                merged(key, inherited(self.developers.get(key.developer or ""))),
+            )
+
+
+def _check_name(path: list[str], name: str | None, known: Collection[str]) -> None:
+    if name and name not in known:
+        raise Invalid(path, f"names {name!r}, which is not defined. {suggestion(name, known)}")

@@ -8,7 +8,8 @@ from typing import Any
 
 from permafrost.align.plan import Mode, StepName
 from permafrost.config.reader import ConfigError, convert, read_file
-from permafrost.config.settings import Config, Port, Url
+from permafrost.config.settings import Config
+from permafrost.config.values import Port, Url
 
 _STEP_VARIABLES: dict[StepName, str] = {"pins": "FREEZE_ENV", "sticky_beta": "NORMALIZE_BETA"}
 _PORT = re.compile(r"^((?:tcp6?|ssl):(?:port=)?)\d+")

@@ -1,6 +1,6 @@
 """The request side of Anthropic's Messages format, and its errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 from msgspec import Raw
@@ -14,6 +14,8 @@ from permafrost.dialects.refusal import Refusal
 MAX_COMMAS = 1_000_000
 
 _NULL = Raw(b"null")
+_NO_LIMIT = 10**9
+_SPACE = b" \t\r\n"
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -37,6 +39,8 @@ class Body:
     original: bytes
     mended: bytes
     model: str
+    max_tokens: int
+    fields: Object | None  # None if there are too many values to split
     prompt: Prompt | None
 
 
@@ -59,10 +63,27 @@ def read(body: bytes) -> Body:
 
 def _read(original: bytes, body: bytes) -> Body:
     if len(body) > MAX_COMMAS and body.count(b",") > MAX_COMMAS:
-        fields = {"model": msgspec.json.decode(body, type=_Envelope).model}
-    else:
-        fields = rawjson.split_object(body)
-    return Body(original, body, rawjson.string_at(fields, "model"), _split(fields))
+        named = {"model": msgspec.json.decode(body, type=_Envelope).model}
+        return Body(original, body, rawjson.string_at(named, "model"), _NO_LIMIT, None, None)
+    fields = rawjson.split_object(body)
+    limit = bytes(fields.get("max_tokens", _NULL))
+    max_tokens = int(limit) if limit.isdigit() and len(limit) < 10 else _NO_LIMIT
+    model = rawjson.string_at(fields, "model")
+    return Body(original, body, model, max_tokens, fields, _split(fields))
+
+
+def for_model(body: Body, model: str) -> Body:
+    """The body with this model, and with no repeated field that a provider might read instead."""
+    if body.fields is None:
+        raise Refusal(400, f"The request body has more than {MAX_COMMAS:,} commas.")
+    fields = body.fields if model == body.model else {**body.fields, "model": rawjson.raw(model)}
+    data = rawjson.encode(fields)
+    if model == body.model and (
+        data == body.mended or data.translate(None, _SPACE) == body.mended.translate(None, _SPACE)
+    ):
+        return body
+    prompt = body.prompt and replace(body.prompt, fields=fields)
+    return Body(data, data, model, body.max_tokens, fields, prompt)
 
 
 def _split(fields: Object) -> Prompt | None:
@@ -105,5 +126,4 @@ def error_body(status: int, message: str) -> bytes:
 
 
 def error_event(status: int, message: str) -> bytes:
-    """The blank line in front ends any event that the upstream left unfinished."""
-    return b"\n\nevent: error\ndata: " + error_body(status, message) + b"\n\n"
+    return b"event: error\ndata: " + error_body(status, message) + b"\n\n"

@@ -21,6 +21,8 @@ _INPUTS = {
     "miss": "input_tokens",
     "write": "cache_creation_input_tokens",
 }
+# DeepSeek bills by the second, which despite its name counts the web searches that succeeded.
+_SEARCHES = ("web_search_requests", "tool_search")
 _BYTES_PER_TOKEN = 4
 
 
@@ -56,6 +58,10 @@ class Scanner:
             found = {}
         if _is_count(counts.get("output_tokens")):
             found["output"] = counts["output_tokens"]
+        tools: Any = counts.get("server_tool_use")
+        for name in _SEARCHES if isinstance(tools, dict) else ():
+            if _is_count(tools.get(name)) and tools[name]:
+                found["searches"] = tools[name]
         self.usage = replace(self.usage, **found)
         return bool(found)
 
@@ -133,7 +139,7 @@ class WholeScanner(Scanner):
 
 
 def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**40
+    return type(value) is int and 0 <= value < 10**8
 
 
 def _parse(data: bytes) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from twisted.web.client import Agent
 from twisted.web.http_headers import Headers
 
 from permafrost import tap
-from permafrost.config.settings import Config, Upstream
+from permafrost.config.settings import Config
+from permafrost.config.upstream import Upstream
 from permafrost.dialects.trace import Record
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
@@ -76,7 +77,7 @@ async def _play(
 
 @asynccontextmanager
 async def _emulator(reactor: Any, clock: Clock) -> AsyncIterator[tuple[Emulator, str]]:
-    emulator = Emulator(Provider(RULE), clock.seconds)
+    emulator = Emulator(Provider(RULE), clock)
     port = reactor.listenTCP(0, emulator.site(), interface="127.0.0.1")
     try:
         yield emulator, f"http://127.0.0.1:{port.getHost().port}"
@@ -89,7 +90,7 @@ async def _service(reactor: Any, clock: Clock, upstream: str) -> AsyncIterator[s
     with TemporaryDirectory() as state:
         upstreams = {"emulator": Upstream(url=upstream)}
         config = Config(_ANY_PORT, _ANY_PORT, Path(state), upstreams=upstreams)
-        service = tap.build(config, reactor, clock, environ={})
+        service = tap.build(config, reactor, clock, {}, lambda: config)
         service.privilegedStartService()
         service.startService()
         try:

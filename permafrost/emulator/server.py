@@ -6,19 +6,27 @@ A fault is taken from the request's `x-emulator-fault` header, or else from the 
 import gzip
 import json
 from collections import deque
-from collections.abc import Callable
+from dataclasses import asdict
+from decimal import Decimal
 from itertools import count
 from typing import Any, Literal, get_args
 
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.interfaces import IReactorTime
+from twisted.internet.task import deferLater
+from twisted.python.failure import Failure
 from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 
 from permafrost.emulator import wire
 from permafrost.emulator.provider import Answer, Provider
 from permafrost.emulator.render import Rejected
+from permafrost.ledger.prices import FREE
 from permafrost.profiles import DEEPSEEK
 
 Fault = Literal["drop", "hang", "cut", "eof", "stall", "queue-timeout", "gzip"]
+
+MAX_BOOKED = 200_000
 
 _QUEUE_TIMEOUT = b'{"error":{"message":"We were unable to start processing your request."}}'
 
@@ -26,12 +34,15 @@ _QUEUE_TIMEOUT = b'{"error":{"message":"We were unable to start processing your 
 class Emulator(Resource):
     isLeaf = True
 
-    def __init__(self, provider: Provider, seconds: Callable[[], float]) -> None:
+    def __init__(self, provider: Provider, clock: IReactorTime, pace_s: float = 0) -> None:
         super().__init__()
+        self.balance = Decimal(100)
+        self.books: deque[dict[str, Any]] = deque(maxlen=MAX_BOOKED)
+        self._clock = clock
+        self._pace_s = pace_s
         self.provider = provider
         self.faults: deque[str] = deque(maxlen=1000)
         self.answers: deque[Answer] = deque(maxlen=50)
-        self._seconds = seconds
         self._ids = count(1)
 
     def site(self) -> Site:
@@ -54,6 +65,12 @@ class Emulator(Resource):
             return error.body
 
     def _route(self, request: Any, path: bytes) -> Any:
+        if path == b"/emulator/books":
+            return json.dumps(list(self.books)).encode()
+        if path == b"/user/balance":
+            left = f"{self.balance:.2f}"
+            info = {"currency": "USD", "total_balance": left, "topped_up_balance": left}
+            return json.dumps({"is_available": self.balance > 0, "balance_infos": [info]}).encode()
         if path == b"/models":
             models = [
                 {"id": m.name, "object": "model", "owned_by": "deepseek"} for m in DEEPSEEK.models
@@ -86,8 +103,13 @@ class Emulator(Resource):
             request.setHeader("content-type", "text/event-stream")
             return b": keep-alive\n\ndata: " + _QUEUE_TIMEOUT + b"\n\n"
 
-        answer = self.provider.answer(body, self._seconds())
+        answer = self.provider.answer(body, now := self._clock.seconds())
         self.answers.append(answer)
+        session = request.getHeader("x-claude-code-session-id")
+        self.books.append({"session": session, "model": answer.model, **asdict(answer.usage)})
+        self.balance -= (DEEPSEEK.rates(DEEPSEEK.model(answer.model), now) or FREE).cost(
+            answer.usage
+        )
         message_id = f"msg_emulated_{next(self._ids)}"
         if answer.request.get("stream"):
             request.setHeader("content-type", "text/event-stream")
@@ -99,13 +121,22 @@ class Emulator(Resource):
             request.setHeader("content-encoding", "gzip")
             return gzip.compress(b"".join(chunks))
 
-        for chunk in chunks[: (len(chunks) + 1) // 2] if fault else chunks:
+        chunks = chunks[: (len(chunks) + 1) // 2] if fault else chunks
+        playing = Deferred.fromCoroutine(self._play(request, chunks, fault))
+        playing.addErrback(Failure.trap, CancelledError)
+        if not playing.called:
+            request.notifyFinish().addErrback(lambda _: playing.cancel())
+        return NOT_DONE_YET
+
+    async def _play(self, request: Any, chunks: list[bytes], fault: str) -> None:
+        for chunk in chunks:
             request.write(chunk)
+            if self._pace_s:
+                await deferLater(self._clock, self._pace_s)
         if fault == "cut":
             request.loseConnection()
         elif fault != "stall":
             request.finish()
-        return NOT_DONE_YET
 
 
 class _QuietSite(Site):

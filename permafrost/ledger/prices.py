@@ -1,7 +1,7 @@
 """Dated prices, peak hours, and what a request costs. Money is exact: `Decimal`, in US dollars."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import date, datetime, tzinfo
 from decimal import Decimal
 
@@ -18,17 +18,26 @@ class Rates:
     miss: Decimal
     write: Decimal
     output: Decimal
+    search: Decimal = Decimal(0)  # for one web search
+
+    def other_cost(self, usage: Usage) -> Decimal:
+        """The part of the cost that is not tokens."""
+        return usage.searches * self.search
 
     def cost(self, usage: Usage) -> Decimal:
         return (
-            usage.hit * self.hit
-            + usage.miss * self.miss
-            + usage.write * self.write
-            + usage.output * self.output
-        ) / _MILLION
+            self.other_cost(usage)
+            + (
+                usage.hit * self.hit
+                + usage.miss * self.miss
+                + usage.write * self.write
+                + usage.output * self.output
+            )
+            / _MILLION
+        )
 
     def cost_if_all_miss(self, usage: Usage) -> Decimal:
-        return self.cost(Usage(miss=usage.prompt, output=usage.output))
+        return self.cost(replace(usage, hit=0, miss=usage.prompt, write=0))
 
     def penalty(self, tokens: int) -> Decimal:
         """What it costs to miss these tokens rather than hit them."""
@@ -51,10 +60,13 @@ class PeakHours:
 
     zone: tzinfo
     hours: frozenset[int]
+    holidays: frozenset[date] = frozenset()
 
-    def include(self, at: float, holidays: Collection[date]) -> bool:
+    def include(self, at: float) -> bool:
         local = datetime.fromtimestamp(at, self.zone)
-        return local.weekday() < 5 and local.hour in self.hours and local.date() not in holidays
+        return (
+            local.weekday() < 5 and local.hour in self.hours and local.date() not in self.holidays
+        )
 
 
 def in_force(prices: Sequence[Price], at: float) -> Price | None:

@@ -11,6 +11,7 @@ class Usage:
     miss: int = 0
     write: int = 0
     output: int = 0
+    searches: int = 0
 
     @property
     def prompt(self) -> int:
@@ -26,4 +27,5 @@ class Usage:
             self.miss + other.miss,
             self.write + other.write,
             self.output + other.output,
+            self.searches + other.searches,
         )

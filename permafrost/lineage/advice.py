@@ -23,6 +23,7 @@ _ADVICE: dict[Cause, str] = {
     "model_changed": "Each model has its own cache. Switch models in a new conversation.",
     "effort_changed": "Effort is the first thing in the prompt. Change it in a new conversation.",
     "client_version_changed": "Finish long conversations before upgrading the client.",
+    "upstream_changed": "Nothing, if it is rare: another upstream or key may have its own cache.",
     "rewrite_dropped": "Nothing, if it is rare: the conversation goes on from your own text.",
     "lapsed_while_idle": "After a long pause, start afresh unless the history is needed.",
     "provider_miss": "Nothing, if it is rare: the provider's cache is best effort.",

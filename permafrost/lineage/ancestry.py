@@ -36,7 +36,8 @@ class Ancestry:
     `turns` has a short digest of each message of the history, to say which one was edited.
     """
 
-    root: bytes
+    root: bytes  # of the task
+    thread: bytes  # of the session and agent, or else of the system prompt
     links: list[tuple[bytes, ...]]
     places: list[tuple[int, int]]
     turns: tuple[int, ...]
@@ -64,7 +65,11 @@ def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
     root = chain.digest()
     scopes = [digest(b"opening", head.system, head.opening)]
     if client.session:
-        scopes.append(digest(b"session", rawjson.encode([client.session, client.agent])))
+        thread = digest(b"session", rawjson.encode([client.session, client.agent]))
+        scopes.append(thread)
+    else:  # the whole head, to tell it from the many that may share its opening
+        thread = digest(b"system", head.system)
+        scopes.append(digest(scopes[0], head.tools))
 
     def handles() -> tuple[bytes, ...]:
         return tuple(digest(chain.digest(), s) for s in scopes) if scopes else (chain.digest(),)
@@ -85,7 +90,7 @@ def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
             places.append((number, place))
     replies = tuple(n for n, turn in enumerate(prompt.history) if turn.role == "assistant")
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)
-    return Ancestry(root, links, places, tuple(turns), replies, compacted)
+    return Ancestry(root, thread, links, places, tuple(turns), replies, compacted)
 
 
 def digest(*parts: bytes) -> bytes:

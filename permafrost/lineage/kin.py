@@ -20,6 +20,7 @@ class Kin:
 
     parent: Visit | None = None
     predecessor: Visit | None = None
+    latest: Visit | None = None  # of the same conversation, if that is not the parent
 
 
 def find(
@@ -38,14 +39,19 @@ def find(
             break
         candidates += [visit for handle in ancestry.links[position] for visit in under(handle)]
     parent = max(candidates, key=fitness, default=None)
+    same_task = under(ancestry.root)
+    latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
+    latest = None if latest is parent else latest
     if _is_next_turn(ancestry, parent):
-        return Kin(parent, parent)
+        return Kin(parent, parent, latest)
 
     # The model's turns that follow the parent were answers to requests that are not ancestors.
     known = len(parent.turns) if parent else 0
     later = set(ancestry.turns[known:])
-    relatives = (v for v in under(ancestry.root) if later.intersection(v.turns[known:]))
-    return Kin(parent, next(relatives, parent))
+    if parent is None and not ancestry.compacted:  # even the task may have been edited, or dropped
+        same_task = [*same_task, *under(ancestry.thread)]
+    relatives = (visit for visit in same_task if later.intersection(visit.turns[known:]))
+    return Kin(parent, next(relatives, parent), latest)
 
 
 def is_certain(ancestry: Ancestry, head: Head, parent: Visit | None) -> bool:

@@ -26,7 +26,7 @@ from permafrost.lineage.shapes import Shape, Shapes, measure
 from permafrost.lineage.visit import Promise, Visit
 from permafrost.profiles import Model, Profile
 
-# A head larger than this is aligned, but not remembered.
+# A head larger than this fits no context window, and is forwarded as it came.
 MAX_HEAD_BYTES = 4 * 1024 * 1024
 
 
@@ -50,6 +50,7 @@ class Terms:
     plan: Plan
     profile: Profile
     model: Model
+    served_by: str = ""  # the upstream and the credential
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         line.places,
         parent.pins if parent else None,
         family.parent.pins.betas if family.parent else (),
+        family.latest.pins.told.tools if family.latest else b"[]",
     )
     aligned = pipeline.align(prompt, arrival.head, context)
     draft, pins, broke = aligned.draft, aligned.pins, aligned.broke
@@ -112,12 +114,14 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         key=terms.key,
         lineage=_lineage(arrival, family),
         root=line.root,
+        thread=line.thread,
         handles=line.handles,
         at=now,
         session=client.session,
         agent=client.agent,
         product=client.product,
         effort=effort,
+        served_by=terms.served_by,
         turns=line.turns,
         pins=pins,
         promise=changed(expectation.promise or Promise(), pending=expectation.suspect),
@@ -138,7 +142,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         failed=draft.failed,
         suspects=aligned.suspects,
         counts={**draft.counts, "tools_count": len(prompt.tools)},
-        volatile=volatile_lines(pins.told) if not parent or pins.told != parent.pins.told else None,
+        volatile=volatile_lines(pins.told) if not parent or broke else None,
     )
 
 
@@ -165,6 +169,16 @@ def rebased(passage: Passage, suspend: Collection[StepName], why: str) -> Passag
         shapes=passage.shapes.unaligned(),
         applied=frozenset(),
         counts={"tools_count": passage.counts["tools_count"]},
+    )
+
+
+def diverted(passage: Passage, failed: str, fallback: str) -> Passage:
+    """The passage of a request that a fallback upstream took."""
+    suspect = Break("upstream_changed", "the fallback took the request", failed, fallback)
+    return replace(
+        passage,
+        visit=changed(passage.visit, served_by=fallback),
+        expectation=replace(passage.expectation, suspect=suspect),
     )
 
 
@@ -197,7 +211,9 @@ def _expect(
     if earlier is not family.parent or not line.replies:  # it is not what the pins were set against
         same = earlier.pins.sent == pins.sent
         broke = None if same else _unpinned_break(arrival, earlier, terms) or broke
-    if earlier.pins.model != terms.model.name:
+    if earlier.served_by != terms.served_by:
+        broke = Break("upstream_changed", "upstream", earlier.served_by, terms.served_by)
+    elif earlier.pins.model != terms.model.name:
         broke = Break("model_changed", "model", earlier.pins.model, terms.model.name)
     elif earlier.effort != effort:
         broke = Break("effort_changed", "effort", earlier.effort, effort)
@@ -206,7 +222,9 @@ def _expect(
             "client_version_changed", broke.where, earlier.product, arrival.client.product
         )
     tail_moved = False
-    if broke is None and edited is not None:
+    if broke is None and earlier.root != line.root:
+        broke = Break("history_edited", "message 1")
+    elif broke is None and edited is not None:
         broke = Break("history_edited", f"message {len(arrival.prompt.opening) + edited + 1}")
         tail_moved = not any(edited < reply < len(earlier.turns) for reply in line.replies)
     repeated = (line.turns, pins.additions) == (earlier.turns, earlier.pins.additions)

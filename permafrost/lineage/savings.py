@@ -48,12 +48,14 @@ class Shadow:
                 hit = min(
                     hit, max(direct, self._left_at.get((visit.lineage, shapes.now.rendered), 0))
                 )
+            elif proxied < direct:
+                hit = usage.hit + direct - proxied
             elif proxied > direct:
                 # A hit beyond the shadow's comes from before it began, and is not claimed.
                 unexplained = usage.hit - proxied > profile.unit_interval
                 hit = usage.hit - (proxied - direct) if unexplained else min(usage.hit, direct)
         hit = max(0, min(hit, prompt))
-        return Usage(hit=hit, miss=prompt - hit, output=usage.output)
+        return Usage(hit=hit, miss=prompt - hit, output=usage.output, searches=usage.searches)
 
 
 def _reach(seen: LRUCache[int, bool], head: Outline, density: float, profile: Profile) -> int:

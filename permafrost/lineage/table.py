@@ -30,7 +30,7 @@ class Table:
         visit = replace(visit, pins=visit.pins.map_texts(self._hold))
         self._remove(visit.key, visit.id)
         self._visits[visit.key, visit.id] = visit
-        for name in (visit.root, *visit.handles):
+        for name in (visit.root, visit.thread, *visit.handles):
             self._index.setdefault((visit.key, name), {})[visit.id] = visit
         self.size += _own_size(visit)
         while self.size > self._max_bytes:
@@ -41,7 +41,7 @@ class Table:
         return (visit.key, visit.id) in self._visits
 
     def under(self, key: str, name: bytes) -> list[Visit]:
-        """The newest visits under a handle, or with a root."""
+        """The newest visits under a handle, or with a root or a thread."""
         return list(islice(reversed(self._index.get((key, name), {}).values()), PER_HANDLE))
 
     def of_key(self, key: str) -> Iterable[Visit]:
@@ -70,7 +70,7 @@ class Table:
         if visit is None:
             return
         self.size -= _own_size(visit)
-        for name in (visit.root, *visit.handles):
+        for name in (visit.root, visit.thread, *visit.handles):
             del self._index[key, name][visit_id]
             if not self._index[key, name]:
                 del self._index[key, name]

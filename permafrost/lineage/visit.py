@@ -27,12 +27,14 @@ class Visit(msgspec.Struct, frozen=True):
     key: str
     lineage: str
     root: bytes
+    thread: bytes
     handles: tuple[bytes, ...]
     at: float
     session: str
     agent: str
     product: str
     effort: str
+    served_by: str
     turns: tuple[int, ...]
     pins: Pins
     promise: Promise = Promise()

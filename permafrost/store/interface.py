@@ -1,9 +1,12 @@
-"""What the service asks of a database. Calls block, so one worker thread makes them all."""
+"""What the service asks of a database. Calls block, so worker threads make them."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
 
+from permafrost.ledger.reconcile import Balance, Reading
+from permafrost.ledger.rows import Row
 from permafrost.lineage.visit import Visit
+from permafrost.tenants.records import Change, Event, Registry
 
 
 class StoreError(Exception):
@@ -14,9 +17,10 @@ class NewerSchema(StoreError):
     """A later release wrote this database."""
 
 
-class Store(Protocol):
-    def salt(self) -> bytes:
-        """The installation's secret for fingerprints of keys. Opens the store if need be."""
+class LineageStore(Protocol):
+    """Losing this costs each open conversation one miss. One thread makes all the calls."""
+
+    def open(self) -> None: ...
 
     def save(self, visit: Visit) -> None:
         """Durable on return, as far as the death of the process goes."""
@@ -37,3 +41,37 @@ class Store(Protocol):
         """Drop what is past the retention or the size limit. Returns the bytes that are left."""
 
     def close(self) -> None: ...
+
+
+class AccountStore(Protocol):
+    """One thread writes, durably. Another reads, so that a report holds up no request."""
+
+    def open(self) -> tuple[bytes, Registry]:
+        """The salt for own keys, and the admin's records. Rows left open become estimates."""
+
+    def apply(self, change: Change) -> None: ...
+
+    def write(self, rows: Sequence[Row], dropped: Collection[str]) -> int:
+        """Put rows in place of those with their ids. Returns how many could not be stored."""
+
+    def roll_up(self, before: float) -> bool:
+        """Delete some of the rows before then, which stay in the sums. True if more are left."""
+
+    def note_balance(self, upstream: str, at: float, balances: tuple[Balance, ...]) -> None: ...
+
+    def close(self) -> None: ...
+
+    def sums(
+        self, columns: Sequence[str], span: tuple[float, float], filters: Mapping[str, str]
+    ) -> list[dict[str, Any]]:
+        """This and the calls below are the reader's. Column names must never be a user's text."""
+
+    def rows(self, span: tuple[float, float], filters: Mapping[str, str], limit: int) -> list[Row]:
+        """The newest, in order."""
+
+    def audit(self, limit: int) -> list[Event]: ...
+
+    def readings(self, upstream: str, span: tuple[float, float]) -> list[Reading]:
+        """Those in the span, after the last one before it."""
+
+    def close_reader(self) -> None: ...

@@ -1,13 +1,12 @@
-"""The schema, as the steps that build it. A released step is never edited: add another."""
+"""The schemas, as the steps that build them. A released step is never edited: add another."""
 
 import sqlite3
 from collections.abc import Sequence
 
 from permafrost.store.interface import NewerSchema
 
-MIGRATIONS: tuple[Sequence[str], ...] = (
+LINEAGES: tuple[Sequence[str], ...] = (
     (
-        "CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL)",
         """CREATE TABLE visits (
             key TEXT NOT NULL,
             id BLOB NOT NULL,
@@ -36,8 +35,48 @@ MIGRATIONS: tuple[Sequence[str], ...] = (
     ),
 )
 
+_DIMENSIONS_1 = """
+    key TEXT NOT NULL, developer TEXT NOT NULL, team TEXT NOT NULL, payer TEXT NOT NULL,
+    upstream TEXT NOT NULL, model TEXT NOT NULL, kind TEXT NOT NULL, cause TEXT NOT NULL,
+    client TEXT NOT NULL, session TEXT NOT NULL"""
+_MEASURES_1 = """
+    hit INTEGER NOT NULL, miss INTEGER NOT NULL, write INTEGER NOT NULL, output INTEGER NOT NULL,
+    searches INTEGER NOT NULL, cost INTEGER NOT NULL, other_cost INTEGER NOT NULL,
+    peak_cost INTEGER NOT NULL, avoidable_tokens INTEGER NOT NULL, avoidable_cost INTEGER NOT NULL,
+    proxy_saved INTEGER NOT NULL, unpriced INTEGER NOT NULL"""
 
-def migrate(db: sqlite3.Connection, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> None:
+ACCOUNTS: tuple[Sequence[str], ...] = (
+    (
+        "CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL)",
+        "CREATE TABLE keys (id TEXT PRIMARY KEY, record BLOB NOT NULL)",
+        """CREATE TABLE members (
+            scope TEXT NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL, PRIMARY KEY (scope, name)
+        )""",
+        "CREATE TABLE audit (id INTEGER PRIMARY KEY, record BLOB NOT NULL)",
+        f"""CREATE TABLE ledger (
+            id TEXT PRIMARY KEY, at REAL NOT NULL, state TEXT NOT NULL, lineage TEXT NOT NULL,
+            {_DIMENSIONS_1}, {_MEASURES_1}
+        ) WITHOUT ROWID""",
+        "CREATE INDEX ledger_by_time ON ledger (at)",
+        "CREATE INDEX ledger_open ON ledger (id) WHERE state = 'open'",
+        f"""CREATE TABLE totals (
+            bucket INTEGER NOT NULL, {_DIMENSIONS_1},
+            requests INTEGER NOT NULL, estimated INTEGER NOT NULL, {_MEASURES_1},
+            PRIMARY KEY (
+                bucket, key, developer, team, payer, upstream, model, kind, cause, client, session
+            )
+        ) WITHOUT ROWID""",
+        """CREATE TABLE booked (
+            upstream TEXT NOT NULL, model TEXT NOT NULL,
+            tokens INTEGER NOT NULL, other INTEGER NOT NULL, PRIMARY KEY (upstream, model)
+        )""",
+        "CREATE TABLE balances (upstream TEXT NOT NULL, at REAL NOT NULL, record BLOB NOT NULL)",
+        "CREATE INDEX balances_by_time ON balances (upstream, at)",
+    ),
+)
+
+
+def migrate(db: sqlite3.Connection, migrations: Sequence[Sequence[str]]) -> None:
     """Bring the schema up to date, wholly or not at all."""
     with db:
         db.execute("BEGIN IMMEDIATE")

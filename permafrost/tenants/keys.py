@@ -1,37 +1,56 @@
-"""Finds the caller's key in a request, and gives it names that are safe to keep."""
+"""Finds the keys in a request, and gives a key forms that are safe to keep."""
 
 import hashlib
 import hmac
+import re
 from collections.abc import Callable, Sequence
 from typing import Literal
-from urllib.parse import parse_qsl
-
-from permafrost.dialects.refusal import Refusal
+from urllib.parse import unquote_to_bytes
 
 Share = Literal["org", "team", "developer"]
 
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key")
 ISSUED_PREFIX = b"pf-"
+OWN_PREFIX = "own-"
+MIN_LENGTH = 20
 
 
 def presented(header: Callable[[bytes], Sequence[bytes]], query: bytes) -> list[bytes]:
     """Every key in the request, in the order of precedence."""
     values = [value for name in KEY_HEADERS for value in header(name)]
-    values += [v.encode() for k, v in parse_qsl(query.decode("latin-1")) if k == "key"]
-    words = (value.split() for value in values)
-    return [parts[-1] for parts in words if parts and parts[-1].lower() != b"bearer"]
+    values += [unquote_to_bytes(p.partition(b"=")[2]) for p in query.split(b"&") if _is_key(p)]
+    words = (word.strip(b"\"'") for value in values for word in value.replace(b",", b" ").split())
+    return [word for word in words if word and word.lower() not in (b"bearer", b"basic")]
 
 
-def identify(keys: Sequence[bytes], salt: bytes) -> str:
-    """The id of the caller's key: a salted fingerprint, which is all that is logged or stored."""
-    if not keys:
-        raise Refusal(401, "No API key was sent. Set ANTHROPIC_AUTH_TOKEN to your DeepSeek key.")
-    if any(key.startswith(ISSUED_PREFIX) for key in keys):
-        raise Refusal(401, "This service did not issue that pf- key. Use your own DeepSeek key.")
-    return "own-" + hmac.digest(salt, keys[0], "sha256")[:8].hex()
+def without_key(query: bytes) -> bytes:
+    return b"&".join(pair for pair in query.split(b"&") if not _is_key(pair))
 
 
-def cache_group(share: Share, key_id: str) -> str:
-    """The opaque `user_id` of those who share a provider cache. A key with no team is alone."""
-    group = "org" if share == "org" else f"key {key_id}"
-    return hashlib.sha256(f"permafrost {group}".encode()).hexdigest()[:32]
+def _is_key(pair: bytes) -> bool:
+    return unquote_to_bytes(pair.partition(b"=")[0]) == b"key"
+
+
+def hashed(key: bytes) -> str:
+    """An issued key is long and random, so a fast hash with no salt is enough."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def fingerprint(key: bytes, salt: bytes) -> str:
+    """The id of a developer's own key."""
+    return OWN_PREFIX + hmac.digest(salt, key, "sha256")[:8].hex()
+
+
+def is_fingerprint(key_id: str) -> bool:
+    return re.fullmatch(rf"{OWN_PREFIX}[0-9a-f]{{16}}", key_id) is not None
+
+
+def cache_group(share: Share, developer: str, team: str = "", salt: bytes = b"") -> str:
+    """The opaque `user_id` of those who share a provider cache. One with no team is alone.
+
+    Only the organisation's is unsalted: nobody can work out the id of a group that they are not in.
+    """
+    if share == "org":
+        return hashed(b"permafrost org")[:32]
+    group = f"team {team}" if share == "team" and team else f"developer {developer}"
+    return hmac.digest(salt, group.casefold().encode(), "sha256")[:16].hex()

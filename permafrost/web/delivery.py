@@ -1,6 +1,11 @@
-"""Gives the client the upstream's reply as it comes, and lets it see when that is not whole."""
+"""Gives the client the upstream's reply as it comes, and lets it see when that is not whole.
 
+The bytes that would tell the client that the reply is complete are held back until `finish`.
+"""
+
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IReactorTime
+from twisted.python.failure import Failure
 from twisted.web.iweb import IResponse
 
 from permafrost.config.settings import Timeouts
@@ -10,8 +15,10 @@ from permafrost.dialects.reply import StreamScanner, WholeScanner
 from permafrost.web import headers
 from permafrost.web.recorder import Take
 from permafrost.web.relay import Ending, Relay, encoding_of
-from permafrost.web.settlement import Slip
 from permafrost.web.site import Request
+from permafrost.web.slip import Slip
+
+MAX_HELD_BYTES = 256 * 1024  # after the closing event
 
 
 class Delivery:
@@ -25,46 +32,55 @@ class Delivery:
         self._slip = slip
         self._clock = clock
         self._timeouts = timeouts
+        self._relay: Relay | None = None
+        self._decided: Deferred[Ending] = Deferred(lambda _: self.abandon())
+        self._ended: Deferred[None] = Deferred()
+        self._held: bytearray | None = None
+        self._left: int | None = None
+        self._tail = b"\n\n"
+        self._secret = b""
+        self._unchecked = b""
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether the stream's closing event has been passed on."""
-        scanner = self._slip.scanner
-        return scanner is not None and scanner.complete and not scanner.failed
-
-    async def relay(self, response: IResponse) -> None:
+    async def relay(self, response: IResponse, secret: str) -> None:
+        """Returns once the outcome is known. `secret` is blanked if an error quotes it."""
         request, slip = self._request, self._slip
-        relay = Relay(response, self._deliver, self._clock, self._timeouts)
+        relay = self._relay = Relay(response, self._deliver, self._clock, self._timeouts)
         readable = relay.decode is not None or encoding_of(response) in ("", "identity")
         kind = response.headers.getRawHeaders(b"content-type", [b""])[-1].lower()
         self.streamed = readable and kind.startswith(b"text/event-stream")
-        slip.status = response.code
         if slip.route == "messages" and response.code < 300 and readable:
             slip.scanner = StreamScanner() if self.streamed else WholeScanner()
+        self._secret = secret.encode() if response.code >= 300 else b""
 
         request.setResponseCode(response.code)
-        for name, values in headers.for_client(response.headers).getAllRawHeaders():
+        for name, values in headers.for_client(response.headers, secret).getAllRawHeaders():
             request.responseHeaders.setRawHeaders(name, values)
         if relay.decode:
             request.responseHeaders.removeHeader(b"content-encoding")
         elif isinstance(response.length, int) and not self.streamed:
+            self._left = response.length
             request.setHeader("content-length", str(response.length))
         request.write(b"")
         request.registerProducer(relay, True)
-        try:
-            self._conclude(await relay.start())
-        finally:
-            if not request.gone:
-                request.unregisterProducer()
+        relay.ended.addBoth(self._on_end)
+        relay.start()
+        self._conclude(await self._decided)
 
     def close(self) -> None:
         if self._slip.scanner:
             self._slip.scanner.close()
 
-    def finish(self, refusal: Refusal | None) -> None:
+    async def finish(self, refusal: Refusal | None) -> None:
         request = self._request
+        held, self._held = self._held, None
+        if (held or self._unchecked) and not request.gone:
+            request.write(bytes(held or b"") + self._unchecked)
+        if self._relay:
+            await self._ended
         if request.gone:
             return
+        if self._relay:
+            request.unregisterProducer()
         if self._slip.outcome in ("client_stalled", "client_left"):
             request.channel.abort()
         elif refusal is None:
@@ -72,25 +88,61 @@ class Delivery:
         elif not request.startedWriting:
             request.refuse(refusal)
         else:  # with the last chunk withheld, no client can take this for a whole reply
-            if self.streamed:
+            # Anything written after half an event would be read as the rest of it.
+            if self.streamed and self._tail.replace(b"\r\n", b"\n").endswith((b"\n\n", b"\r\r")):
                 request.write(error_event(refusal.status, refusal.message))
             request.loseConnection()
 
+    def abandon(self) -> None:
+        """Close the upstream's connection, unless its reply has ended."""
+        if self._relay:
+            self._relay.stopProducing()
+
     def _deliver(self, data: bytes) -> None:
-        self._request.write(data)
-        if self._slip.scanner:
-            self._slip.scanner.feed(data)
+        scanner = self._slip.scanner
+        self._tail = data[-4:] if len(data) >= 4 else (self._tail + data)[-4:]
+        if self._left is not None:
+            self._left -= len(data)
+        if self._secret:
+            data = self._blanked(data)
         if self.take:
             self.take.add(data)
+        if scanner and not self._decided.called:
+            scanner.feed(data)
+            if scanner.complete or self._left == 0:
+                self._held = bytearray(data)
+                if scanner.complete:
+                    self._decided.callback("ended")
+                return
+        if self._held is None:
+            self._request.write(data)
+        elif len(self._held) < MAX_HELD_BYTES:
+            self._held += data
+
+    def _blanked(self, data: bytes) -> bytes:
+        """The end is kept back, in case the secret lies across two chunks."""
+        data = (self._unchecked + data).replace(self._secret, b"*" * len(self._secret))
+        safe = max(0, len(data) - len(self._secret) + 1)
+        self._unchecked = data[safe:]
+        return data[:safe]
+
+    def _on_end(self, ending: Ending | Failure) -> None:
+        if not self._decided.called:
+            if isinstance(ending, Failure):
+                self._decided.errback(CancelledError())
+            else:
+                self._decided.callback(ending)
+        if not self._ended.called:
+            self._ended.callback(None)
 
     def _conclude(self, ending: Ending) -> None:
         slip, scanner = self._slip, self._slip.scanner
         self.close()
-        ended_early = self.streamed and scanner and not (scanner.complete or scanner.failed)
+        # In these cases only the content can tell that the body is whole.
+        unframed = self.streamed or ending == "closed" or (self._relay and self._relay.decode)
+        ended_early = unframed and scanner and not (scanner.complete or scanner.failed)
         if ending == "stalled":
             slip.outcome = "client_stalled"
-        elif self.streamed and self.is_whole:
-            slip.outcome = "ok"
         elif ending == "silent":
             slip.outcome = "upstream_timeout"
             seconds = self._timeouts.silence_s
@@ -98,7 +150,7 @@ class Delivery:
         elif ending == "cut" or ended_early:
             slip.outcome = "upstream_failed"
             self.failure = Refusal(502, "The upstream's reply ended before it was complete.")
-        elif slip.status >= 400 or (scanner and not self.is_whole):
+        elif slip.status >= 300 or (scanner and (scanner.failed or not scanner.complete)):
             slip.outcome = "upstream_error"
         else:
             slip.outcome = "ok"

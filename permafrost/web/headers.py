@@ -2,6 +2,8 @@
 
 from twisted.web.http_headers import Headers
 
+from permafrost.tenants.keys import KEY_HEADERS
+
 _HOP_BY_HOP = frozenset(
     {
         b"connection",
@@ -29,17 +31,21 @@ def as_text(headers: Headers) -> dict[str, str]:
     }
 
 
-def for_upstream(headers: Headers, betas: tuple[str, ...] | None) -> Headers:
-    """`betas` replaces the client's flags, unless it is None."""
-    result = _without(headers, _NOT_SENT_ON)
+def for_upstream(headers: Headers, betas: tuple[str, ...] | None, secret: str) -> Headers:
+    """`betas` replaces the client's flags, unless it is None, and `secret` its keys, if given."""
+    result = _without(headers, _NOT_SENT_ON.union(KEY_HEADERS if secret else ()))
+    if secret:
+        result.setRawHeaders("authorization", [f"Bearer {secret}"])
     result.setRawHeaders(b"accept-encoding", [b"identity"])
     if betas:
         result.setRawHeaders(b"anthropic-beta", [",".join(betas).encode("latin-1")])
     return result
 
 
-def for_client(headers: Headers) -> Headers:
-    return _without(headers, _NOT_RELAYED)
+def for_client(headers: Headers, secret: str) -> Headers:
+    raw = headers.getAllRawHeaders()
+    quoting = (k.lower() for k, values in raw if secret and secret.encode() in b",".join(values))
+    return _without(headers, _NOT_RELAYED.union(quoting))
 
 
 def _without(headers: Headers, dropped: frozenset[bytes]) -> Headers:

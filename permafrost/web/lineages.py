@@ -12,10 +12,10 @@ from twisted.logger import LogLevel
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage import kin
 from permafrost.lineage.kin import Kin
-from permafrost.lineage.passage import MAX_HEAD_BYTES, Arrival
+from permafrost.lineage.passage import Arrival
 from permafrost.lineage.table import Table
 from permafrost.lineage.visit import Visit
-from permafrost.store.interface import Store, StoreError
+from permafrost.store.interface import LineageStore, StoreError
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
 from permafrost.web.worker import Backlog, Worker
@@ -30,7 +30,12 @@ _FAULTS = (StoreError, Backlog, defer.TimeoutError)
 
 class Lineages:
     def __init__(
-        self, table: Table, store: Store, worker: Worker, clock: IReactorTime, metrics: Metrics
+        self,
+        table: Table,
+        store: LineageStore,
+        worker: Worker,
+        clock: IReactorTime,
+        metrics: Metrics,
     ) -> None:
         self.healthy = True
         self._table = table
@@ -64,8 +69,6 @@ class Lineages:
 
     def remember(self, visit: Visit) -> Deferred[None]:
         """In memory at once. The result fires when it is stored, or has been waited for enough."""
-        if visit.pins.told.size > MAX_HEAD_BYTES:
-            return defer.succeed(None)
         held = self._table.add(visit)
         return Deferred.fromCoroutine(self._attempt("save", lambda: self._store.save(held)))
 

@@ -1,6 +1,7 @@
-"""The Prometheus metrics. Every label takes its values from the settings or from a fixed list."""
+"""The Prometheus metrics. Every label takes its values from the operator or a fixed list."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from prometheus_client import (
@@ -12,6 +13,8 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from permafrost import __version__
 from permafrost.align.plan import STEP_NAMES
@@ -32,9 +35,25 @@ Outcome = Literal[
     "internal_error",
 ]
 
+Samples = Callable[[], Iterable[tuple[Sequence[str], float]]]
+
 _FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 524288)
+
+
+@dataclass(eq=False)
+class _Watched(Collector):
+    name: str
+    text: str
+    labels: Sequence[str]
+    read: Samples
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(self.name, self.text, labels=self.labels)
+        for values, amount in self.read():
+            family.add_metric(values, amount)
+        yield family
 
 
 class Metrics:
@@ -57,6 +76,7 @@ class Metrics:
             "saved": by_model("saved_usd", "Dollars saved against missing every token."),
             "proxy_saved": by_model("proxy_saved_usd", "Estimated dollars saved against direct."),
             "proxy_added": by_model("proxy_added_usd", "Estimated dollars added against direct."),
+            "searches": by_model("web_searches", "Billable web searches."),
             "estimated": by_model("estimated_requests", "Requests booked without final counts."),
             "unpriced": by_model("unpriced_requests", "Requests for a model that has no price."),
         }
@@ -70,6 +90,10 @@ class Metrics:
             "rewrites_refused", "Rewritten requests that passed only once sent unaligned."
         )
         self.store_errors = self._counter("store_errors", "Failed store calls.", "operation")
+        self.fallbacks = self._counter(
+            "fallbacks", "Requests that it lost to a fallback.", "upstream"
+        )
+        self.reloads = self._counter("config_reloads", "Attempts to reload the config.", "result")
         self._request_misses = self._histogram(
             "request_missed_tokens", "Prompt tokens that a request did not hit.", _TOKENS
         )
@@ -89,13 +113,21 @@ class Metrics:
             self.requests.labels("messages", outcome)
         for step in (*STEP_NAMES, "lineage"):
             self.step_failures.labels(step)
-        for operation in ("open", "find", "save", "sweep", "record"):
+        for operation in ("open", "find", "save", "sweep", "record", "ledger", "accounts"):
             self.store_errors.labels(operation)
+        for result in ("reloaded", "refused"):
+            self.reloads.labels(result)
 
-    def declare(self, upstream: str, profile: Profile) -> None:
-        for model in (*profile.models, OTHER):
-            for counter in self._by_model.values():
-                counter.labels(upstream, model.name)
+    def declare(self, profiles: Mapping[str, Profile]) -> None:
+        for upstream, profile in profiles.items():
+            self.fallbacks.labels(upstream)
+            for model in (*profile.models, OTHER):
+                for counter in self._by_model.values():
+                    counter.labels(upstream, model.name)
+
+    def watch_each(self, name: str, text: str, labels: Sequence[str], read: Samples) -> None:
+        """A gauge whose series are those that `read` gives at each scrape, and no others."""
+        self._registry.register(_Watched(f"permafrost_{name}", text, labels, read))
 
     def watch(self, name: str, text: str, read: Callable[[], float]) -> None:
         """A gauge that reads live state when it is scraped."""
@@ -112,6 +144,7 @@ class Metrics:
             "saved": float(entry.cost_if_all_miss - entry.cost),
             "proxy_saved": float(entry.proxy_saved),
             "proxy_added": -float(entry.proxy_saved),
+            "searches": usage.searches,
             "estimated": entry.estimated,
             "unpriced": entry.unpriced,
         }

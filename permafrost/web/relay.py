@@ -14,7 +14,7 @@ from zope.interface import implementer
 from permafrost.config.settings import Timeouts
 from permafrost.web import encodings
 
-Ending = Literal["ended", "cut", "silent", "stalled"]
+Ending = Literal["ended", "closed", "cut", "silent", "stalled"]
 
 
 @implementer(IPushProducer)
@@ -60,7 +60,8 @@ class Relay(Protocol):
 
     def connectionLost(self, reason: Any = None) -> None:
         # A body that ends only by closing may be whole; whoever reads it has to tell.
-        self.end("ended" if reason.check(ResponseDone, PotentialDataLoss) else "cut")
+        endings: dict[object, Ending] = {ResponseDone: "ended", PotentialDataLoss: "closed"}
+        self.end(endings.get(reason.type, "cut"))
 
     def pauseProducing(self) -> None:
         if not self._stopped:
@@ -107,6 +108,17 @@ class Relay(Protocol):
 def encoding_of(response: IResponse) -> str:
     values = response.headers.getRawHeaders(b"content-encoding", [b""])
     return str(values[-1].decode("latin-1").strip().lower())
+
+
+def discard(response: IResponse) -> None:
+    response.deliverBody(_Unwanted())
+
+
+class _Unwanted(Protocol):
+    transport: Any
+
+    def connectionMade(self) -> None:
+        self.transport.stopProducing()
 
 
 async def read_start(

@@ -1,89 +1,108 @@
 """Decides from a request's headers who may go where. Being on loopback grants nothing."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.profiles import Route
 from permafrost.tenants import keys
-from permafrost.tenants.rate import RateLimit
-from permafrost.web.exchange import Exchange, Parts
+from permafrost.tenants.directory import Caller
+from permafrost.web.admin import AdminViews
+from permafrost.web.exchange import Exchange
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
+from permafrost.web.parts import Parts
 from permafrost.web.site import Handler, Request
 from permafrost.web.views import Views
 
-_PROXIED: Mapping[bytes, tuple[bytes, Route]] = {
-    b"/v1/messages": (b"POST", "messages"),
-    b"/v1/messages/count_tokens": (b"POST", "count_tokens"),
-    b"/v1/models": (b"GET", "models"),
+_PROXIED: Mapping[str, tuple[bytes, Route]] = {
+    "/v1/messages": (b"POST", "messages"),
+    "/v1/messages/count_tokens": (b"POST", "count_tokens"),
+    "/v1/models": (b"GET", "models"),
 }
+_ADMIN = "/permafrost/admin/"
+_KEY_ID = re.compile(r"(?<=^keys/)[^/]+")
 
 
 class Routes:
     def __init__(
-        self, config: Config, parts: Parts, views: Views, exchanges: set[Exchange]
+        self, parts: Parts, views: Views, admin: AdminViews, exchanges: set[Exchange]
     ) -> None:
-        self.salt = b""
-        self._config = config
         self._parts = parts
         self._exchanges = exchanges
-        self._counting = RateLimit()
-        self._open: dict[bytes, Handler] = {
-            b"/permafrost/health": views.health,
-            b"/permafrost/ready": views.ready,
+        self._open: dict[str, Handler] = {
+            "/permafrost/health": views.health,
+            "/permafrost/ready": views.ready,
         }
-        self._keyed: dict[bytes, dict[bytes, Handler]] = {
-            b"/permafrost/stats": {b"GET": views.stats},
-            b"/permafrost/doctor": {b"GET": views.doctor},
-            b"/permafrost/notes": {b"GET": views.notes},
-            b"/permafrost/forget": {b"POST": views.forget},
-            b"/permafrost/record": {
-                b"POST": views.start_recording,
-                b"DELETE": views.stop_recording,
-            },
-            b"/permafrost/recording": {b"GET": views.recording},
+        self._keyed: dict[str, dict[bytes, Handler]] = {
+            "/permafrost/stats": {b"GET": views.stats},
+            "/permafrost/doctor": {b"GET": views.doctor},
+            "/permafrost/notes": {b"GET": views.notes},
+            "/permafrost/forget": {b"POST": views.forget},
+            "/permafrost/record": {b"POST": views.start_recording, b"DELETE": views.stop_recording},
+            "/permafrost/recording": {b"GET": views.recording},
         }
+        self._admin = {**admin.routes, "keys/*/forget": {b"POST": views.forget_for_admin}}
 
     def admit(self, request: Request) -> Handler:
-        path = request.path.rstrip(b"/")
+        path = request.path.decode("latin-1").rstrip("/")
         if path in self._open:
             return _allowed(request, dict.fromkeys((b"GET", b"HEAD"), self._open[path]))
+        if f"{path}/".startswith(_ADMIN):
+            return self._admit_admin(request, _KEY_ID.sub("*", path.removeprefix(_ADMIN)))
         if path in self._keyed:
-            request.label.route = path.rpartition(b"/")[2].decode()
+            request.label.route = path.rpartition("/")[2]
             handler = _allowed(request, self._keyed[path])
             self._identify(request)
             return partial(self._logged, handler)
         if path not in _PROXIED:
-            served = b", ".join([*_PROXIED, *self._open, *self._keyed]).decode()
+            served = ", ".join([*_PROXIED, *self._open, *self._keyed])
             raise Refusal(404, f"There is no such route. These are served: {served}.")
 
         method, route = _PROXIED[path]
         request.label.route = route
         handler = _allowed(request, {method: partial(self._proxy, route, _wants_off(request))})
-        self._identify(request)
+        caller = self._identify(request)
         if request.site.draining:
             raise Refusal(503, "The service is shutting down.", retry_after=1)
-        if route == "count_tokens":
-            limit = self._config.limits.count_tokens_per_minute
-            if wait := self._counting.take(request.label.key, limit, self._parts.clock.seconds()):
-                raise Refusal(429, f"A key may count tokens {limit} times a minute.", wait)
+        self._parts.gate.screen(caller, route)
         return handler
 
     def refused(self, request: Request, refusal: Refusal) -> None:
         outcome = "client_left" if refusal.status == 499 else "refused"
-        reason = "No such route." if refusal.status == 404 else refusal.message
-        self._count(request, refusal.status, outcome, reason)
+        # These two may quote what was asked for.
+        quotes = refusal.status == 404 or request.label.route == "admin"
+        self._count(request, refusal.status, outcome, "" if quotes else refusal.message)
 
-    def _identify(self, request: Request) -> None:
+    def _admit_admin(self, request: Request, route: str) -> Handler:
+        request.label.route = "admin"
         presented = keys.presented(request.header_values, request.query)
-        request.label.key = keys.identify(presented, self.salt)
+        if not self._parts.accounts.directory.is_admin(presented):
+            message = (
+                "This needs the admin token, which is in admin.token in the service's state_dir."
+            )
+            raise Refusal(403 if presented else 401, message)
+        if route not in self._admin:
+            raise Refusal(
+                404, f"There is no such route. These are served: {', '.join(self._admin)}."
+            )
+        return partial(self._logged, _allowed(request, self._admin[route]))
+
+    def _identify(self, request: Request) -> Caller:
+        directory, now = self._parts.accounts.directory, self._parts.clock.seconds()
+        presented = keys.presented(request.header_values, request.query)
+        request.label.key = directory.authenticate(presented, now)
+        return directory.caller(request.label.key, now)
 
     async def _proxy(self, route: Route, off: bool, request: Request) -> None:
-        exchange = Exchange(request, route, off, self._config, self._parts)
+        try:
+            exchange = Exchange(request, route, off, self._parts)
+        except Refusal as refusal:
+            self.refused(request, refusal)
+            raise
         self._exchanges.add(exchange)
         try:
             await exchange.run()

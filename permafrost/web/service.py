@@ -1,11 +1,10 @@
 """Starts the listeners and the background work, and stops them in an order that loses nothing."""
 
-import secrets
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from twisted.application.service import Service
@@ -16,17 +15,22 @@ from twisted.internet.task import LoopingCall
 from twisted.python.failure import Failure
 
 from permafrost import __version__
+from permafrost.config.reader import ConfigError
 from permafrost.config.settings import Config
-from permafrost.store.interface import NewerSchema, Store, StoreError
-from permafrost.web.exchange import Exchange, Parts
+from permafrost.dialects.refusal import Refusal
+from permafrost.store.interface import LineageStore, NewerSchema, StoreError
+from permafrost.web.balances import Balances
+from permafrost.web.exchange import Exchange
 from permafrost.web.logs import log, log_error
-from permafrost.web.routes import Routes
+from permafrost.web.parts import Parts
 from permafrost.web.site import Site
+from permafrost.web.state_dir import admin_token, make_private
 from permafrost.web.worker import Worker
 
 BACKLOG = 4096
 LAG_INTERVAL_S = 0.25
 SWEEP_INTERVAL_S = 600
+RECOVERY_INTERVAL_S = 10
 LAST_WORD_S = 2  # for the error events of interrupted streams to leave
 
 
@@ -40,10 +44,9 @@ class StartError(SystemExit):
 @dataclass(eq=False)
 class Permafrost(Service):
     reactor: Any
-    config: Config
     parts: Parts
-    store: Store
-    routes: Routes
+    lineage_store: LineageStore
+    balances: Balances
     site: Site
     metrics_site: Site
     exchanges: set[Exchange]
@@ -52,20 +55,37 @@ class Permafrost(Service):
     def __post_init__(self) -> None:
         self.ports: list[Any] = []
         self._loops: list[LoopingCall] = []
+        self._chores: set[Deferred[None]] = set()
         self._ticked_at = 0.0
 
+    @property
+    def config(self) -> Config:
+        return self.parts.live.config
+
+    def hang_up(self) -> None:
+        Deferred.fromCoroutine(_guarded(lambda: self.parts.live.reload("SIGHUP")))
+
     def privilegedStartService(self) -> None:
-        _raise_descriptor_limit(2 * self.config.limits.connections + 256)
+        _raise_descriptor_limit(self.config)
         self._listen("listen", self.config.listen, self.site)
         self._listen("metrics_listen", self.config.metrics_listen, self.metrics_site)
 
     def startService(self) -> None:
         super().startService()
-        self.routes.salt = self._open_store()
+        self._open_stores()
         for worker in self.workers:
             worker.start()
+        self.parts.live.on_change = self._apply
+        accounts = self.parts.accounts
         self._every(LAG_INTERVAL_S, self._measure_lag)
-        self._every(SWEEP_INTERVAL_S, lambda: Deferred.fromCoroutine(self._sweep()))
+        self._every(RECOVERY_INTERVAL_S, accounts.recover)
+        for chore in (
+            self.parts.lineages.sweep,
+            self.parts.recorder.sweep,
+            accounts.roll_up,
+            self.balances.poll,
+        ):
+            self._every(SWEEP_INTERVAL_S, chore)
         listen, metrics = (_address(port) for port in self.ports)
         log(
             "started",
@@ -95,9 +115,16 @@ class Permafrost(Service):
         await self.metrics_site.drain()
         for loop in self._loops:
             loop.stop()
-        await self._sweep(recordings_only=True)  # it runs behind any record still to be written
-        await self.parts.lineages.close()
-        await self.parts.connector.close()
+        for chore in list(self._chores):
+            chore.cancel()
+        # Each of these runs behind whatever its worker has still to write.
+        for close in (
+            self.parts.accounts.close,
+            self.parts.recorder.sweep,
+            self.parts.lineages.close,
+        ):
+            await _guarded(close)
+        await self.parts.live.close()
         for worker in self.workers:
             worker.stop()
         log("stopped")
@@ -125,45 +152,56 @@ class Permafrost(Service):
             raise StartError(f"{setting} {endpoint}: {getattr(error, 'socketError', error)}")
         self.ports.append(results[0])
 
-    def _open_store(self) -> bytes:
-        """Runs before the reactor does. Without a store, lineages last until the next restart."""
-        folder = self.config.state_dir
-        _make_private(folder)
+    def _open_stores(self) -> None:
+        """Runs before the reactor does. A store that fails is done without, and tried again."""
+        folder, accounts = self.config.state_dir, self.parts.accounts
         try:
-            return self.store.salt()
-        except NewerSchema as error:
-            raise StartError(f"cannot use the database in {folder}: {error}") from None
-        except StoreError as error:
-            self.parts.lineages.failed("open", error)
-            return secrets.token_bytes(32)
+            make_private(folder)
+            accounts.admin_token = admin_token(folder)
+        except ConfigError as error:
+            raise StartError(str(error)) from None
+        accounts.configure(self.config)
+        for open_store, failed in (
+            (lambda: accounts.adopt(accounts.load()), accounts.unavailable),
+            (self.lineage_store.open, partial(self.parts.lineages.failed, "open")),
+        ):
+            try:
+                open_store()
+            except NewerSchema as error:
+                raise StartError(f"cannot use the database in {folder}: {error}") from None
+            except StoreError as error:
+                failed(error)
 
-    def _every(self, seconds: float, job: Any) -> None:
-        loop = LoopingCall(job)
+    def _apply(self, config: Config) -> None:
+        self.site.limits, self.site.timeouts = config.limits, config.timeouts
+        _raise_descriptor_limit(config)
+
+    def _every(self, seconds: float, job: Callable[[], Awaitable[None]]) -> None:
+        def run() -> Deferred[None]:
+            chore = Deferred.fromCoroutine(_guarded(job))
+            self._chores.add(chore)
+            return chore.addBoth(lambda _: self._chores.discard(chore))
+
+        loop = LoopingCall(run)
         loop.clock = self.parts.clock
         loop.start(seconds)
         self._loops.append(loop)
 
-    def _measure_lag(self) -> None:
+    async def _measure_lag(self) -> None:
         now = self.parts.clock.seconds()
         if self._ticked_at:
             self.parts.metrics.reactor_lag.observe(max(0, now - self._ticked_at - LAG_INTERVAL_S))
         self._ticked_at = now
 
-    async def _sweep(self, recordings_only: bool = False) -> None:
-        try:  # a looping call stops for good after one exception
-            if not recordings_only:
-                await self.parts.lineages.sweep()
-            await self.parts.recorder.sweep()
-        except Exception as error:
-            log_error("sweep_failed", error)
 
-
-def _make_private(folder: Path) -> None:
+async def _guarded(job: Callable[[], Awaitable[object]]) -> None:
+    """For work that nobody waits on. A looping call would stop for good after one exception."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)
-    except OSError as error:
-        raise StartError(f"cannot use state_dir {folder}: {error.strerror}") from None
+        await job()
+    except (Refusal, defer.CancelledError):
+        pass  # a refusal has been logged or counted where it arose
+    except Exception as error:
+        log_error("background_error", error)
 
 
 def _address(port: Any) -> str:
@@ -171,11 +209,12 @@ def _address(port: Any) -> str:
     return f"{address.host}:{address.port}" if hasattr(address, "port") else str(address)
 
 
-def _raise_descriptor_limit(wanted: int) -> None:
+def _raise_descriptor_limit(config: Config) -> None:
     """A stream needs two descriptors, and the usual soft limit is 1,024."""
     if sys.platform != "win32":
         import resource
 
+        wanted = 2 * config.limits.connections + 256
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         if 0 <= soft < wanted:

@@ -1,116 +1,146 @@
 """The one place that books a request, counts it and writes its log line."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+
+from twisted.internet.defer import Deferred, succeed
 
 from permafrost.config.settings import Config
-from permafrost.dialects.client import Client
-from permafrost.dialects.reply import Scanner
-from permafrost.ledger.books import Books, Charge
+from permafrost.ledger.books import Charge
+from permafrost.ledger.prices import FREE
+from permafrost.ledger.rows import Row, State, label, pico
 from permafrost.ledger.tally import usd
 from permafrost.ledger.usage import Usage
-from permafrost.lineage.passage import Passage
-from permafrost.lineage.visit import Visit
-from permafrost.profiles import OTHER, Model, Route
-from permafrost.web.logs import log
-from permafrost.web.metrics import Metrics, Outcome
+from permafrost.lineage.advice import EXPECTED
+from permafrost.lineage.verdict import Verdict
+from permafrost.profiles import OTHER
+from permafrost.web.logs import log, log_failure
+from permafrost.web.parts import Parts
+from permafrost.web.slip import Slip
 
 _BYTES_PER_TOKEN = 4
+_MAX_GUESS = 2**20  # a context window
 
 
-@dataclass
-class Slip:
-    """All that is known of one exchange. `reached`: the provider may have got the request."""
-
-    key: str
-    route: Route
-    started: float
-    outcome: Outcome = "internal_error"
-    status: int = 0
-    reason: str = ""
-    client: Client = field(default_factory=Client)
-    model: Model = OTHER
-    request_bytes: int = 0
-    passage: Passage | None = None
-    may_store: bool = False
-    sent_at: float | None = None
-    first_byte_s: float | None = None
-    reached: bool = False
-    retried: bool = False
-    scanner: Scanner | None = None
-
-
-def settle(slip: Slip, config: Config, books: Books, metrics: Metrics, now: float) -> Visit | None:
-    """Returns the visit to remember, if there is one."""
-    metrics.requests.labels(slip.route, slip.outcome).inc()
+def settle(slip: Slip, config: Config, parts: Parts) -> Deferred[None]:
+    """The result fires when the ledger's row is durable."""
+    now, stored = parts.clock.seconds(), succeed(None)
     line: dict[str, object] = {
         "route": slip.route,
         "status": slip.status or None,
         "outcome": slip.outcome,
         "key": slip.key,
+        "developer": None if slip.caller.developer == slip.key else slip.caller.developer,
     }
-    passage, visit = slip.passage, None
-    if slip.route == "messages" and slip.sent_at is not None:
-        accepted = slip.first_byte_s is not None and 0 < slip.status < 300
-        if accepted:
-            books.accept(slip.key)
-        charge = _charge(slip, slip.sent_at, books.accepted(slip.key), config)
-        entry, verdict = books.book(charge, now)
-        metrics.book(config.upstream_name, slip.model.name, entry, verdict)
-        if passage and (accepted or slip.may_store):
-            visit = verdict.visit if verdict else passage.visit
-        line |= {
-            "session": slip.client.session,
-            "lineage": passage and passage.visit.lineage,
-            "model": slip.model.name,
-            "mode": passage and passage.mode,
-            "hit": entry.usage.hit,
-            "miss": entry.usage.miss,
-            "write": entry.usage.write,
-            "output": entry.usage.output,
-            "cost_usd": usd(entry.cost),
-            "cause": verdict and verdict.miss and verdict.miss.reason.cause,
-            "estimated": entry.estimated or None,
-            "unpriced": entry.unpriced or None,
-            "retried_unaligned": slip.retried or None,
-        }
-    first_byte = slip.first_byte_s
-    line["first_byte_ms"] = None if first_byte is None else round(first_byte * 1000)
-    log("request", **line, ms=round((now - slip.started) * 1000), reason=slip.reason)
-    return visit
+    with slip.held:  # given back after the cost is added, so that a budget never seems to have room
+        parts.metrics.requests.labels(slip.route, slip.outcome).inc()
+        if slip.route == "messages" and slip.sent_at is not None:
+            row, booked = _book(slip, slip.sent_at, config, parts, now)
+            line |= booked
+            if row or parts.books.accepted(slip.key):
+                stored = parts.accounts.ledger.put(slip.row_id, row)
+        first_byte = slip.first_byte_s
+        line["first_byte_ms"] = None if first_byte is None else round(first_byte * 1000)
+        log("request", **line, ms=round((now - slip.started) * 1000), reason=slip.reason)
+    return stored
+
+
+def opening_row(slip: Slip, at: float, config: Config) -> Row:
+    """What stands in the ledger, as an estimate, if the process dies before the request ends."""
+    return _row(slip, at, "open", _guess(slip), None, config)
+
+
+def _book(
+    slip: Slip, sent_at: float, config: Config, parts: Parts, now: float
+) -> tuple[Row | None, dict[str, object]]:
+    passage, known = slip.passage, parts.books.accepted(slip.key)
+    charge = _charge(slip, sent_at, known, config)
+    entry, verdict = parts.books.book(charge, now)
+    parts.gate.spend(slip.caller, slip.session, entry.cost, sent_at)
+    parts.metrics.book(slip.upstream, slip.model.name, entry, verdict)
+    if passage and known:
+        visit = verdict.visit if verdict else passage.visit
+        parts.lineages.remember(visit).addErrback(log_failure, "save_failed")
+    state: State = "estimate" if charge.estimated else "final"
+    billable = charge.estimated or charge.usage != Usage()
+    return _row(slip, sent_at, state, charge.usage, verdict, config) if billable else None, {
+        "session": slip.client.session,
+        "lineage": slip.lineage,
+        "upstream": slip.served_by,
+        "model": slip.model.name,
+        "mode": passage and passage.mode,
+        "hit": entry.usage.hit,
+        "miss": entry.usage.miss,
+        "write": entry.usage.write,
+        "output": entry.usage.output,
+        "searches": entry.usage.searches or None,
+        "cost_usd": usd(entry.cost),
+        "cause": verdict and verdict.miss and verdict.miss.reason.cause,
+        "estimated": entry.estimated or None,
+        "unpriced": entry.unpriced or None,
+        "retried_unaligned": slip.retried or None,
+        "fell_back": slip.fell_back or None,
+    }
 
 
 def _charge(slip: Slip, sent_at: float, key_is_good: bool, config: Config) -> Charge:
-    scanner, passage, upstream = slip.scanner, slip.passage, config.upstream
+    scanner, profile = slip.scanner, config.upstreams[slip.upstream].profile
     usage = scanner.usage if scanner else Usage()
     counted = usage.prompt > 0
     failed = scanner is not None and scanner.failed
     # An error is not billed. Anything else that reached the provider may be, counts or no counts.
-    billable = counted or (
-        slip.reached
-        and key_is_good
-        and not failed
-        and (slip.first_byte_s is None or slip.status < 300)
-    )
+    answered_well = slip.first_byte_s is None or slip.status < 300
+    billable = counted or (slip.reached and key_is_good and answered_well and not failed)
     estimated = billable and not (counted and scanner and scanner.final)
     if estimated:
-        usage = usage if counted else _guess(slip)
-        usage = replace(usage, output=max(usage.output, scanner.output_seen() if scanner else 0))
-    return Charge(
-        slip.key,
-        slip.client.session,
-        usage,
-        estimated,
-        upstream.profile.rates(slip.model, sent_at, upstream.holidays),
-        upstream.profile,
-        passage if counted and not failed else None,
-    )
+        output = max(usage.output, scanner.output_seen() if scanner else 0)
+        usage = replace(usage if counted else _guess(slip), output=output)
+    passage = slip.passage if counted and not failed else None
+    rates = profile.rates(slip.model, sent_at)
+    return Charge(slip.key, slip.client.session, usage, estimated, rates, profile, passage)
 
 
 def _guess(slip: Slip) -> Usage:
     """The prompt's counts from its size, taking what its parent promised to have been hit."""
     if slip.passage is None:
-        return Usage(miss=slip.request_bytes // _BYTES_PER_TOKEN)
-    tokens = slip.passage.shapes.sent_bytes // _BYTES_PER_TOKEN
+        return Usage(miss=min(slip.request_bytes // _BYTES_PER_TOKEN, _MAX_GUESS))
+    tokens = min(slip.passage.shapes.sent_bytes // _BYTES_PER_TOKEN, _MAX_GUESS)
     expectation = slip.passage.expectation
     hit = expectation.promise.tokens if expectation.promise and not expectation.suspect else 0
     return Usage(hit=hit, miss=max(0, tokens - hit))
+
+
+def _row(
+    slip: Slip, at: float, state: State, usage: Usage, verdict: Verdict | None, config: Config
+) -> Row:
+    caller, profile = slip.caller, config.upstreams[slip.upstream].profile
+    rates = profile.rates(slip.model, at)
+    cost = (rates or FREE).cost(usage)
+    miss = verdict.miss if verdict else None
+    avoidable = verdict if miss and miss.reason.cause not in EXPECTED else None
+    return Row(
+        id=slip.row_id,
+        at=at,
+        state=state,
+        key=caller.key,
+        developer=caller.developer,
+        team=caller.team,
+        payer=caller.payer,
+        upstream=slip.upstream,
+        model=label(slip.model_name) if slip.model is OTHER else slip.model.name,
+        cause=miss.reason.cause if miss else "",
+        client=slip.client.product,
+        session=slip.session,
+        lineage=slip.lineage,
+        hit=usage.hit,
+        miss=usage.miss,
+        write=usage.write,
+        output=usage.output,
+        searches=usage.searches,
+        cost=pico(cost),
+        other_cost=pico((rates or FREE).other_cost(usage)),
+        peak_cost=pico(cost - (profile.off_peak_rates(slip.model, at) or FREE).cost(usage)),
+        avoidable_tokens=miss.tokens if miss and avoidable else 0,
+        avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,
+        proxy_saved=pico(verdict.proxy_saved_usd) if verdict else 0,
+        unpriced=int(rates is None),
+    )

@@ -1,16 +1,22 @@
 """An HTTP/1.1 listener that bounds what it accepts, refuses before reading a body, and drains."""
 
-import json
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from http import HTTPStatus
 from io import BytesIO
 from typing import Any, Protocol
 
+import msgspec
 from twisted.internet.defer import CancelledError, Deferred, succeed
-from twisted.internet.interfaces import IDelayedCall, IReactorTime
+from twisted.internet.interfaces import (
+    IDelayedCall,
+    IProtocolNegotiationFactory,
+    IReactorTime,
+    ISSLTransport,
+)
 from twisted.internet.protocol import ServerFactory
 from twisted.web import http
+from zope.interface import implementer
 
 from permafrost.config.settings import MIB, Limits, Timeouts
 from permafrost.dialects.messages import error_body
@@ -81,7 +87,7 @@ class Request(http.Request):
             self.finish()
 
     def answer_json(self, value: object, status: int = 200) -> None:
-        self.answer(status, json.dumps(value, indent=2).encode() + b"\n")
+        self.answer(status, as_json(value))
 
     def refuse(self, refusal: Refusal) -> None:
         if refusal.retry_after:
@@ -157,6 +163,11 @@ class Request(http.Request):
             raise too_large(self.site.limits)
 
 
+def as_json(value: object) -> bytes:
+    """Amounts of money are written as numbers, with every digit."""
+    return msgspec.json.format(msgspec.json.Encoder(decimal_format="number").encode(value)) + b"\n"
+
+
 def too_large(limits: Limits) -> Refusal:
     return Refusal(413, f"The request body is larger than {limits.body_mib} MiB.")
 
@@ -173,6 +184,7 @@ class Channel(http.HTTPChannel):
         self.request_line = b"", b""
         self.refused = False
         self.idle = True
+        self._reading = False
         self._closing = False
         self._timer: IDelayedCall | None = None
 
@@ -186,13 +198,15 @@ class Channel(http.HTTPChannel):
     def dataReceived(self, data: bytes) -> None:
         if self._closing:
             return
-        self._begin_request()
+        if self.idle and data.strip():
+            self._begin_request()
         super().dataReceived(data)
 
     def lineReceived(self, line: bytes) -> None:
         if self._closing:
             return
-        self._begin_request()
+        if line:
+            self._begin_request()
         is_first = not self.requests
         super().lineReceived(line)
         if is_first and len(words := line.split(b" ")) == 3:
@@ -214,7 +228,16 @@ class Channel(http.HTTPChannel):
         if not self._closing:  # a client that has stopped reading would hold it open for ever
             self._closing = True
             self._after(self.factory.timeouts.stalled_client_s, self.abort)
+            if self._reading and not self.refused:  # Twisted's parser has answered with a 400
+                self._request().turn_away(Refusal(400, "The request is not valid HTTP."), False)
             super().loseConnection()
+            transport: Any = self.transport
+            if ISSLTransport.providedBy(self.transport):
+                # Twisted would wait for the client's own TLS close, which an idle one never sends.
+                transport.transport.loseConnection()
+
+    def lineLengthExceeded(self, line: bytes) -> None:
+        self._turn_away(Refusal(431, f"A header is longer than {MAX_HEADER_BYTES:,} bytes."))
 
     def abort(self) -> None:
         self.transport.abortConnection()  # type: ignore[union-attr]
@@ -223,6 +246,7 @@ class Channel(http.HTTPChannel):
         self._after(seconds, lambda: self._turn_away(Refusal(408, message)))
 
     def begin_reply(self) -> None:
+        self._reading = False
         self._after(None)
 
     def refuse(self, refusal: Refusal) -> None:
@@ -239,13 +263,16 @@ class Channel(http.HTTPChannel):
         self._after(LINGER_S, self.loseConnection)
 
     def _turn_away(self, refusal: Refusal) -> None:
-        request = self.requests[-1] if self.requests else Request(self)
-        request.turn_away(refusal, early=True)
+        self._request().turn_away(refusal, early=True)
         self.loseConnection()
+
+    def _request(self) -> Request:
+        request: Request = self.requests[-1] if self.requests else Request(self)
+        return request
 
     def _begin_request(self) -> None:
         if self.idle:
-            self.idle = False
+            self.idle, self._reading = False, True
             self.allow(self.factory.timeouts.headers_s, "The request's headers took too long.")
 
     def _after(self, seconds: float | None, action: Callable[[], object] = lambda: None) -> None:
@@ -254,6 +281,7 @@ class Channel(http.HTTPChannel):
         self._timer = None if seconds is None else self.factory.clock.callLater(seconds, action)
 
 
+@implementer(IProtocolNegotiationFactory)
 class Site(ServerFactory):
     protocol: Any = Channel
     noisy = False
@@ -269,6 +297,10 @@ class Site(ServerFactory):
         self.buffered = 0
         self.draining = False
         self._waiting: list[Deferred[None]] = []
+
+    def acceptableProtocols(self) -> list[bytes]:
+        """With none, the TLS handshake fails for every client that offers ALPN."""
+        return [b"http/1.1"]
 
     def log(self, request: Request) -> None:
         """Twisted's access log is not kept: it would print a key in the query."""

@@ -1,7 +1,7 @@
 """Sends a request to the provider, as far as its reply's headers."""
 
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,14 @@ from twisted.web.iweb import IAgentEndpointFactory, IResponse
 from zope.interface import implementer
 
 from permafrost.config.reader import ConfigError
-from permafrost.config.settings import Timeouts, Upstream
+from permafrost.config.settings import Timeouts
+from permafrost.config.upstream import Upstream
 from permafrost.dialects.refusal import Refusal
 from permafrost.web.tunnel import Tunnel
 
 MAX_IDLE_CONNECTIONS = 256
 IDLE_CONNECTION_S = 50  # under the minute after which load balancers commonly close one
+STALE_S = 2  # a connection that fails later than this was alive, and took the request
 
 _PEM_END = b"-----END CERTIFICATE-----"
 
@@ -65,35 +67,37 @@ class Connector:
         self._pool.cachedConnectionTimeout = IDLE_CONNECTION_S
         self._pool.retryAutomatically = False
         self._pooled = Agent.usingEndpointFactory(reactor, self._endpoints, self._pool)
-        self._fresh = Agent.usingEndpointFactory(reactor, self._endpoints)
+        self.fresh_agent = Agent.usingEndpointFactory(reactor, self._endpoints)
 
     def close(self) -> Deferred[Any]:
         closed: Deferred[Any] = self._pool.closeCachedConnections()
         return closed
 
-    async def send(self, method: bytes, url: bytes, headers: Headers, body: bytes) -> IResponse:
-        """Raises UpstreamFailed, or CancelledError if the caller cancelled."""
-        opened = self._endpoints.opened
-        attempt = self._attempt(self._pooled, method, url, headers, body)
+    async def send(
+        self, method: bytes, url: bytes, headers: Headers, body: bytes, sent: Callable[[], None]
+    ) -> IResponse:
+        """Raises UpstreamFailed, or CancelledError. `sent` is called when the whole body is out."""
+        opened, began = self._endpoints.opened, self._clock.seconds()
+        attempt = self._attempt(self._pooled, method, url, headers, _Upload(body, sent))
         reused = self._endpoints.opened == opened
         try:
             try:
                 return await attempt
             except (ResponseNeverReceived, RequestTransmissionFailed):
-                if not reused:
+                if not reused or self._clock.seconds() - began > STALE_S:
                     raise
             # The provider had closed the idle connection.
-            return await self._attempt(self._fresh, method, url, headers, body)
+            return await self._attempt(self.fresh_agent, method, url, headers, _Upload(body, sent))
         except (defer.CancelledError, UpstreamFailed):
             raise
         except Exception as error:
             raise _explain(error) from None
 
     def _attempt(
-        self, agent: Agent, method: bytes, url: bytes, headers: Headers, body: bytes
+        self, agent: Agent, method: bytes, url: bytes, headers: Headers, upload: BytesIO
     ) -> Deferred[IResponse]:
         """A cancelled request fails in several ways, by how far it had got. This makes them one."""
-        producer = FileBodyProducer(BytesIO(body)) if method == b"POST" else None
+        producer = FileBodyProducer(upload) if method == b"POST" else None
         request = agent.request(method, url, headers, producer)
         result: Deferred[IResponse] = Deferred(lambda _: give_up(defer.CancelledError()))
 
@@ -105,6 +109,7 @@ class Connector:
             if timer.active():
                 timer.cancel()
             if isinstance(outcome, Failure):
+                upload.close()  # Twisted's objects outlive this, and would keep the body
                 result.errback(failed[0] if failed else outcome)
             else:
                 result.callback(outcome)
@@ -115,6 +120,26 @@ class Connector:
         timer = self._clock.callLater(seconds, give_up, late)
         request.addBoth(done)
         return result
+
+
+class _Upload(BytesIO):
+    def __init__(self, body: bytes, sent: Callable[[], None]) -> None:
+        super().__init__(body)
+        self._size = len(body)
+        self._sent = sent
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        if self.tell() == self._size:
+            self._sent()
+        return data
+
+
+def check_settings(upstream: Upstream, environ: Mapping[str, str]) -> None:
+    """Raises the ConfigError that connecting to this upstream would, without connecting."""
+    if upstream.base_url.startswith("https:"):
+        _egress_proxy(urlsplit(upstream.base_url).netloc, environ)
+        _trust_root(upstream.ca_file)
 
 
 def _explain(error: Exception) -> UpstreamFailed:
@@ -173,9 +198,14 @@ class _Endpoints:
 
         self.opened += 1
         protocolFactory.noisy = False
-        return self._endpoint.connect(protocolFactory).addTimeout(
-            self._connect_s, self._clock, late
-        )
+        connected = self._endpoint.connect(protocolFactory).addCallback(_close_by_aborting)
+        return connected.addTimeout(self._connect_s, self._clock, late)
+
+
+def _close_by_aborting(protocol: Any) -> Any:
+    """An orderly close waits for the peer, for ever if it has stopped reading. None is needed."""
+    protocol.transport.loseConnection = protocol.transport.abortConnection
+    return protocol
 
 
 def _egress_proxy(target: str, environ: Mapping[str, str]) -> SplitResult | None:

@@ -1,10 +1,13 @@
 """The routes under /permafrost. Those that take a key show and change only what is that key's."""
 
 from permafrost import __version__
-from permafrost.config.settings import Config
+from permafrost.config.tenants import Policy
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage.edits import edits
-from permafrost.web.exchange import Exchange, Parts
+from permafrost.tenants.directory import Caller
+from permafrost.web.admin import key_id_in, source_of
+from permafrost.web.exchange import Exchange
+from permafrost.web.parts import Parts
 from permafrost.web.site import Request
 from permafrost.web.worker import Backlog
 
@@ -12,8 +15,7 @@ MAX_LINEAGES_SHOWN = 20
 
 
 class Views:
-    def __init__(self, config: Config, parts: Parts, exchanges: set[Exchange]) -> None:
-        self._config = config
+    def __init__(self, parts: Parts, exchanges: set[Exchange]) -> None:
         self._parts = parts
         self._exchanges = exchanges
         self._started = parts.clock.seconds()
@@ -24,7 +26,7 @@ class Views:
             {
                 "ok": True,
                 "version": __version__,
-                **self._setting(),
+                **self._setting(Policy()),
                 "host": getattr(address, "host", None),
                 "port": getattr(address, "port", None),
             }
@@ -33,19 +35,33 @@ class Views:
     async def ready(self, request: Request) -> None:
         # A failing store does not make the service unready: requests go through without it.
         ready = not request.site.draining
-        store = "ok" if self._parts.lineages.healthy else "failing"
+        store = (
+            "ok"
+            if self._parts.lineages.healthy and self._parts.accounts.ledger.healthy
+            else "failing"
+        )
         request.answer_json({"ready": ready, "store": store}, 200 if ready else 503)
 
     async def stats(self, request: Request) -> None:
-        key = request.label.key
-        uptime = round(self._parts.clock.seconds() - self._started, 1)
-        totals = self._parts.books.of(key).tally.report(self._started)
-        request.answer_json({"key": key, "uptime_s": uptime, **self._setting(), **totals})
+        now, accounts = self._parts.clock.seconds(), self._parts.accounts
+        caller, level = self._caller(request), accounts.directory.config.budget_warning
+        request.answer_json(
+            {
+                "key": caller.key,
+                "developer": caller.developer,
+                "team": caller.team or None,
+                "payer": caller.payer,
+                "uptime_s": round(now - self._started, 1),
+                **self._setting(caller.policy),
+                "budgets": accounts.spending.report(caller.budgets, level, now),
+                **self._parts.books.of(caller.key).tally.report(self._started),
+            }
+        )
 
     async def doctor(self, request: Request) -> None:
         key = request.label.key
         report = self._parts.books.of(key).casebook.report()
-        request.answer_json({"key": key, "mode": self._config.mode, **report})
+        request.answer_json({"key": key, "mode": self._caller(request).policy.mode, **report})
 
     async def notes(self, request: Request) -> None:
         visits = await self._parts.lineages.latest(request.label.key, MAX_LINEAGES_SHOWN)
@@ -56,7 +72,15 @@ class Views:
         request.answer_json({"key": request.label.key, "lineages": lineages})
 
     async def forget(self, request: Request) -> None:
-        key, parts = request.label.key, self._parts
+        await self._forget(request, request.label.key)
+
+    async def forget_for_admin(self, request: Request) -> None:
+        key = key_id_in(request)
+        await self._parts.accounts.administer(source_of(request), lambda admin: admin.forget(key))
+        await self._forget(request, key)
+
+    async def _forget(self, request: Request, key: str) -> None:
+        parts = self._parts
         for exchange in self._exchanges:
             if exchange.slip.key == key:
                 exchange.forget()
@@ -65,7 +89,7 @@ class Views:
         request.answer_json({"key": key, "requests_forgotten": await parts.lineages.forget(key)})
 
     async def start_recording(self, request: Request) -> None:
-        if not self._config.recording:
+        if not self._parts.live.config.recording:
             raise Refusal(403, "Recording is off. The operator can set `recording: true`.")
         self._parts.recorder.start(request.label.key)
         await self._recording_state(request)
@@ -86,5 +110,10 @@ class Views:
         size = await recorder.size(key)
         request.answer_json({"key": key, "recording": recorder.is_on(key), "bytes": size})
 
-    def _setting(self) -> dict[str, str]:
-        return {"mode": self._config.mode, "upstream": self._config.upstream.base_url}
+    def _caller(self, request: Request) -> Caller:
+        return self._parts.accounts.directory.caller(request.label.key, self._parts.clock.seconds())
+
+    def _setting(self, policy: Policy) -> dict[str, str]:
+        config = self._parts.live.config
+        upstream = config.upstreams[policy.upstream or config.upstream_name]
+        return {"mode": policy.mode or config.mode, "upstream": upstream.base_url}

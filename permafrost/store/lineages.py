@@ -1,13 +1,11 @@
-"""The store on SQLite.
+"""Lineages on SQLite.
 
 A visit's row holds digests in place of its texts, and each distinct text is one row per key. Saving
 a visit renews its texts, so no text is older than a visit that needs it, and both expire by age.
 """
 
-import secrets
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -18,34 +16,29 @@ from msgspec.structs import replace
 from permafrost.lineage.ancestry import digest
 from permafrost.lineage.table import PER_HANDLE
 from permafrost.lineage.visit import Visit
+from permafrost.store.database import Database
 from permafrost.store.interface import StoreError
-from permafrost.store.migrations import migrate
+from permafrost.store.migrations import LINEAGES
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
-_BUSY_S = 2
 _HANDLES_LOADED = 6
 
 
-class SqliteStore:
+class SqliteLineages:
     def __init__(self, path: Path, max_bytes: int, retention_s: float) -> None:
-        self._path = path
+        self._database = Database(path, LINEAGES, "synchronous = NORMAL", "secure_delete = ON")
         self._max_bytes = max_bytes
         self._retention_s = retention_s
-        self._db: sqlite3.Connection | None = None
         self._size = 0  # never less than the truth; counted afresh by each sweep
 
-    def salt(self) -> bytes:
-        with self._transaction() as db:
-            row = db.execute("SELECT value FROM settings WHERE name = 'salt'").fetchone()
-            salt = bytes(row[0]) if row else secrets.token_bytes(32)
-            if not row:
-                db.execute("INSERT INTO settings VALUES ('salt', ?)", (salt,))
-        return salt
+    def open(self) -> None:
+        with self._database.transaction():
+            pass
 
     def save(self, visit: Visit) -> None:
         record = msgspec.msgpack.encode(replace(visit, pins=visit.pins.map_texts(digest)))
         handle, session_handle, *_ = (*visit.handles, None)
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             for text in set(visit.pins.texts()):
                 self._keep(db, visit, text)
             size = len(record) + _ROW_BYTES
@@ -59,7 +52,7 @@ class SqliteStore:
             self.sweep(visit.at)
 
     def find(self, key: str, handles: Sequence[bytes], root: bytes) -> list[Visit]:
-        with self._transaction() as db:
+        with self._database.transaction() as db:
 
             def newest(column: str, value: bytes) -> list[tuple[float, bytes]]:
                 query = f"SELECT used_at, record FROM visits WHERE key = ? AND {column} = ?"
@@ -76,7 +69,7 @@ class SqliteStore:
             return self._load(db, key, [record for _, record in sorted(set(rows))])
 
     def latest(self, key: str, limit: int) -> list[Visit]:
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             rows = db.execute(
                 "SELECT record, max(used_at) AS at FROM visits WHERE key = ?"
                 " GROUP BY lineage ORDER BY at DESC LIMIT ?",
@@ -85,10 +78,10 @@ class SqliteStore:
             return self._load(db, key, [record for record, _ in rows])
 
     def forget(self, key: str) -> int:
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             count = db.execute("DELETE FROM visits WHERE key = ?", (key,)).rowcount
             db.execute("DELETE FROM texts WHERE key = ?", (key,))
-        with self._transaction() as db:  # the log still holds the pages as they were
+        with self._database.transaction() as db:  # the log still holds the pages as they were
             (busy, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         if busy:
             raise StoreError("another program has the database open, so its log was not erased")
@@ -97,7 +90,7 @@ class SqliteStore:
     def sweep(self, now: float) -> int:
         sizes = "SELECT used_at, size FROM visits UNION ALL SELECT used_at, size FROM texts"
         total = f"SELECT coalesce(sum(size), 0) FROM ({sizes})"
-        with self._transaction() as db:
+        with self._database.transaction() as db:
             cutoff = now - self._retention_s
             (size,) = db.execute(total).fetchone()
             if size > self._max_bytes:  # go well under, or the next save would sweep again
@@ -111,9 +104,7 @@ class SqliteStore:
         return self._size
 
     def close(self) -> None:
-        if self._db:
-            self._db.close()
-            self._db = None
+        self._database.close()
 
     def _keep(self, db: sqlite3.Connection, visit: Visit, text: bytes) -> None:
         names = visit.key, digest(text)
@@ -134,25 +125,3 @@ class SqliteStore:
 
         visits = (msgspec.msgpack.decode(record, type=Visit) for record in records)
         return [replace(visit, pins=visit.pins.map_texts(text)) for visit in visits]
-
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Opens the file if it is not open, so a store that was failing recovers by itself."""
-        try:
-            self._db = self._db or self._open()
-            with self._db:
-                yield self._db
-        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-            raise StoreError(str(error)) from error
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.touch(mode=0o600)
-        db = sqlite3.connect(self._path, timeout=_BUSY_S, check_same_thread=False)
-        try:
-            for pragma in ("journal_mode = WAL", "synchronous = NORMAL", "secure_delete = ON"):
-                db.execute(f"PRAGMA {pragma}")
-            migrate(db)
-        except BaseException:
-            db.close()
-            raise
-        return db

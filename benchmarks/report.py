@@ -1,0 +1,117 @@
+"""Times a month's reports over a million ledger rows, while a stream is flowing.
+
+Run it from the checkout: .venv/bin/python -m benchmarks.report
+"""
+
+import argparse
+import json
+import random
+import threading
+import time
+from datetime import UTC, datetime
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import get_args
+from urllib.request import Request, urlopen
+
+from permafrost.ledger.report import By
+from permafrost.ledger.rows import Row
+from permafrost.store.accounts import SqliteAccounts
+from tests.processes import BIN, run, service
+from tests.rig import DELTA, END, START
+from tests.test_process import post, upstream
+
+TICK_S = 0.01
+
+
+def rows(count, per_session, start):
+    """200 developers in 20 teams; a session's requests are 20 s apart on average."""
+    chance = random.Random(1)
+    for session in range(count // per_session):
+        developer, at = chance.randrange(200), start + chance.uniform(0, 27 * 86_400)
+        for turn in range(per_session):
+            at += chance.expovariate(1 / 20)
+            cause = "cold_start" if not turn else "tool_added" if chance.random() < 0.03 else ""
+            yield Row(
+                id=f"{int(at * 1000):012x}{chance.getrandbits(64):016x}",
+                at=at,
+                state="final",
+                key=f"key-{developer:012x}",
+                developer=f"developer {developer}",
+                team=f"team {developer % 20}",
+                payer="org",
+                upstream="deepseek",
+                model="deepseek-flash" if session % 4 else "deepseek-v4-pro",
+                cause=cause,
+                client=f"claude-cli/2.1.{350 + developer % 9}",
+                session=f"{session:036}",
+                hit=chance.randrange(10**5),
+                miss=chance.randrange(3000),
+                cost=chance.randrange(10**9),
+            )
+
+
+def fill(folder, count, per_session, start):
+    folder.mkdir()
+    store, made = (
+        SqliteAccounts(folder),
+        sorted(rows(count, per_session, start), key=lambda r: r.at),
+    )
+    for at in range(0, len(made), 10_000):
+        store.write(made[at : at + 10_000], [])
+    store.close()
+    return len(made)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--per-session", type=int, default=40)
+    options = parser.parse_args()
+    month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+    done, arrivals = threading.Event(), []
+
+    def tick(handler):
+        handler.wfile.write(START)
+        while not done.wait(TICK_S):
+            handler.wfile.write(DELTA)
+        handler.wfile.write(END)
+
+    def listen(response):
+        arrivals.extend(time.perf_counter() for line in response if line == b"\n")
+
+    with TemporaryDirectory() as name, upstream(tick) as url:
+        folder = Path(name)
+        count = fill(folder / ".permafrost", options.rows, options.per_session, month.timestamp())
+        print(f"{count:,} rows, {(folder / '.permafrost/accounts.db').stat().st_size / 1e6:.0f} MB")
+        began = time.perf_counter()
+        with service(folder, url, TZ="UTC") as (_, base):
+            print(f"the service started in {time.perf_counter() - began:.2f} s")
+            token = (folder / ".permafrost/admin.token").read_text().strip()
+            listener = threading.Thread(target=listen, args=[post(base).getresponse()])
+            listener.start()
+            print(f"{'by':10}{'route, s':>10}{'command, s':>12}{'rows':>8}")
+            for by in get_args(By):
+                began = time.perf_counter()
+                request = Request(
+                    f"{base}/permafrost/admin/report?by={by}", headers={"x-api-key": token}
+                )
+                reply = urlopen(request).read()
+                answered = time.perf_counter()
+                command = [BIN / "permafrost", "report", "--by", by, "--format", "csv"]
+                assert run(command, folder, PERMAFROST_URL=base).returncode == 0
+                times = f"{answered - began:10.2f}{time.perf_counter() - answered:12.2f}"
+                report = json.loads(reply)
+                assert sum(row["requests"] for row in report) == count
+                print(f"{by:10}{times}{len(report):8,}")
+            done.set()
+            listener.join()
+    longest = max(later - earlier for earlier, later in pairwise(arrivals))
+    print(
+        f"longest gap in a stream of one event every {TICK_S * 1000:.0f} ms: {longest * 1000:.0f} ms"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""`permafrost keys`."""
+
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from permafrost.cli.network import admin
+from permafrost.cli.output import format_option, print_json, print_rows, rows_format_option, say
+from permafrost.tenants import roster
+
+_LISTED = ("id", "developer", "team", "kind", "source", "status", "expires")
+
+_team = click.option("--team", help="Put the developer in this team.")
+_expires = click.option("--expires", metavar="YYYY-MM-DD", help="The last day on which it works.")
+
+
+@click.group()
+def keys() -> None:
+    """Issue and manage developers' keys. This needs the admin token."""
+
+
+@keys.command()
+@click.argument("name")
+@_team
+@click.option("--daily-usd", metavar="X", help="Set the developer's daily budget.")
+@click.option("--monthly-usd", metavar="X", help="Set the developer's monthly budget.")
+@_expires
+@format_option
+def add(name: str, form: str, **settings: str | None) -> None:
+    """Issue a key to the developer NAME. It is shown only this once."""
+    _show_secret(admin("POST", "keys", {"developer": name, **settings}), form)
+
+
+@keys.command("list")
+@rows_format_option
+def list_(form: str) -> None:
+    """List the keys, without their secrets."""
+    print_rows(admin("GET", "keys"), form, _LISTED)
+
+
+@keys.command()
+@click.argument("key_id", metavar="ID")
+@click.option("--overlap-hours", metavar="H", help="How long the old secret still works (24).")
+@_expires
+@format_option
+def rotate(key_id: str, form: str, **settings: str | None) -> None:
+    """Give a key a new secret. Its id, its conversations and its warm cache stay."""
+    result = admin("POST", _route(key_id, "rotate"), settings)
+    _show_secret(result, form)
+    if form != "json":
+        say(f"The old secret works until {result['old_key_works_until']}.")
+
+
+@keys.command()
+@click.argument("key_id", metavar="ID")
+@format_option
+def revoke(key_id: str, form: str) -> None:
+    """Stop a key from working, at once and for good. Its open streams finish."""
+    result = admin("POST", _route(key_id, "revoke"))
+    _show(result, form, f"Revoked key {result['id']} of {result['developer']}.")
+
+
+@keys.command()
+@click.argument("key_id", metavar="ID")
+@click.argument("name")
+@_team
+@format_option
+def name(key_id: str, name: str, team: str | None, form: str) -> None:
+    """Book a developer's own DeepSeek key (own-...) to NAME from now on."""
+    result = admin("POST", _route(key_id, "name"), {"developer": name, "team": team})
+    _show(result, form, f"Key {result['id']} is now {result['developer']}'s.")
+
+
+@keys.command()
+@click.argument("key_id", metavar="ID")
+@format_option
+def forget(key_id: str, form: str) -> None:
+    """Erase the prompt text that the service holds for a key. Its ledger rows stay."""
+    result = admin("POST", _route(key_id, "forget"))
+    _show(result, form, f"Forgot {result['requests_forgotten']:,} requests of key {key_id}.")
+
+
+@keys.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@rows_format_option
+def import_(file: Path, form: str) -> None:
+    """Issue a key to each developer in a CSV file who has none: to all of them, or to none.
+
+    The columns are developer (or name) and any of team, daily_usd, monthly_usd, expires and key.
+    """
+    try:
+        with file.open("rb") as opened:
+            found = roster.read(opened.read(roster.MAX_BYTES + 1))
+    except (roster.RosterError, OSError) as error:
+        raise click.ClickException(f"{file}: {error}. Nothing was imported.") from None
+    if found.ignored_columns:
+        click.echo(f"Columns passed over: {', '.join(map(ascii, found.ignored_columns))}", err=True)
+    print_rows(
+        admin("POST", "import", found.rows), form, ("developer", "team", "id", "added", "key")
+    )
+
+
+def _route(key_id: str, action: str) -> str:
+    return f"keys/{quote(key_id, safe='') or '-'}/{action}"
+
+
+def _show_secret(result: dict[str, Any], form: str) -> None:
+    lead = f"Key {result['id']} for {result['developer']}. It cannot be shown again:"
+    _show(result, form, f"{lead}\n{result['key']}")
+
+
+def _show(result: dict[str, Any], form: str, words: str) -> None:
+    if form == "json":
+        print_json(result)
+    else:
+        say(words)

@@ -1,0 +1,153 @@
+"""`permafrost report`, `ledger`, `reconcile` and `audit`."""
+
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, get_args
+
+import click
+
+from permafrost.cli.network import admin
+from permafrost.cli.output import (
+    dollars,
+    format_option,
+    print_json,
+    print_rows,
+    rows_format_option,
+    say,
+    table,
+)
+from permafrost.ledger.report import By, figures
+from permafrost.ledger.usage import Usage
+from permafrost.tenants import periods
+
+_MONEY = {
+    "Spend": "cost_usd",
+    "Avoidable": "avoidable_usd",
+    "Proxy saved": "proxy_saved_usd",
+    "Peak extra": "peak_surcharge_usd",
+}
+_ROW_COLUMNS = ("at", "developer", "model", "hit", "miss", "output", "cost_usd", "state", "cause")
+
+
+def _period(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--month", type=click.DateTime(["%Y-%m"]), help="The default is this month."),
+        click.option("--until", metavar="YYYY-MM-DD", help="The last day."),
+        click.option("--since", metavar="YYYY-MM-DD", help="The first day, in the service's zone."),
+    ):
+        command = option(command)
+    return command
+
+
+def _filters(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--payer", type=click.Choice(["org", "own"], False), help="Whose key paid."),
+        click.option("--team", help="Only this team's requests."),
+        click.option("--developer", help="Only this developer's requests."),
+    ):
+        command = option(command)
+    return command
+
+
+def _ask(route: str, month: datetime | None, **query: Any) -> Any:
+    if month:
+        if query["since"] or query["until"]:
+            raise click.UsageError("Give --month, or --since and --until, but not both.")
+        query |= {"since": month.date(), "until": periods.last_day("monthly", month.date())}
+    return admin("GET", route, query={k: str(v) for k, v in query.items() if v is not None})
+
+
+@click.command()
+@click.option(
+    "--by", type=click.Choice(get_args(By), False), default="developer", show_default=True
+)
+@_period
+@_filters
+@rows_format_option
+def report(by: str, form: str, **query: Any) -> None:
+    """Say who spent what, what missed avoidably, what was saved, and what peak hours cost."""
+    rows = _ask("report", by=by, **query)
+    names = [by, "developer"] if by == "session" else [by]
+    if form != "text":
+        print_rows(rows, form, [*names, *figures(Counter())])
+        return
+    if not rows:
+        say("Nothing was booked in that period. Give another with --month or --since.")
+        return
+    total = {name: sum(row[name] for row in rows) for name in figures(Counter())}
+    counts = (total[f"cache_{kind}_tokens"] for kind in ("hit", "miss", "write"))
+    total |= dict.fromkeys(names, " ") | {by: "Total", "hit_rate": Usage(*counts).hit_rate}
+    table(
+        [*map(str.capitalize, names), "Requests", "Hit rate", *_MONEY],
+        (
+            [row[name] or "(none)" for name in names]
+            + [f"{row['requests']:,}", f"{row['hit_rate']:.1%}"]
+            + [dollars(row[field]) for field in _MONEY.values()]
+            for row in [*rows, total]
+        ),
+        names=len(names),
+    )
+    for field, remark in (
+        (
+            "own_cost_usd",
+            f"Developers' own keys paid {dollars(total['own_cost_usd'])} of the spend.",
+        ),
+        ("other_cost_usd", f"Web search cost {dollars(total['other_cost_usd'])} of it."),
+        ("estimated_requests", f"Requests booked as estimates: {total['estimated_requests']:,}."),
+        ("unpriced_requests", f"Requests with no price, at $0: {total['unpriced_requests']:,}."),
+    ):
+        if total[field]:
+            say(remark)
+
+
+@click.command()
+@_period
+@_filters
+@click.option("--limit", metavar="N", help="How many of the newest rows (100, at most 100,000).")
+@rows_format_option
+def ledger(form: str, **query: Any) -> None:
+    """List the ledger's rows, one for each billable call."""
+    print_rows(_ask("ledger", **query), form, _ROW_COLUMNS)
+
+
+@click.command()
+@_period
+@click.option("--upstream", help="The default is the first that has an api_key.")
+@click.option("--top-ups", metavar="X", help="What was paid in over the period, if you know it.")
+@click.option("--rate", metavar="X", help="Units of the account's currency to the dollar.")
+@format_option
+def reconcile(form: str, **query: Any) -> None:
+    """Set the ledger against the movement of the account's balance. Exit with 1 if they differ."""
+    found = _ask("reconcile", **query)
+    if form == "json":
+        print_json(found)
+    else:
+        say(f"Upstream {found['upstream']}, from {found['since']} to {found['until']}", "bold")
+        lines = {
+            "Opening balance": "opening_balance",
+            "Top-ups" if query["top_ups"] else "Top-ups, inferred": "top_ups",
+            "Closing balance": "closing_balance",
+            "Spent, by the balance": "spent_by_balance",
+            "Spent, by the ledger": "spent_by_ledger",
+            "Difference": "difference",
+        }
+        table(["", found["currency"]], ([name, f"{found[k]:,.4f}"] for name, k in lines.items()))
+        if found["unchecked"]:
+            say(f"{found['unchecked']} was spent around a top-up. Give --top-ups to check it too.")
+        if found["agrees"]:
+            say("They agree, to within 1% and rounding.")
+    if not found["agrees"]:
+        raise click.ClickException(
+            "They differ. Look for use of the account outside Permafrost, estimated or unpriced "
+            "rows, a price change, a holiday that is not in the config, or credit that expired."
+        )
+
+
+@click.command()
+@click.option("--limit", metavar="N", default="100", help="How many of the newest entries.")
+@rows_format_option
+def audit(limit: str, form: str) -> None:
+    """List the admin's changes, and reloads of the config."""
+    events = admin("GET", "audit", query={"limit": limit})
+    print_rows(events, form, ("at", "action", "subject", "details", "source"))

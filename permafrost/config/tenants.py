@@ -1,0 +1,67 @@
+"""The settings of the organisation, a team, a developer and a key."""
+
+from dataclasses import dataclass, field, fields
+from datetime import date
+
+from permafrost.align.plan import Mode
+from permafrost.config.values import Count, Dollars, Id, Name, Secret, Sha256
+from permafrost.tenants.keys import ISSUED_PREFIX, MIN_LENGTH, Share
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Each is taken from the key, else its developer, else their team, else the organisation."""
+
+    upstream: Id | None = None
+    credential: Id | None = None
+    fallback: Id | None = None
+    models: tuple[Name, ...] | None = None
+    model: Name | None = None
+    aliases: dict[Name, Name] | None = None
+    mode: Mode | None = None
+    share: Share | None = None
+    session_usd: Dollars | None = None
+    concurrency: Count | None = None
+    requests_per_minute: Count | None = None
+
+
+def merged(*levels: Policy | None) -> Policy:
+    """The most specific level comes first. A credential goes only with its own upstream."""
+    values: dict[str, object] = {}
+    for level in filter(None, reversed(levels)):
+        if level.upstream:
+            values.pop("credential", None)
+        given = {f.name: getattr(level, f.name) for f in fields(Policy)}
+        values |= {name: value for name, value in given.items() if value is not None}
+    return Policy(**values)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Group(Policy):
+    """A budget is for the group as a whole, and is not inherited."""
+
+    daily_usd: Dollars | None = None
+    monthly_usd: Dollars | None = None
+
+
+@dataclass(frozen=True)
+class Developer(Group):
+    team: Name | None = None
+
+
+@dataclass(frozen=True)
+class KeySetting(Policy):
+    """With `key` or `sha256` it declares a key. Without, it adds to the key that has its id."""
+
+    developer: Name | None = None
+    key: Secret | None = field(default=None, repr=False)
+    sha256: Sha256 | None = None
+    expires: date | None = None
+
+    def __post_init__(self) -> None:
+        if self.key and self.sha256:
+            raise ValueError("give key or sha256, not both")
+        if (self.key or self.sha256) and not self.developer:
+            raise ValueError("a declared key needs a developer")
+        if self.key and self.key.encode().startswith(ISSUED_PREFIX) and len(self.key) < MIN_LENGTH:
+            raise ValueError(f"a pf- key must have at least {MIN_LENGTH} characters")

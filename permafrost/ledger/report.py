@@ -1,0 +1,92 @@
+"""Turns the ledger's sums into the rows of a report."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import date, tzinfo
+from typing import Any, Literal
+
+from permafrost.config.values import Name
+from permafrost.ledger.rows import BUCKET_S, dollars
+from permafrost.ledger.usage import Usage
+from permafrost.tenants import periods
+from permafrost.tenants.directory import Payer
+
+By = Literal["developer", "team", "model", "day", "session", "cause", "client"]
+
+MAX_ROWS = 10_000
+OTHERS = "(others)"
+
+
+@dataclass(frozen=True)
+class Query:
+    """`since` and `until` are days in the operator's time zone, and both are included."""
+
+    by: By = "developer"
+    since: date | None = None
+    until: date | None = None
+    developer: Name | None = None
+    team: Name | None = None
+    payer: Payer | None = None
+
+    def span(self, now: float, zone: tzinfo | None) -> tuple[float, float]:
+        """With neither day, the current month. With one, the other end is open."""
+        since = self.since
+        if since is None and self.until is None:
+            since = periods.first_day("monthly", periods.day_of(now, zone))
+        first, last = date(1971, 1, 1), date(9000, 1, 1)
+        since, until = (min(max(day, first), last) for day in (since or first, self.until or last))
+        return periods.start_of(since, zone), periods.end_of(until, zone)
+
+    @property
+    def filters(self) -> dict[str, str]:
+        given = {"developer": self.developer, "team": self.team, "payer": self.payer}
+        return {name: value for name, value in given.items() if value}
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return {"day": ("bucket",), "session": ("session", "developer")}.get(self.by, (self.by,))
+
+
+def rows(
+    query: Query, sums: Iterable[Mapping[str, Any]], zone: tzinfo | None
+) -> list[dict[str, Any]]:
+    """Days in their order, and anything else with the dearest first."""
+    names = ("day",) if query.by == "day" else query.columns
+    groups: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
+    for found in sums:
+        if query.by == "day":
+            group: tuple[str, ...] = (str(periods.day_of(found["bucket"] * BUCKET_S, zone)),)
+        else:
+            group = tuple(found[name] for name in names)
+        groups[group].update({k: v for k, v in found.items() if k not in query.columns})
+    ordered = sorted(groups.items())
+    if query.by != "day":
+        ordered.sort(key=lambda pair: -pair[1]["cost"])
+    if len(ordered) > MAX_ROWS:
+        rest: Counter[str] = Counter()
+        for _, totals in ordered[MAX_ROWS - 1 :]:
+            rest.update(totals)
+        ordered[MAX_ROWS - 1 :] = [((OTHERS,) * len(names), rest)]
+    return [dict(zip(names, group, strict=True)) | figures(totals) for group, totals in ordered]
+
+
+def figures(totals: Mapping[str, int]) -> dict[str, Any]:
+    return {
+        "requests": totals["requests"],
+        "cache_hit_tokens": totals["hit"],
+        "cache_miss_tokens": totals["miss"],
+        "cache_write_tokens": totals["write"],
+        "output_tokens": totals["output"],
+        "searches": totals["searches"],
+        "hit_rate": round(Usage(totals["hit"], totals["miss"], totals["write"]).hit_rate, 4),
+        "cost_usd": dollars(totals["cost"]),
+        "other_cost_usd": dollars(totals["other_cost"]),
+        "own_cost_usd": dollars(totals["own_cost"]),
+        "peak_surcharge_usd": dollars(totals["peak_cost"]),
+        "avoidable_tokens": totals["avoidable_tokens"],
+        "avoidable_usd": dollars(totals["avoidable_cost"]),
+        "proxy_saved_usd": dollars(totals["proxy_saved"]),
+        "estimated_requests": totals["estimated"],
+        "unpriced_requests": totals["unpriced"],
+    }

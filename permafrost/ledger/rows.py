@@ -1,0 +1,90 @@
+"""A row of the ledger. Money is in whole picodollars, so sums are exact in any database."""
+
+import re
+from decimal import Decimal
+from typing import Literal
+
+import msgspec
+
+Kind = Literal["request", "keepalive", "probe"]
+State = Literal["open", "estimate", "final"]
+
+BUCKET_S = 900  # every time zone's midnight falls on a quarter of an hour
+
+DIMENSIONS = (
+    "key",
+    "developer",
+    "team",
+    "payer",
+    "upstream",
+    "model",
+    "kind",
+    "cause",
+    "client",
+    "session",
+)
+MEASURES = (
+    "hit",
+    "miss",
+    "write",
+    "output",
+    "searches",
+    "cost",
+    "other_cost",
+    "peak_cost",
+    "avoidable_tokens",
+    "avoidable_cost",
+    "proxy_saved",
+    "unpriced",
+)
+MONEY = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved")
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    """An `open` row holds a guess, which stands as an estimate if the process dies.
+
+    `peak_cost` is the part of `cost` that the same call would not have had off-peak.
+    """
+
+    id: str
+    at: float
+    state: State
+    key: str
+    developer: str
+    team: str
+    payer: str
+    upstream: str
+    model: str
+    kind: Kind = "request"
+    cause: str = ""
+    client: str = ""
+    session: str = ""
+    lineage: str = ""
+    hit: int = 0
+    miss: int = 0
+    write: int = 0
+    output: int = 0
+    searches: int = 0
+    cost: int = 0
+    other_cost: int = 0
+    peak_cost: int = 0
+    avoidable_tokens: int = 0
+    avoidable_cost: int = 0
+    proxy_saved: int = 0
+    unpriced: int = 0
+
+
+def pico(dollars: Decimal) -> int:
+    return round(dollars.scaleb(12))
+
+
+def dollars(picodollars: int) -> Decimal:
+    """With no exponent and no trailing zeros."""
+    return Decimal(f"{Decimal(picodollars).scaleb(-12).normalize():f}")
+
+
+def label(text: str) -> str:
+    """A client's text, in a form that any database takes."""
+    return _CONTROL.sub("\ufffd", text[:128])

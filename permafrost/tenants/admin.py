@@ -1,0 +1,217 @@
+"""The admin's operations, as changes to be stored. A new secret is returned once and never kept."""
+
+import secrets
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from permafrost.config.reader import suggestion
+from permafrost.config.values import Dollars, Name, Secret, between
+from permafrost.dialects.refusal import Refusal
+from permafrost.tenants import keys, periods
+from permafrost.tenants.directory import Directory
+from permafrost.tenants.records import Change, Event, Hash, Key, Member, Scope
+
+MAX_KEYS = 50_000
+MAX_OVERLAPPING = 4
+
+Result = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class NewKey:
+    """With `key`, an existing secret is taken in: a pf- key is stored, any other is named."""
+
+    developer: Name
+    team: Name | None = None
+    daily_usd: Dollars | None = None
+    monthly_usd: Dollars | None = None
+    expires: date | None = None
+    key: Secret | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Rotation:
+    overlap_hours: Annotated[float, between(0, 24 * 90)] = 24
+    expires: date | None = None
+
+
+class Admin:
+    """Collects one request's operations in `change`."""
+
+    def __init__(self, directory: Directory, now: float, source: str) -> None:
+        self.change = Change()
+        self._directory = directory
+        self._now = now
+        self._source = source
+        self._members: dict[tuple[Scope, str], Member] = {}
+        self._taken: dict[str, None] = {}
+
+    def add(self, new: NewKey) -> Result:
+        if len(self._directory.keys) + len(self.change.keys) >= MAX_KEYS:
+            raise Refusal(409, f"There are {MAX_KEYS:,} keys already.")
+        secret = (new.key or _new_secret()).encode()
+        if not secret.startswith(keys.ISSUED_PREFIX):
+            return self.name(keys.fingerprint(secret, self._directory.salt), new)
+        if len(secret) < keys.MIN_LENGTH:
+            raise Refusal(400, f"A pf- key must have at least {keys.MIN_LENGTH} characters.")
+        digest = keys.hashed(secret)
+        if (
+            self._directory.knows(secret)
+            or self._directory.is_admin([secret])
+            or digest in self._taken
+        ):
+            raise Refusal(409, f"The key given for {new.developer} is in use already.")
+        self._taken[digest] = None
+        result = self._enrol(f"key-{secrets.token_hex(6)}", (Hash(digest),), new, "key_added")
+        return result | {"key": None if new.key else secret.decode()}
+
+    def add_all(self, rows: list[NewKey]) -> list[Result]:
+        """Whoever has a working key keeps it, so a list can be brought in again after it grows."""
+        working = {
+            key.developer.casefold(): key
+            for key in self._directory.keys.values()
+            if key.hashes and self._directory.status(key, self._now) == "active"
+        }
+        results = []
+        for row in rows:
+            known = row.key and self._directory.knows(row.key.encode())
+            if (key := working.get(row.developer.casefold())) and (known or not row.key):
+                self._set_up(row)
+                results.append(self._describe(key) | {"key": None, "added": False})
+            else:
+                results.append({"key": None} | self.add(row) | {"added": True})
+        return results
+
+    def name(self, key_id: str, new: NewKey) -> Result:
+        if not keys.is_fingerprint(key_id):
+            raise Refusal(
+                400, "Only an own key can be named. `permafrost doctor` gives its own- id."
+            )
+        if key_id in self._directory.keys:
+            self._changeable(key_id)
+        known = self._directory.keys.get(key_id)
+        if known and known.revoked_at is not None:
+            raise Refusal(409, f"Key {key_id} is revoked.")
+        return self._enrol(key_id, (), new, "key_named")
+
+    def rotate(self, key_id: str, rotation: Rotation) -> Result:
+        key = self._changeable(key_id)
+        if not key.hashes or key.revoked_at is not None:
+            raise Refusal(409, f"Key {key_id} is not a working issued key.")
+        expires = rotation.expires or key.expires
+        self._check_expiry(expires)
+        secret, until = _new_secret(), self._now + rotation.overlap_hours * 3600
+        old = [Hash(h.sha256, min(until, h.until or until)) for h in key.hashes[-MAX_OVERLAPPING:]]
+        key = replace(key, hashes=(*old, Hash(keys.hashed(secret.encode()))), expires=expires)
+        ends = periods.spelt(until, self._directory.config.time_zone)
+        self._record(key, "key_rotated", {"old_key_works_until": ends, "expires": expires})
+        return self._describe(key) | {"key": secret, "old_key_works_until": ends}
+
+    def revoke(self, key_id: str) -> Result:
+        """An own key can be shut out even if it was never named."""
+        unnamed = keys.is_fingerprint(key_id) and key_id not in self._directory.keys
+        key = Key(key_id, key_id) if unnamed else self._changeable(key_id)
+        if key.revoked_at is None:
+            key = replace(key, revoked_at=self._now)
+            self._record(key, "key_revoked", {"developer": key.developer})
+        return self._describe(key)
+
+    def forget(self, key_id: str) -> None:
+        if not (key_id in self._directory.keys or keys.is_fingerprint(key_id)):
+            raise _unknown_key()
+        self._log("text_forgotten", key_id, {})
+
+    def set(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
+        """Only for one who exists, so that a mistyped name cannot leave the real one uncapped."""
+        names = self._directory.names(scope)
+        if scope != "organisation" and name.casefold() not in map(str.casefold, names):
+            raise Refusal(404, f"There is no such {scope}. {suggestion(name, names[:50])}")
+        if settings.get("team"):
+            settings = settings | {"team": self._update("team", settings["team"], {}).name}
+        return self._update(scope, name, settings)
+
+    def _update(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
+        """Sets the team or the budgets. None takes a setting away."""
+        in_force, folded = self._directory.member(scope, name), (scope, name.casefold())
+        for setting, value in settings.items():
+            declared = getattr(self._directory.declared(in_force), setting, None)
+            if (
+                declared is not None
+                and str(declared).casefold() != str(value).casefold()
+                and declared != value
+            ):
+                whose = f"{scope} {in_force.name}".strip()
+                raise Refusal(409, f"The config sets {setting} for {whose}. Change it there.")
+        stored = self._members.get(folded) or self._directory.registry.members.get(folded)
+        member = replace(stored or Member(scope, in_force.name), **settings)
+        if member != stored:
+            self._members[folded] = member
+            self.change.members.append(member)
+            if settings:
+                self._log(f"{scope}_set", member.name, settings)
+        return member
+
+    def _enrol(self, key_id: str, hashes: tuple[Hash, ...], new: NewKey, action: str) -> Result:
+        self._check_expiry(new.expires)
+        key = Key(key_id, self._set_up(new).name, hashes, self._now, new.expires)
+        self._record(key, action, {"developer": key.developer, "expires": new.expires})
+        return self._describe(key)
+
+    def _set_up(self, new: NewKey) -> Member:
+        team = self._update("team", new.team, {}).name if new.team else None
+        given = {"team": team, "daily_usd": new.daily_usd, "monthly_usd": new.monthly_usd}
+        return self._update(
+            "developer", new.developer, {k: v for k, v in given.items() if v is not None}
+        )
+
+    def _changeable(self, key_id: str) -> Key:
+        if self._directory.is_declared(key_id):
+            raise Refusal(
+                409, f"Key {key_id} is declared in the config. Change it there and reload."
+            )
+        if key_id not in self._directory.registry.keys:
+            raise _unknown_key()
+        return self._directory.registry.keys[key_id]
+
+    def _check_expiry(self, expires: date | None) -> None:
+        if expires and expires < periods.day_of(self._now, self._directory.config.time_zone):
+            raise Refusal(400, f"The key's last day, {expires}, has passed. Give a later one.")
+
+    def _record(self, key: Key, action: str, details: dict[str, Any]) -> None:
+        self.change.keys.append(key)
+        self._log(action, key.id, details)
+
+    def _log(self, action: str, subject: str, details: dict[str, Any]) -> None:
+        plain = msgspec.to_builtins(details)
+        self.change.events.append(Event(self._now, action, subject, plain, self._source))
+
+    def _describe(self, key: Key) -> Result:
+        found = describe(self._directory, key, self._now)
+        changed = self._members.get(("developer", key.developer.casefold()))
+        return found | {"team": changed.team} if changed and changed.team else found
+
+
+def describe(directory: Directory, key: Key, now: float) -> Result:
+    developer, zone = directory.member("developer", key.developer), directory.config.time_zone
+    return {
+        "id": key.id,
+        "developer": developer.name,
+        "team": developer.team,
+        "kind": "own" if keys.is_fingerprint(key.id) else "issued",
+        "source": "config" if directory.is_declared(key.id) else "admin",
+        "status": directory.status(key, now),
+        "created": key.created_at and periods.spelt(key.created_at, zone),
+        "expires": key.expires,
+    }
+
+
+def _unknown_key() -> Refusal:
+    return Refusal(404, "There is no key with that id. `permafrost keys list` shows them.")
+
+
+def _new_secret() -> str:
+    return keys.ISSUED_PREFIX.decode() + secrets.token_hex(24)

@@ -1,0 +1,189 @@
+"""Who a key belongs to, and what applies to them: the config and the admin's records together.
+
+Where both give a setting, the config wins. Names are matched without regard to case.
+"""
+
+import hmac
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from permafrost.config.settings import Config
+from permafrost.config.tenants import Developer, Group, Policy, merged
+from permafrost.dialects.refusal import Refusal
+from permafrost.tenants import keys, periods
+from permafrost.tenants.periods import Period
+from permafrost.tenants.records import Hash, Key, Member, Registry, Scope
+
+Payer = Literal["org", "own"]
+Status = Literal["active", "expired", "revoked"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    scope: Scope
+    name: str
+    period: Period
+    limit: Decimal
+
+    def __str__(self) -> str:
+        whose = "the organisation" if self.scope == "organisation" else f"{self.scope} {self.name}"
+        return f"{self.period} budget of {whose}"
+
+
+@dataclass(frozen=True)
+class Caller:
+    """`policy` is complete: its upstream, mode and share are always set."""
+
+    key: str
+    developer: str
+    team: str
+    payer: Payer
+    policy: Policy
+    budgets: tuple[Budget, ...] = ()
+
+
+class Directory:
+    """`registry` is None while the store cannot be read."""
+
+    def __init__(
+        self, config: Config, registry: Registry | None, salt: bytes, admin_token: bytes
+    ) -> None:
+        self.config = config
+        self.registry = registry or Registry()
+        self.salt = salt
+        self.complete = registry is not None
+        self._admin_token = admin_token
+        self._groups: dict[tuple[Scope, str], tuple[str, Group]] = {
+            ("organisation", ""): ("", config.organisation),
+            **{("team", n.casefold()): (n, g) for n, g in config.teams.items()},
+            **{("developer", n.casefold()): (n, d) for n, d in config.developers.items()},
+        }
+        self.keys = dict(self.registry.keys)
+        self._key_policies: dict[str, Policy] = {}
+        self._declare_keys()
+        self._by_hash = {h.sha256: (k, h) for k in self.keys.values() for h in k.hashes}
+
+    def is_admin(self, presented: Sequence[bytes]) -> bool:
+        return any(hmac.compare_digest(key, self._admin_token) for key in presented)
+
+    def knows(self, secret: bytes) -> bool:
+        return keys.hashed(secret) in self._by_hash
+
+    def is_declared(self, key_id: str) -> bool:
+        return key_id in self.keys and key_id not in self.registry.keys
+
+    def authenticate(self, presented: Sequence[bytes], now: float) -> str:
+        """The key's id. An issued key counts wherever it stands, and is never forwarded."""
+        if not presented:
+            raise Refusal(401, "No API key was sent. Set ANTHROPIC_AUTH_TOKEN to your key.")
+        if self.is_admin(presented):
+            raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
+        issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]
+        if not issued:
+            if not self.config.own_keys:
+                raise Refusal(401, "Only issued keys work here. Ask the operator for a pf- key.")
+            return keys.fingerprint(presented[0], self.salt)
+        found = self._by_hash.get(keys.hashed(issued[0]))
+        if found is None:
+            if not self.complete:
+                raise Refusal(503, "The store of keys cannot be read.", retry_after=10)
+            raise Refusal(401, "This service did not issue that key.")
+        key, secret = found
+        if secret.until is not None and now >= secret.until and key.revoked_at is None:
+            raise Refusal(401, f"Key {key.id} was rotated. Use its new secret.")
+        return key.id
+
+    def caller(self, key_id: str, now: float) -> Caller:
+        """Raises Refusal for a key that no longer works."""
+        own = keys.is_fingerprint(key_id)
+        key = self.keys.get(key_id)
+        if key is None and not own:
+            raise Refusal(401, f"Key {key_id} was removed.")
+        if key and (status := self.status(key, now)) != "active":
+            raise Refusal(401, f"Key {key_id} is {status}. Ask the operator for another.")
+        developer = self.member("developer", key.developer if key else key_id)
+        team = self.member("team", developer.team) if developer.team else None
+        members = [m for m in (developer, team, self.member("organisation", "")) if m]
+        defaults = Policy(self.config.upstream_name, mode=self.config.mode, share=self.config.share)
+        policy = merged(self._key_policies.get(key_id), *map(self.declared, members), defaults)
+        team_name = team.name if team else ""
+        if own:
+            policy = replace(policy, upstream=defaults.upstream, credential=None, fallback=None)
+            return Caller(key_id, developer.name, team_name, "own", policy)
+        budgets = tuple(budget for member in members for budget in budgets_of(member))
+        return Caller(key_id, developer.name, team_name, "org", policy, budgets)
+
+    def cache_group(self, caller: Caller) -> str:
+        share = caller.policy.share or self.config.share
+        return keys.cache_group(share, caller.developer, caller.team, self.salt)
+
+    def status(self, key: Key, now: float) -> Status:
+        if key.revoked_at is not None:
+            return "revoked"
+        today = periods.day_of(now, self.config.time_zone)
+        return "expired" if key.expires and today > key.expires else "active"
+
+    def member(self, scope: Scope, name: str) -> Member:
+        """With the name as it was first spelt, and the settings that are in force."""
+        folded = scope, name.casefold()
+        member = self.registry.members.get(folded) or Member(
+            scope, self._mentions.get(folded, name)
+        )
+        spelling, group = self._groups.get(folded, (member.name, Developer()))
+        given = {f: getattr(group, f, None) for f in ("team", "daily_usd", "monthly_usd")}
+        in_config = {name: value for name, value in given.items() if value is not None}
+        return msgspec.structs.replace(member, name=spelling, **in_config)
+
+    def names(self, scope: Scope) -> list[str]:
+        known = {**self._mentions, **self._groups, **self.registry.members}
+        return [self.member(scope, name).name for kind, name in known if kind == scope]
+
+    def declared(self, member: Member) -> Group | None:
+        return self._groups.get((member.scope, member.name.casefold()), ("", None))[1]
+
+    def budgets(self, now: float, idle_too: bool = True) -> Iterator[Budget]:
+        """Without `idle_too`, a developer whose keys have all stopped working is left out."""
+        active = {
+            k.developer.casefold() for k in self.keys.values() if self.status(k, now) == "active"
+        }
+        for scope, name in {**self._groups, **self.registry.members}:
+            if idle_too or scope != "developer" or name in active:
+                yield from budgets_of(self.member(scope, name))
+
+    @cached_property
+    def _mentions(self) -> dict[tuple[Scope, str], str]:
+        """Names that the config uses without giving them settings of their own."""
+        teams = [d.team for d in self.config.developers.values() if d.team]
+        developers = [k.developer for k in self.config.keys.values() if k.developer]
+        named: list[tuple[Scope, list[str]]] = [("team", teams), ("developer", developers)]
+        return {(scope, n.casefold()): n for scope, names in named for n in reversed(names)}
+
+    def _declare_keys(self) -> None:
+        for key_id, setting in self.config.keys.items():
+            secret = (setting.key or "").encode()
+            digest = keys.hashed(secret) if secret else (setting.sha256 or "").lower()
+            if secret and not secret.startswith(keys.ISSUED_PREFIX):
+                key_id, digest = keys.fingerprint(secret, self.salt), ""
+            self._key_policies[key_id] = setting
+            key = self.keys.get(key_id)
+            if key is None and setting.developer:
+                key = Key(key_id, setting.developer, (Hash(digest),) if digest else ())
+            if key:
+                self.keys[key_id] = msgspec.structs.replace(
+                    key,
+                    developer=setting.developer or key.developer,
+                    expires=setting.expires or key.expires,
+                )
+
+
+def budgets_of(member: Member) -> Iterator[Budget]:
+    limits: dict[Period, Decimal | None] = {
+        "daily": member.daily_usd,
+        "monthly": member.monthly_usd,
+    }
+    return (Budget(member.scope, member.name, p, n) for p, n in limits.items() if n is not None)

@@ -1,0 +1,33 @@
+"""Days and months in the operator's time zone. A zone of None is the machine's own."""
+
+from datetime import date, datetime, time, timedelta, tzinfo
+from typing import Literal
+
+Period = Literal["daily", "monthly"]
+
+
+def day_of(at: float, zone: tzinfo | None) -> date:
+    return datetime.fromtimestamp(at, zone).date()
+
+
+def start_of(day: date, zone: tzinfo | None) -> float:
+    """Where the clocks skip midnight, this is the moment at which they do."""
+    return datetime.combine(day, time(), zone).timestamp()
+
+
+def end_of(day: date, zone: tzinfo | None) -> float:
+    return start_of(day + timedelta(days=1), zone)
+
+
+def first_day(period: Period, day: date) -> date:
+    return day if period == "daily" else day.replace(day=1)
+
+
+def last_day(period: Period, day: date) -> date:
+    if period == "daily":
+        return day
+    return (day.replace(day=1) + timedelta(days=32)).replace(day=1) - timedelta(days=1)
+
+
+def spelt(at: float, zone: tzinfo | None) -> str:
+    return datetime.fromtimestamp(at, zone).astimezone(zone).isoformat(timespec="seconds")

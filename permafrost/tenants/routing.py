@@ -1,0 +1,36 @@
+"""Which model a request is for, and which credential pays for it."""
+
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+
+from xxhash import xxh3_64_intdigest
+
+from permafrost.config.tenants import Policy
+from permafrost.dialects.refusal import Refusal
+from permafrost.profiles import OTHER, Profile
+
+_MAX_MODEL_NAME = 256
+
+
+def model_for(asked: str, policy: Policy, profile: Profile) -> str:
+    """The name to send. An allowed list is checked against the model that would be billed."""
+    aliases = (policy.aliases or {}).items()
+    short = asked[:_MAX_MODEL_NAME]
+    name = policy.model or next((to for alias, to in aliases if fnmatchcase(short, alias)), asked)
+    if policy.models is not None:
+        model = profile.model(name)
+        billed = name[:_MAX_MODEL_NAME] if model is OTHER else model.name
+        allowed = [*policy.models, *(profile.model(entry).name for entry in policy.models)]
+        if not any(fnmatchcase(billed, entry) for entry in allowed if entry != OTHER.name):
+            raise Refusal(403, f"This key may use only: {', '.join(policy.models) or 'no model'}.")
+    return name
+
+
+def credential_for(key: str, names: Collection[str], wanted: str | None, earlier: str) -> str:
+    """A conversation stays on its credential. A new one goes where its key's others went."""
+    if wanted in names:
+        return wanted or ""
+    if earlier in names:
+        return earlier
+    # By highest hash, so that adding or removing a credential moves no other's keys.
+    return max(names, key=lambda name: xxh3_64_intdigest(f"{key} {name}".encode()))

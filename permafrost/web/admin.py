@@ -1,0 +1,254 @@
+"""The routes under /permafrost/admin. None of them gives any text of a prompt."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar, get_type_hints
+from urllib.parse import parse_qsl
+
+import msgspec
+
+from permafrost.config.reader import convert, suggestion
+from permafrost.config.values import Dollars, Id, Name, Rate, between
+from permafrost.dialects.refusal import Refusal
+from permafrost.ledger import report
+from permafrost.ledger.reconcile import NoRate, reconcile
+from permafrost.ledger.report import Query
+from permafrost.ledger.rows import MONEY, Row, dollars
+from permafrost.tenants import periods
+from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
+from permafrost.tenants.records import Scope
+from permafrost.tenants.roster import MAX_ROWS
+from permafrost.web.accounts import Accounts
+from permafrost.web.balances import Balances
+from permafrost.web.live import Live
+from permafrost.web.site import Handler, Request, as_json
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 2 * 1024 * 1024
+
+Limit = Annotated[int, between(1, 100_000)]
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """Only the fields that are given are changed, and null takes one away."""
+
+    scope: Scope
+    name: Name | None = None
+    team: Name | None = None
+    daily_usd: Dollars | None = None
+    monthly_usd: Dollars | None = None
+
+
+@dataclass(frozen=True)
+class _RowsQuery(Query):
+    limit: Limit = 100
+
+
+@dataclass(frozen=True)
+class _AuditQuery:
+    limit: Limit = 100
+
+
+@dataclass(frozen=True)
+class _ReconcileQuery:
+    upstream: Id | None = None
+    since: date | None = None
+    until: date | None = None
+    top_ups: Dollars | None = None
+    rate: Rate | None = None
+
+
+class AdminViews:
+    def __init__(
+        self, live: Live, accounts: Accounts, balances: Balances, seconds: Callable[[], float]
+    ) -> None:
+        self._live = live
+        self._accounts = accounts
+        self._balances = balances
+        self._seconds = seconds
+        # `*` stands for a key's id.
+        self.routes: Mapping[str, Mapping[bytes, Handler]] = {
+            "keys": {b"GET": self._list_keys, b"POST": self._add_key},
+            "import": {b"POST": self._import_keys},
+            "keys/*/rotate": {b"POST": self._rotate_key},
+            "keys/*/revoke": {b"POST": self._revoke_key},
+            "keys/*/name": {b"POST": self._name_key},
+            "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
+            "report": {b"GET": self._report},
+            "ledger": {b"GET": self._ledger},
+            "reconcile": {b"GET": self._reconcile},
+            "audit": {b"GET": self._audit},
+            "reload": {b"POST": self._reload},
+        }
+
+    async def _list_keys(self, request: Request) -> None:
+        directory, now = self._accounts.directory, self._seconds()
+        await self._answer(
+            request, lambda: [describe(directory, k, now) for k in directory.keys.values()]
+        )
+
+    async def _add_key(self, request: Request) -> None:
+        new = _parse(NewKey, _body(request))
+        await self._change(request, lambda admin: admin.add(new))
+
+    async def _import_keys(self, request: Request) -> None:
+        body = _body(request)
+        if not (isinstance(body, list) and len(body) <= MAX_ROWS):
+            raise Refusal(400, f"The body must be a list of at most {MAX_ROWS:,} keys.")
+        rows = [_parse(NewKey, row) for row in body]
+        await self._change(request, lambda admin: admin.add_all(rows))
+
+    async def _rotate_key(self, request: Request) -> None:
+        rotation = _parse(Rotation, _body(request))
+        await self._change(request, lambda admin: admin.rotate(key_id_in(request), rotation))
+
+    async def _revoke_key(self, request: Request) -> None:
+        await self._change(request, lambda admin: admin.revoke(key_id_in(request)))
+
+    async def _name_key(self, request: Request) -> None:
+        new = _parse(NewKey, _body(request))
+        await self._change(request, lambda admin: admin.name(key_id_in(request), new))
+
+    async def _list_budgets(self, request: Request) -> None:
+        directory, now = self._accounts.directory, self._seconds()
+        level = directory.config.budget_warning
+        request.answer_json(self._accounts.spending.report(directory.budgets(now), level, now))
+
+    async def _set_budgets(self, request: Request) -> None:
+        body = _body(request)
+        given = _parse(_Settings, body)
+        if (given.scope == "organisation") == bool(given.name):
+            raise Refusal(400, "A developer or a team needs a name, and the organisation has none.")
+        if "team" in body and given.scope != "developer":
+            raise Refusal(400, "Only a developer belongs to a team.")
+        settings = {name: getattr(given, name) for name in body.keys() - {"scope", "name"}}
+        await self._change(request, lambda a: a.set(given.scope, given.name or "", settings))
+
+    async def _report(self, request: Request) -> None:
+        query, store = self._query(Query, request), self._accounts.store
+        zone = self._live.config.time_zone
+        span = query.span(self._seconds(), zone)
+        await self._answer(
+            request,
+            lambda: report.rows(query, store.sums(query.columns, span, query.filters), zone),
+        )
+
+    async def _ledger(self, request: Request) -> None:
+        query, store = self._query(_RowsQuery, request), self._accounts.store
+        zone = self._live.config.time_zone
+        span = query.span(self._seconds(), zone)
+
+        def shown(row: Row) -> dict[str, Any]:
+            fields = msgspec.structs.asdict(row)
+            money = {f"{name}_usd": dollars(fields.pop(name)) for name in MONEY}
+            return (
+                fields | money | {"at": periods.spelt(row.at, zone), "unpriced": bool(row.unpriced)}
+            )
+
+        await self._answer(
+            request, lambda: [*map(shown, store.rows(span, query.filters, query.limit))]
+        )
+
+    async def _audit(self, request: Request) -> None:
+        limit, zone = _parse(_AuditQuery, _arguments(request)).limit, self._live.config.time_zone
+        await self._answer(
+            request,
+            lambda: [
+                msgspec.structs.asdict(event) | {"at": periods.spelt(event.at, zone)}
+                for event in self._accounts.store.audit(limit)
+            ],
+        )
+
+    async def _reconcile(self, request: Request) -> None:
+        query, config = _parse(_ReconcileQuery, _arguments(request)), self._live.config
+        names = self._balances.upstreams()
+        name = query.upstream or next(iter(names), "")
+        if name not in names:
+            raise Refusal(409, f"That needs an upstream with an api_key. {suggestion(name, names)}")
+        span = Query(since=query.since, until=query.until).span(self._seconds(), config.time_zone)
+        if span[1] > self._seconds():
+            await self._balances.read(name)
+        readings = await self._accounts.read(lambda: self._accounts.store.readings(name, span))
+        if len(readings) < 2:
+            raise Refusal(409, "That period has fewer than two readings of the balance.")
+        ends = {"since": readings[0].at, "until": readings[-1].at}
+        known = {"upstream": name} | {
+            k: periods.spelt(at, config.time_zone) for k, at in ends.items()
+        }
+        profile = config.upstreams[name].profile
+        try:
+            await self._answer(
+                request, lambda: known | reconcile(readings, profile, query.top_ups, query.rate)
+            )
+        except NoRate as error:
+            raise Refusal(409, str(error)) from None
+
+    async def _reload(self, request: Request) -> None:
+        waiting = await self._live.reload(source_of(request))
+        request.answer_json({"reloaded": True, "needs_restart": waiting})
+
+    async def _change(self, request: Request, operation: Callable[[Admin], object]) -> None:
+        request.answer_json(await self._accounts.administer(source_of(request), operation))
+
+    async def _answer(self, request: Request, job: Callable[[], object]) -> None:
+        """Reading, and writing the JSON too, happen off the reactor."""
+        request.answer(200, await self._accounts.read(lambda: as_json(job())))
+
+    def _query(self, kind: type[T], request: Request) -> T:
+        query: Any = _parse(kind, _arguments(request))
+        if query.since and query.until and query.since > query.until:
+            raise Refusal(400, "The period ends before it begins.")
+        scopes: tuple[Scope, ...] = ("developer", "team")
+        member = self._accounts.directory.member
+        spelt = {s: member(s, name).name for s in scopes if (name := getattr(query, s))}
+        result: T = dataclasses.replace(query, **spelt)
+        return result
+
+
+def source_of(request: Request) -> str:
+    return str(getattr(request.getClientAddress(), "host", "local socket"))
+
+
+def key_id_in(request: Request) -> str:
+    return str(request.path.split(b"/")[4].decode("latin-1"))
+
+
+def _arguments(request: Request) -> dict[str, str]:
+    return {k: v for k, v in parse_qsl(request.query.decode("latin-1")) if k != "key"}
+
+
+def _body(request: Request) -> Any:
+    body = request.take_body()
+    if len(body) > MAX_BODY_BYTES:
+        raise Refusal(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes.")
+    try:
+        return json.loads(body or b"{}", parse_float=Decimal)
+    except (ValueError, RecursionError):
+        raise Refusal(400, "The body is not JSON.") from None
+
+
+def _parse(kind: type[T], given: Any) -> T:
+    """Values are checked just as the config's are."""
+    if not isinstance(given, dict):
+        raise Refusal(400, "The body must be a JSON object.")
+    kinds, values = get_type_hints(kind, include_extras=True), {}
+    for name, value in given.items():
+        if name not in kinds:
+            raise Refusal(400, f"There is no field {name[:24]!a}. {suggestion(name, kinds)}")
+        try:
+            if isinstance(value, list | dict | bool):
+                raise ValueError("must be text or a number")
+            if value is not None:
+                values[name] = convert(kinds[name], str(value))
+        except ValueError as error:
+            raise Refusal(400, f"{name} {error}") from None
+    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if field.name not in values and field.default is dataclasses.MISSING:
+            raise Refusal(400, f"{field.name} is missing.")
+    return kind(**values)

@@ -1,0 +1,156 @@
+"""Gets a request to a provider: a place in the queue, a reservation, an open row, the sending."""
+
+import secrets
+from contextlib import ExitStack
+from dataclasses import replace
+
+from twisted.internet.defer import Deferred
+from twisted.web.iweb import IResponse
+
+from permafrost.dialects.refusal import Refusal
+from permafrost.ledger.prices import FREE
+from permafrost.lineage import passage
+from permafrost.lineage.passage import Outgoing
+from permafrost.tenants import keys
+from permafrost.tenants.routing import credential_for
+from permafrost.web import headers
+from permafrost.web.live import Setup
+from permafrost.web.parts import Parts
+from permafrost.web.relay import discard
+from permafrost.web.settlement import opening_row
+from permafrost.web.site import Request
+from permafrost.web.slip import Slip
+from permafrost.web.upstream import UpstreamFailed
+
+# No balance, too many requests, or the provider's own fault: another account may do better.
+_WORTH_A_FALLBACK = frozenset({402, 429, *range(500, 600)})
+
+
+class Dispatch:
+    def __init__(self, request: Request, slip: Slip, setup: Setup, parts: Parts) -> None:
+        self._request = request
+        self._slip = slip
+        self._setup = setup
+        self._parts = parts
+        self._place = slip.held.enter_context(ExitStack())
+
+    @property
+    def secret(self) -> str:
+        """The organisation's key that the request goes under; empty for a developer's own."""
+        upstream = self._setup.config.upstreams[self._slip.upstream]
+        return upstream.credentials.get(self._slip.credential, "")
+
+    def choose_credential(self, earlier: str = "") -> None:
+        """`earlier` is what served the conversation's last turn."""
+        slip = self._slip
+        if slip.caller.payer == "own":
+            return
+        names = self._setup.config.upstreams[slip.upstream].credentials
+        if not names:
+            raise Refusal(403, f"The operator has set no api_key for the upstream {slip.upstream}.")
+        wanted = None if slip.fell_back else slip.caller.policy.credential
+        last = earlier.removeprefix(f"{slip.upstream}/")
+        slip.credential = credential_for(slip.key, names, wanted, last)
+
+    async def send(self, outgoing: Outgoing) -> IResponse:
+        """The first sending of a request that spends."""
+        await self._take_place()
+        self._reserve()
+        fallback = self._fallback()
+        try:
+            response = await self._open_and_send(outgoing)
+            if fallback is None or response.code not in _WORTH_A_FALLBACK:
+                return response
+            discard(response)
+        except UpstreamFailed:
+            if fallback is None:
+                raise
+        self._divert(fallback)
+        await self._take_place()
+        return await self._open_and_send(outgoing)
+
+    async def send_again(self, outgoing: Outgoing) -> IResponse:
+        """Also the only sending of a request that spends nothing."""
+        slip, request, parts = self._slip, self._request, self._parts
+        path = request.path.decode().rstrip("/")
+        url = self._setup.config.upstreams[slip.upstream].url_of(slip.route, path).encode()
+        query = keys.without_key(request.query) if self.secret else request.query
+        betas = None if outgoing.betas == slip.client.betas else outgoing.betas
+        sent_at = parts.clock.seconds()
+        if slip.first_byte_s is None and not slip.fell_back:
+            parts.metrics.added_latency.observe(sent_at - slip.started)
+        slip.first_byte_s = None
+        response = await self._setup.connectors[slip.upstream].send(
+            request.method,
+            url + b"?" + query if query else url,
+            headers.for_upstream(request.requestHeaders, betas, self.secret),
+            outgoing.body,
+            self._note_sent,
+        )
+        slip.first_byte_s, slip.status = parts.clock.seconds() - sent_at, response.code
+        slip.reached = True
+        parts.metrics.first_byte.observe(slip.first_byte_s)
+        if response.code < 300 and slip.route == "messages" and not parts.books.accepted(slip.key):
+            parts.books.accept(slip.key)
+            self._open_row()
+        return response
+
+    def _note_sent(self) -> None:
+        self._slip.reached = True
+
+    async def _take_place(self) -> None:
+        slip, config = self._slip, self._setup.config
+        await self._parts.gate.take_place(
+            slip.caller, slip.upstream, slip.model, config, self._place
+        )
+
+    def _reserve(self) -> None:
+        slip, parts = self._slip, self._parts
+        now = parts.clock.seconds()
+        # The key may have been revoked, or its budgets changed, while the request waited.
+        budgets = parts.accounts.directory.caller(slip.key, now).budgets
+        slip.caller = replace(slip.caller, budgets=budgets)
+        rates = self._setup.config.upstreams[slip.upstream].profile.rates(slip.model, now)
+        if rates is None and self._is_capped:
+            raise Refusal(403, "That model has no price here, so it cannot be used under a budget.")
+        spending = parts.accounts.spending
+        cost = spending.likely_cost(slip.key, slip.request_bytes, slip.max_tokens, rates or FREE)
+        parts.gate.reserve(slip.caller, slip.session, cost, slip.held)
+
+    @property
+    def _is_capped(self) -> bool:
+        return bool(self._slip.caller.budgets) or self._slip.caller.policy.session_usd is not None
+
+    def _fallback(self) -> str | None:
+        slip, name = self._slip, self._slip.caller.policy.fallback
+        if name is None or name == slip.upstream:
+            return None
+        upstream = self._setup.config.upstreams[name]
+        model = upstream.profile.model(slip.model_name)
+        priced = upstream.profile.rates(model, self._parts.clock.seconds()) is not None
+        return name if upstream.credentials and (priced or not self._is_capped) else None
+
+    def _divert(self, fallback: str) -> None:
+        slip, failed = self._slip, self._slip.served_by
+        self._place.close()
+        self._parts.metrics.fallbacks.labels(slip.upstream).inc()
+        slip.upstream, slip.fell_back, slip.reached = fallback, True, False
+        slip.status, slip.first_byte_s = 0, None
+        slip.model = self._setup.config.upstreams[fallback].profile.model(slip.model_name)
+        self.choose_credential()
+        if slip.passage:
+            slip.passage = passage.diverted(slip.passage, failed, slip.served_by)
+
+    async def _open_and_send(self, outgoing: Outgoing) -> IResponse:
+        slip = self._slip
+        slip.sent_at = self._parts.clock.seconds()
+        # Ids that start with the time keep the ledger's writes together.
+        slip.row_id = slip.row_id or f"{int(slip.sent_at * 1000):012x}{secrets.token_hex(8)}"
+        if self._parts.books.accepted(slip.key):
+            await self._open_row()
+        return await self.send_again(outgoing)
+
+    def _open_row(self) -> Deferred[None]:
+        slip = self._slip
+        row = opening_row(slip, slip.sent_at or slip.started, self._setup.config)
+        return self._parts.accounts.ledger.put(row.id, row)

@@ -1,0 +1,105 @@
+"""The limits that a request must pass, and the one release of all that it holds."""
+
+from collections import Counter
+from contextlib import ExitStack
+from decimal import Decimal
+
+from twisted.internet import defer
+from twisted.internet.defer import Deferred
+from twisted.internet.interfaces import IReactorTime
+from twisted.logger import LogLevel
+
+from permafrost.config.settings import Config
+from permafrost.dialects.refusal import Refusal
+from permafrost.profiles import Model, Route
+from permafrost.tenants.directory import Caller
+from permafrost.tenants.fair_queue import FairQueue
+from permafrost.tenants.rate import RateLimit
+from permafrost.web.accounts import Accounts
+from permafrost.web.logs import log
+from permafrost.web.metrics import Metrics
+
+
+class Gate:
+    """What is taken here goes on the caller's `held` stack, which gives it all back when closed."""
+
+    def __init__(self, accounts: Accounts, clock: IReactorTime, metrics: Metrics) -> None:
+        self._accounts = accounts
+        self._clock = clock
+        self._rates = RateLimit()
+        self._open: Counter[str] = Counter()
+        self._queues: dict[tuple[str, str], FairQueue] = {}
+        metrics.watch(
+            "queued_requests",
+            "Requests waiting for a place at the upstream.",
+            lambda: sum(queue.waiting for queue in self._queues.values()),
+        )
+
+    def screen(self, caller: Caller, route: Route) -> None:
+        """What can be refused before the body is read."""
+        accounts, now = self._accounts, self._clock.seconds()
+        limit = caller.policy.requests_per_minute
+        if route == "messages":
+            if caller.budgets and not accounts.directory.complete:
+                raise Refusal(503, "What this key has spent cannot be read.", retry_after=10)
+            if accounts.ledger.full and caller.payer == "org":
+                raise Refusal(503, "The ledger cannot be written.", retry_after=10)
+            accounts.spending.check(caller, now)
+        else:
+            limit = accounts.directory.config.limits.count_tokens_per_minute
+        if limit and (wait := self._rates.take(f"{route} {caller.key}", limit, now)):
+            raise Refusal(429, f"This key may make {limit} such requests a minute.", wait)
+
+    def count_in(self, caller: Caller, held: ExitStack) -> None:
+        limit = caller.policy.concurrency
+        if limit and self._open[caller.key] >= limit:
+            raise Refusal(429, f"This key may have {limit} requests open at once.", retry_after=1)
+        self._open[caller.key] += 1
+        held.callback(self._count_out, caller.key)
+
+    async def take_place(
+        self, caller: Caller, upstream: str, model: Model, config: Config, held: ExitStack
+    ) -> None:
+        """Waits for a place under the account's limit. An own key is on an account of its own."""
+        whole = config.upstreams[upstream].concurrency
+        limit = whole or model.concurrency
+        if caller.payer == "own" or limit is None:
+            return
+        queue = self._queues.setdefault((upstream, "" if whole else model.name), FairQueue(limit))
+        queue.resize(limit)
+        admitted: Deferred[None] = Deferred()
+
+        def admit() -> None:
+            if not admitted.called:
+                admitted.callback(None)
+
+        ticket = queue.join(caller.developer, admit)
+        held.callback(queue.leave, ticket)
+        if not ticket.admitted:
+            try:
+                await admitted.addTimeout(config.timeouts.queue_s, self._clock)
+            except defer.TimeoutError:
+                raise Refusal(429, "The upstream's account is busy.", retry_after=5) from None
+
+    def reserve(self, caller: Caller, session: str, cost: Decimal, held: ExitStack) -> None:
+        spending = self._accounts.spending
+        held.callback(
+            spending.release, spending.reserve(caller, session, cost, self._clock.seconds())
+        )
+
+    def spend(self, caller: Caller, session: str, cost: Decimal, at: float) -> None:
+        spending, level = self._accounts.spending, self._accounts.directory.config.budget_warning
+        calm = [budget for budget in caller.budgets if not spending.is_near(budget, level, at)]
+        spending.settle(caller, session, cost, at)
+        for budget in calm:
+            if spending.is_near(budget, level, at):
+                figures = {
+                    "spent_usd": float(spending.spent(budget, at)),
+                    "limit_usd": float(budget.limit),
+                }
+                log("budget_warning", LogLevel.warn, budget=str(budget), **figures)
+
+    def _count_out(self, key: str) -> None:
+        self._open[key] -= 1
+        if not self._open[key]:
+            del self._open[key]

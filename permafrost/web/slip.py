@@ -1,0 +1,54 @@
+"""All that is known of one exchange, as it is found out."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from permafrost.dialects.client import Client
+from permafrost.dialects.reply import Scanner
+from permafrost.ledger.rows import label
+from permafrost.lineage.passage import Passage
+from permafrost.profiles import OTHER, Model, Route
+from permafrost.tenants.directory import Caller
+from permafrost.web.metrics import Outcome
+
+
+@dataclass
+class Slip:
+    """`reached`: the provider may have got the request. `held` gives back its places and money."""
+
+    caller: Caller
+    route: Route
+    started: float
+    upstream: str
+    credential: str = ""
+    held: ExitStack = field(default_factory=ExitStack)
+    outcome: Outcome = "internal_error"
+    status: int = 0
+    reason: str = ""
+    client: Client = field(default_factory=Client)
+    model_name: str = ""
+    model: Model = OTHER
+    max_tokens: int = 0
+    request_bytes: int = 0
+    passage: Passage | None = None
+    lineage: str = ""
+    row_id: str = ""
+    sent_at: float | None = None
+    first_byte_s: float | None = None
+    reached: bool = False
+    retried: bool = False
+    fell_back: bool = False
+    scanner: Scanner | None = None
+
+    @property
+    def key(self) -> str:
+        return self.caller.key
+
+    @property
+    def session(self) -> str:
+        """For a client that names none, the conversation."""
+        return label(self.client.session) or self.lineage
+
+    @property
+    def served_by(self) -> str:
+        return f"{self.upstream}/{self.credential}".rstrip("/")
