@@ -99,7 +99,7 @@ def main():
                 )
                 reply = urlopen(request).read()
                 answered = time.perf_counter()
-                command = [BIN / "permafrost", "report", "--by", by, "--format", "csv"]
+                command = [BIN / "permafrost", "report", "--by", by]
                 assert run(command, folder, PERMAFROST_URL=base).returncode == 0
                 times = f"{answered - began:10.2f}{time.perf_counter() - answered:12.2f}"
                 report = json.loads(reply)
@@ -108,9 +108,7 @@ def main():
             done.set()
             listener.join()
     longest = max(later - earlier for earlier, later in pairwise(arrivals))
-    print(
-        f"longest gap in a stream of one event every {TICK_S * 1000:.0f} ms: {longest * 1000:.0f} ms"
-    )
+    print(f"longest gap between events sent every {TICK_S * 1000:.0f} ms: {longest * 1000:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.ledger import report
 from permafrost.ledger.reconcile import Balance, NoRate, Reading, reconcile
-from permafrost.ledger.rows import Row, pico
+from permafrost.ledger.rows import MEASURES, Row, pico
 from permafrost.profiles import DEEPSEEK
 from permafrost.store.accounts import SqliteAccounts, back_up
 from permafrost.web import ledger
@@ -259,7 +259,8 @@ async def test_reports_group_filter_and_add_up_and_survive_the_roll_up(rig):
 
 
 def test_a_report_with_too_many_rows_folds_the_cheapest_into_one():
-    sums = [{"client": str(n), "requests": 1, "cost": n} for n in range(report.MAX_ROWS + 5)]
+    blank = dict.fromkeys([*MEASURES, "estimated", "own_cost"], 0) | {"requests": 1}
+    sums = [blank | {"client": str(n), "cost": n} for n in range(report.MAX_ROWS + 5)]
     rows = report.rows(report.Query("client"), sums, None)
     assert (len(rows), rows[-1]["client"], rows[-1]["requests"]) == (report.MAX_ROWS, "(others)", 6)
     assert sum(pico(r["cost_usd"]) for r in rows) == sum(s["cost"] for s in sums)

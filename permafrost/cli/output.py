@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 import click
 import msgspec
-from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -88,12 +87,21 @@ def say(text: str = "", style: str | None = None, indent: int = 0) -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
     """The first columns are of names, and the others of figures. No cell is ever cut short."""
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for number, heading in enumerate(headings):
-        grid.add_column(heading, justify="left" if number < names else "right")
-    for row in rows:
-        grid.add_row(*map(printable, row))
-    _console(width=10_000).print(grid)
+    # Rich's own table takes a millisecond a row, and a report may have ten thousand.
+    lines = [list(headings), *([printable(c).replace("\n", " ") for c in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def laid_out(cells: list[str]) -> str:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+        padded = (
+            c + g if n < names else g + c for n, (c, g) in enumerate(zip(cells, gaps, strict=True))
+        )
+        return "  ".join(padded).rstrip()
+
+    say(f"\n{laid_out(lines[0])}", "bold")
+    click.echo(
+        "\n".join(["-" * (sum(widths) + 2 * len(widths) - 2), *map(laid_out, lines[1:]), ""])
+    )
 
 
 def printable(text: str) -> str:
@@ -118,5 +126,5 @@ def need_emulator() -> None:
         )
 
 
-def _console(width: int | None = None) -> Console:
-    return Console(width=width, markup=False, highlight=False, emoji=False)
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)

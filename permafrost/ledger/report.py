@@ -1,9 +1,10 @@
 """Turns the ledger's sums into the rows of a report."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date, tzinfo
+from operator import itemgetter
 from typing import Any, Literal
 
 from permafrost.config.values import Name
@@ -13,6 +14,7 @@ from permafrost.tenants import periods
 from permafrost.tenants.directory import Payer
 
 By = Literal["developer", "team", "model", "day", "session", "cause", "client"]
+Sums = dict[str, Any]
 
 MAX_ROWS = 10_000
 OTHERS = "(others)"
@@ -48,27 +50,24 @@ class Query:
         return {"day": ("bucket",), "session": ("session", "developer")}.get(self.by, (self.by,))
 
 
-def rows(
-    query: Query, sums: Iterable[Mapping[str, Any]], zone: tzinfo | None
-) -> list[dict[str, Any]]:
+def rows(query: Query, sums: Iterable[Sums], zone: tzinfo | None) -> list[dict[str, Any]]:
     """Days in their order, and anything else with the dearest first."""
     names = ("day",) if query.by == "day" else query.columns
-    groups: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
-    for found in sums:
-        if query.by == "day":
-            group: tuple[str, ...] = (str(periods.day_of(found["bucket"] * BUCKET_S, zone)),)
-        else:
-            group = tuple(found[name] for name in names)
-        groups[group].update({k: v for k, v in found.items() if k not in query.columns})
-    ordered = sorted(groups.items())
-    if query.by != "day":
-        ordered.sort(key=lambda pair: -pair[1]["cost"])
+    if query.by == "day":
+        days: dict[str, list[Sums]] = defaultdict(list)
+        for found in sums:
+            days[str(periods.day_of(found["bucket"] * BUCKET_S, zone))].append(found)
+        ordered = [_added(days[day]) | {"day": day} for day in sorted(days)]
+    else:
+        ordered = sorted(sums, key=lambda found: -found["cost"])
     if len(ordered) > MAX_ROWS:
-        rest: Counter[str] = Counter()
-        for _, totals in ordered[MAX_ROWS - 1 :]:
-            rest.update(totals)
-        ordered[MAX_ROWS - 1 :] = [((OTHERS,) * len(names), rest)]
-    return [dict(zip(names, group, strict=True)) | figures(totals) for group, totals in ordered]
+        ordered[MAX_ROWS - 1 :] = [_added(ordered[MAX_ROWS - 1 :]) | dict.fromkeys(names, OTHERS)]
+    return [{name: found[name] for name in names} | figures(found) for found in ordered]
+
+
+def _added(sums: list[Sums]) -> Sums:
+    counted = (name for name, value in sums[0].items() if isinstance(value, int))
+    return {name: sum(map(itemgetter(name), sums)) for name in counted}
 
 
 def figures(totals: Mapping[str, int]) -> dict[str, Any]:

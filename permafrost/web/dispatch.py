@@ -153,4 +153,5 @@ class Dispatch:
     def _open_row(self) -> Deferred[None]:
         slip = self._slip
         row = opening_row(slip, slip.sent_at or slip.started, self._setup.config)
+        slip.row_is_open = True
         return self._parts.accounts.ledger.put(row.id, row)

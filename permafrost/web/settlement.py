@@ -36,7 +36,7 @@ def settle(slip: Slip, config: Config, parts: Parts) -> Deferred[None]:
         if slip.route == "messages" and slip.sent_at is not None:
             row, booked = _book(slip, slip.sent_at, config, parts, now)
             line |= booked
-            if row or parts.books.accepted(slip.key):
+            if row or slip.row_is_open:
                 stored = parts.accounts.ledger.put(slip.row_id, row)
         first_byte = slip.first_byte_s
         line["first_byte_ms"] = None if first_byte is None else round(first_byte * 1000)

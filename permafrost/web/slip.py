@@ -33,6 +33,7 @@ class Slip:
     passage: Passage | None = None
     lineage: str = ""
     row_id: str = ""
+    row_is_open: bool = False
     sent_at: float | None = None
     first_byte_s: float | None = None
     reached: bool = False
