@@ -45,6 +45,7 @@ def test_an_amount_that_can_mean_only_one_thing_is_taken(cell, amount):
         (b"name,team\na,x\nA,y", "line 3: A is listed twice"),
         (b"name,team\n,x", "line 2 names no developer"),
         (b'name,team\n"a,x\nb,y\n', "Is a quote not closed?"),
+        (b"name,daily_usd\na,5\nTotal,5", "line 3: 'Total' is no developer"),
         (b"ana,web\nbo,web", "no header row"),
         (b"name\n", "must list from 1"),
         ("name\nZo\u00eb".encode("cp1252"), "not UTF-8"),

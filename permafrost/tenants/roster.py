@@ -25,6 +25,7 @@ _COLUMNS = {
 }
 # A column that is about one of these must not be passed over in silence.
 _TELLING = re.compile(r"daily|monthly|budget|limit|usd|expir")
+_NO_PERSON = re.compile(r"(?i)(?:grand |sub)?totals?:?|sum:?|\W+")
 _KINDS = get_type_hints(NewKey, include_extras=True)
 _AMOUNT = re.compile(r"(\d{1,3}(?:([., '])\d{3})+|\d*)(?:([.,])(\d+))?")
 _ISO_DAY = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]00:00(?::00)?Z?)?")
@@ -102,6 +103,8 @@ def _row(line: int, cells: list[str], columns: list[str | None]) -> dict[str, st
     row = {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
     if "developer" not in row:
         raise RosterError(f"line {line} names no developer")
+    if _NO_PERSON.fullmatch(row["developer"]):
+        raise RosterError(f"line {line}: {row['developer']!r} is no developer. Delete that row")
     for column, cell in row.items():
         try:
             if "\n" in cell or "\r" in cell:
