@@ -21,6 +21,7 @@ share: org
 # auto: by a system turn, on Flash, where the client sends such turns itself.
 # system_turn: by a system turn, on Flash, for every client.
 # inline: as auto, and everywhere else (Pro) by giving its schema as text.
+# text: always by giving its schema as text. `permafrost probe` says which work.
 late_tools: auto
 
 # true: a changed instruction goes in a note too. That saves the miss, but a note carries less weight.
@@ -57,6 +58,21 @@ upstreams: # each is one account at a provider; the first is the default
     # ca_file: corporate-ca.pem   # trust these authorities in place of the system's
     # holidays: [2027-01-01]      # Chinese public holidays, which are off-peak all day
     # steps: {shared_head: false} # switch steps off; docs/alignment.md names them
+
+coalesce: # requests that share a cold head wait while one of them pays for it
+  enabled: true
+  release: first_byte # first_byte | completion
+  settle_ms: 2500 # must cover the provider's write delay, which `permafrost probe` measures
+  timeout_s: 30
+  min_tokens: 4096
+  warm_s: 3600
+
+keepalive: # replays an idle conversation's last request, which spends money
+  enabled: false
+  interval_s: # empty: the provider's default, 1800
+  idle_stop_s: # empty: the provider's default, 7200
+  lifetime_s: # how long an unused entry lasts, if you know
+  memory_mib: 64
 
 timeouts: # in seconds
   headers_s: 30 # from a request's first byte to the end of its headers

@@ -46,6 +46,8 @@ class Profile:
     grain: int  # hits are multiples of this many tokens
     unit_interval: int  # tokens between the prefixes that are stored unasked
     write_delay_s: float
+    keepalive_interval_s: float
+    keepalive_idle_stop_s: float
     overflow: bytes  # how the error for too long a prompt begins
 
     def model(self, name: str) -> Model:
@@ -112,6 +114,8 @@ DEEPSEEK = Profile(
     grain=128,
     unit_interval=2048,  # unpublished; only the estimate of savings and the doctor's slack use it
     write_delay_s=6,
+    keepalive_interval_s=1800,  # an unused entry is said to last from hours to days
+    keepalive_idle_stop_s=7200,
     overflow=b"This model's maximum context length is",
 )
 

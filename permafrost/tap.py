@@ -24,11 +24,14 @@ from permafrost.web.admin import AdminViews
 from permafrost.web.balances import Balances
 from permafrost.web.exchange import Exchange
 from permafrost.web.gate import Gate
+from permafrost.web.holding import Holding
+from permafrost.web.keepalive import Keepalive
 from permafrost.web.lineages import Lineages
 from permafrost.web.live import Live
 from permafrost.web.metrics import Metrics
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Recorder
+from permafrost.web.replay import replay
 from permafrost.web.routes import MetricsRoutes, Routes
 from permafrost.web.service import Permafrost, StartError
 from permafrost.web.site import Site
@@ -112,11 +115,14 @@ def build(
         config, account_store or SqliteAccounts(folder), writer, reader, clock, metrics
     )
     recordings = Recordings(folder / "recordings", kept.retention_s)
+    live = Live(config, read, connect, accounts, worker("config", 4), clock, metrics)
     parts = Parts(
         clock,
-        Live(config, read, connect, accounts, worker("config", 4), clock, metrics),
+        live,
         accounts,
         Gate(accounts, clock, metrics),
+        Holding(clock, metrics),
+        Keepalive(lambda: live.config, clock, metrics),
         lineages,
         Books(),
         metrics,
@@ -124,6 +130,7 @@ def build(
         worker("parser", config.limits.connections),
         worker("slow parser", config.limits.connections),
     )
+    parts.keepalive.replay = partial(replay, parts)
     balances = Balances(parts.live, accounts, clock, metrics)
     exchanges: set[Exchange] = set()
     admin = AdminViews(parts.live, accounts, balances, clock.seconds)

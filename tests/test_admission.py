@@ -8,6 +8,7 @@ import zstandard
 from pytest_twisted import ensureDeferred
 
 from permafrost.config.settings import MIB, Limits
+from permafrost.config.warmth import Coalesce
 from tests.rig import ask, message, until
 
 SMALL = Limits(body_mib=1, buffered_mib=1)
@@ -46,7 +47,7 @@ async def test_a_request_with_no_usable_key_is_refused_before_its_body(rig, head
     wire = await rig.send(b"", path, key=None, headers=headers)
     await until(lambda: wire.data.endswith(b"}}"))
     assert wire.data.startswith(b"HTTP/1.1 401")
-    assert b"100 Continue" not in wire.data
+    assert (b"100 Continue" in wire.data, b"X-Should-Retry: false" in wire.data) == (False, True)
     rig.clock.advance(10)
     assert (await refusal(wire))[:2] == (401, "authentication_error")
     assert (rig.upstream.count, len(rig.logged())) == (0, 1)
@@ -206,7 +207,7 @@ async def test_a_connection_that_says_nothing_is_closed(rig):
 
 @ensureDeferred
 async def test_waiting_bodies_are_bounded_and_freed_when_the_reply_begins(rig):
-    rig.start(limits=SMALL)
+    rig.start(limits=SMALL, coalesce=Coalesce(enabled=False))
     first = await rig.send(of_size(700_000))
     call = await rig.call()
     reply = await (await rig.send(of_size(700_000))).reply()

@@ -9,6 +9,7 @@ from permafrost.config.reader import ConfigError
 from permafrost.config.settings import Config
 from permafrost.config.sources import load
 from permafrost.config.upstream import Upstream
+from permafrost.config.warmth import Coalesce, Keepalive
 
 SHIPPED = Path(__file__).parents[1] / "permafrost.yaml"
 
@@ -106,6 +107,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(read, text):
         ("keys:\n  a: {key: sk-1, developer: a}\n  b: {key: sk-1, developer: b}", "the same key"),
         ("keys:\n  ../x: {}", "line 2: a name under keys must be up to 64"),
         ("upstreams:\n  a: {prices: [{model: m, hit: 1}]}", "upstreams.a.prices lacks miss"),
+        ("upstreams: {a: {}, b: {}}\nteams: {t: {credential: c}}", "needs an upstream beside it"),
         ("mode=off", "the file must hold lines of `name: value`"),
     ],
 )
@@ -157,3 +159,15 @@ def test_a_bad_flag_or_variable_is_named(flags, environ, message):
     with pytest.raises(ConfigError, match=message) as error:
         load(flags, environ)
     assert "secret" not in str(error.value)
+
+
+def test_variables_set_coalescing_and_keepalive():
+    names = "COALESCE_RELEASE", "COALESCE_SETTLE_MS", "COALESCE_TIMEOUT_S", "KEEPALIVE_S"
+    config = load(
+        {},
+        {f"PERMAFROST_{n}": v for n, v in zip(names, ("completion", "0", "5", "240"), strict=True)},
+    )
+    assert config.coalesce == Coalesce(release="completion", settle_ms=0, timeout_s=5)
+    assert config.keepalive == Keepalive(enabled=True, interval_s=240)
+    off = load({}, {"PERMAFROST_COALESCE": "0", "PERMAFROST_KEEPALIVE_S": "0"})
+    assert (off.coalesce.enabled, off.keepalive.enabled) == (False, False)

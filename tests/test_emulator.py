@@ -69,7 +69,7 @@ def test_the_models_own_output_is_a_unit_too():
     ],
 )
 def test_what_splits_the_cache(change, partition, shared):
-    provider = Provider(CacheRule(), partition=partition)
+    provider = Provider(CacheRule(), split_by=["user_id"] * partition)
     provider.answer(ask(system="word " * 300), 0)
     assert bool(provider.answer(ask(system="word " * 300, **change), 0).usage.hit) == shared
 

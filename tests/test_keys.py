@@ -54,7 +54,7 @@ async def test_every_route_with_no_key_a_revoked_key_another_key_and_the_admin_t
         for path, methods in routes._admin.items()
         for m in methods
     ]
-    assert (len(keyed), len(admin)) == (7, 14)
+    assert (len(keyed), len(admin)) == (8, 15)
     seen = b""
 
     async def attempt(method, path, key):
@@ -288,7 +288,7 @@ class Failing(SqliteAccounts):
 
 @ensureDeferred
 async def test_keys_and_budgets_fail_closed_until_the_store_opens(rig):
-    config = f"keys: {{ci: {{key: {DECLARED}, developer: ci}}}}\norganisation: {{daily_usd: 9}}"
+    config = f"keys: {{ci: {{key: {DECLARED}, developer: ci}}}}"
     key = await rig.start_for_org(config).issue()
     await rig.stop()
     store = Failing(rig.folder / "state")
@@ -312,3 +312,57 @@ async def test_a_change_that_cannot_be_stored_is_not_made(rig):
     store.failing = ["apply"]
     assert "disk I/O error" in await rig.admin("keys", {"developer": "ana"}, 503)
     assert await rig.admin("keys") == []
+
+
+@ensureDeferred
+async def test_a_name_whose_case_changes_in_the_config_keeps_one_bill(rig):
+    key = await rig.start_for_org().issue("\u00c4na", team="Web")
+    await rig.exchange(key=key)
+    rig.write_config("developers: {\u00e4na: {}}\nteams: {web: {}}")
+    await rig.admin("reload", {})
+    await rig.exchange(key=key)
+    for query in ("by=developer", "by=team", "by=model&team=WEB", "by=day&developer=%C3%84NA"):
+        assert [row["requests"] for row in await rig.admin(f"report?{query}")] == [2]
+
+
+@ensureDeferred
+async def test_declaring_a_secret_again_does_not_undo_its_revocation_and_is_pointed_out(rig):
+    issued = await rig.start_for_org().admin("keys", {"developer": "ana"})
+    entries = f"ci: {{developer: ana, key: {issued['key']}}}, key-typo: {{}}, {issued['id']}: {{}}"
+    rig.write_config(f"keys: {{{entries}}}")
+    assert (await rig.admin("reload", {}))["unused_keys"] == ["ci", "key-typo"]
+    await rig.admin(f"keys/{issued['id']}/revoke", {})
+    assert await status(rig, issued["key"]) == 401
+
+
+@ensureDeferred
+async def test_importing_again_brings_back_no_revoked_developer_and_applies_an_expiry(rig):
+    rig.start_for_org()
+    bo, _ = await rig.admin("import", [{"developer": "bo"}, {"developer": "cy"}])
+    await rig.admin(f"keys/{bo['id']}/revoke", {})
+    again = await rig.admin(
+        "import", [{"developer": "bo"}, {"developer": "cy", "expires": "2026-01-01"}]
+    )
+    assert [(row["status"], row["key"]) for row in again] == [("revoked", None), ("expired", None)]
+    for key, why in ((bo["key"], "cy: That key is in use"), ("n/a", "cy: A key must have")):
+        rows = [{"developer": "cy", "key": key}]
+        assert why in await rig.admin("import", rows, 409 if "use" in why else 400)
+
+
+@ensureDeferred
+async def test_nobody_changes_team_by_accident(rig):
+    await rig.start_for_org().issue(team="web")
+    move = {"scope": "developer", "name": "ana"}
+    assert "is in team web" in await rig.admin("keys", {"developer": "ana", "team": "ops"}, 409)
+    assert "Did you mean 'web'?" in await rig.admin("budgets", move | {"team": "wbe"}, 404)
+    assert (await rig.admin("budgets", move | {"team": "ops"}))["team"] == "ops"
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["keys: {ci: {developer: x, key:%s}}", "keys: {%s: {}}", "organisation: {credential: %s}"],
+)
+@ensureDeferred
+async def test_a_key_in_the_wrong_place_in_the_config_is_not_quoted(rig, line):
+    rig.start_for_org().write_config(line % DECLARED)
+    assert DECLARED not in await rig.admin("reload", {}, 400) + repr(rig.events)

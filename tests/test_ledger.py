@@ -74,6 +74,7 @@ async def test_a_row_says_who_what_and_exactly_how_much(rig):
         "avoidable_tokens": 0,
         "avoidable_cost_usd": 0,
         "proxy_saved_usd": 0,
+        "keepalive_saved_usd": 0,
         "unpriced": False,
     }
 
@@ -259,7 +260,9 @@ async def test_reports_group_filter_and_add_up_and_survive_the_roll_up(rig):
 
 
 def test_a_report_with_too_many_rows_folds_the_cheapest_into_one():
-    blank = dict.fromkeys([*MEASURES, "estimated", "own_cost"], 0) | {"requests": 1}
+    blank = dict.fromkeys([*MEASURES, "estimated", "own_cost", "keepalive_cost"], 0) | {
+        "requests": 1
+    }
     sums = [blank | {"client": str(n), "cost": n} for n in range(report.MAX_ROWS + 5)]
     rows = report.rows(report.Query("client"), sums, None)
     assert (len(rows), rows[-1]["client"], rows[-1]["requests"]) == (report.MAX_ROWS, "(others)", 6)
@@ -339,6 +342,11 @@ def readings(currency, *points, model="deepseek-v4-pro"):
     [
         (readings("USD", ("50", "7"), ("40.01", "17")), None, (0, "-0.01", 0, True)),
         (readings("USD", ("50", "0"), ("38", "10")), None, (0, "2", 0, False)),
+        (
+            readings("USD", ("5", "0"), ("5", "0.15"), ("50", "20")),
+            None,
+            ("64.85", "-0.15", "19.85", False),
+        ),
         (readings("CNY", ("100", "0"), ("91", "1.32")), None, (0, "0", 0, True)),
         (readings("USD", ("5", "0"), ("104", "1"), ("100", "5")), None, (100, "0", 1, True)),
         (readings("USD", ("5", "0"), ("101", "1")), Decimal(100), (100, "3", 0, False)),

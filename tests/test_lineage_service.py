@@ -122,14 +122,14 @@ async def test_user_id_is_one_opaque_id_for_each_share_group_across_restarts(rig
 
 
 def refuses(rig, word, message="unknown variant"):
-    answer = rig.upstream.provider.answer
+    answer = rig.upstream.provider.begin
 
-    def picky(body, now):
+    def picky(body, *rest):
         if word in body:
             raise Rejected(400, message)
-        return answer(body, now)
+        return answer(body, *rest)
 
-    rig.upstream.provider.answer = picky
+    rig.upstream.provider.begin = picky
 
 
 @ensureDeferred

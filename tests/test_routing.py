@@ -123,7 +123,7 @@ async def test_a_conversation_stays_on_its_credential_when_others_are_added(rig)
     assert len(fresh) == 1
 
 
-@pytest.mark.parametrize("failure", ["drop", "late", 402, 429, 503])
+@pytest.mark.parametrize("failure", ["drop", "late", 401, 402, 429, 503])
 @ensureDeferred
 async def test_the_fallback_takes_a_request_that_failed_before_its_first_byte(rig, failure):
     other, config = second(rig)
@@ -166,7 +166,11 @@ async def test_a_reload_drops_no_stream_and_applies_to_the_next_request(rig):
     call = await rig.call()
     call.begin(START)
     rig.write_config("log_format: json\nlimits: {body_mib: 1}", "api_key: sk-new")
-    assert await rig.admin("reload", {}) == {"reloaded": True, "needs_restart": ["log_format"]}
+    assert await rig.admin("reload", {}) == {
+        "reloaded": True,
+        "needs_restart": ["log_format"],
+        "unused_keys": [],
+    }
     assert (await rig.exchange(key=key)).header("authorization") == b"Bearer sk-new"
     assert (await (await rig.send(b" " * 2**21, key=key)).reply()).status == 413
     call.answer(END)
@@ -182,3 +186,16 @@ async def test_a_bad_config_is_refused_and_the_old_one_stays(rig):
     await until(lambda: len(rig.logged("reload_refused")) == 2)
     assert (await rig.exchange(key=key)).header("authorization") == f"Bearer {ORG_KEY}".encode()
     assert await rig.metric("config_reloads_total", result="refused") == 2
+
+
+@ensureDeferred
+async def test_an_attempt_that_got_no_answer_is_an_estimate_if_the_fallback_fails_too(rig):
+    other, config = second(rig)
+    key = await rig.start_for_org(f"{config}organisation: {{fallback: other}}").issue(daily_usd=1)
+    wire = await rig.send(ask(system="x" * 4000), key=key)
+    (await rig.call()).request.loseConnection()
+    (await other.calls.get()).error(503)
+    assert (await wire.reply()).status == 503
+    (row,) = await rig.admin("ledger")
+    assert (row["upstream"], row["state"]) == ("deepseek", "estimate")
+    assert (await rig.admin("budgets"))[0]["spent_usd"] == row["cost_usd"] > 0

@@ -159,6 +159,8 @@ def _only_reworded(was: Tool, now: Tool) -> bool:
 def _way_to_add(context: Context) -> str | None:
     """A model may take a late system turn to replace the first, so follow the client's lead."""
     wanted = context.plan.late_tools
+    if wanted == "text":
+        return "inline"
     sends_system_turns = context.client.sends_system_turns
     if context.model.loads_tools_in_place and (sends_system_turns or wanted == "system_turn"):
         return "system_turn"

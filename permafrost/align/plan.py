@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import msgspec
 
 Mode = Literal["off", "safe", "aggressive"]
-LateTools = Literal["auto", "system_turn", "inline"]
+LateTools = Literal["auto", "system_turn", "inline", "text"]
 StepName = Literal[
     "tool_order",
     "cache_control",

@@ -12,6 +12,9 @@ from typing import Literal
 OPEN, CLOSE = "<system-reminder>", "</system-reminder>"
 REMINDER_TAG = re.compile(r"<[\s/]{0,8}system-reminder", re.IGNORECASE)
 COMPACTED = "This session is being continued from a previous conversation"
+# How the last message begins when the client asks for a summary, or on the side.
+COMPACTING = ("CRITICAL: Respond with TEXT ONLY", "Your task is to create a detailed summary of")
+ASIDES = (f"{OPEN}This is a side question from the user", "[SUGGESTION MODE")
 
 # The nudge towards the task tools, by the rules version that a lineage was born with.
 NUDGES = {

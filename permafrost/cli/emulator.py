@@ -4,7 +4,7 @@ import json
 import math
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -13,6 +13,9 @@ from twisted.internet.error import CannotListenError
 
 from permafrost.cli.network import run
 from permafrost.cli.output import need_emulator
+
+if TYPE_CHECKING:
+    from permafrost.emulator.provider import Split
 
 
 @click.command()
@@ -28,7 +31,19 @@ from permafrost.cli.output import need_emulator
     "--lifetime", type=click.FloatRange(min=0), help="Seconds that an unused prefix lasts."
 )
 @click.option("--pace", type=click.FloatRange(min=0), default=0, help="Seconds between events.")
-@click.option("--partition", is_flag=True, help="Let metadata.user_id split the cache.")
+@click.option(
+    "--split-by",
+    type=click.Choice(["user_id", "key", "headers"]),
+    multiple=True,
+    help="Let this split the cache.",
+)
+@click.option("--forget-unfinished", is_flag=True, help="Store nothing for a request closed early.")
+@click.option(
+    "--model-lacks",
+    type=click.Choice(["notes", "system_turn", "inline", "first_system"]),
+    multiple=True,
+    help="Make the stand-in model fail this one of the probe's questions.",
+)
 @click.option(
     "--script",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -41,13 +56,16 @@ def emulator(
     write_delay: float,
     lifetime: float | None,
     pace: float,
-    partition: bool,
+    split_by: tuple["Split", ...],
+    forget_unfinished: bool,
+    model_lacks: tuple[str, ...],
     script: Path | None,
 ) -> None:
     """Serve an emulated DeepSeek on loopback, to try the service without a key."""
     need_emulator()
     from permafrost.emulator.cache import GRAIN, CacheRule
-    from permafrost.emulator.provider import Content, Provider, acknowledge
+    from permafrost.emulator.provider import Content, Provider
+    from permafrost.emulator.reader import read
     from permafrost.emulator.server import Emulator
 
     if interval % GRAIN:
@@ -60,12 +78,17 @@ def emulator(
     def scripted(request: dict[str, Any]) -> Content:
         turn = sum(message["role"] == "assistant" for message in request["messages"])
         return (
-            replies[turn] if request.get("tools") and turn < len(replies) else acknowledge(request)
+            replies[turn]
+            if request.get("tools") and turn < len(replies)
+            else read(model_lacks, request)
         )
 
     async def serve(reactor: Any) -> None:
         rule = CacheRule(interval, write_delay, math.inf if lifetime is None else lifetime)
-        site = Emulator(Provider(rule, scripted, partition), reactor, pace).site()
+        pause = pace or 0.02 * forget_unfinished  # or no request could be closed in time
+        site = Emulator(
+            Provider(rule, scripted, split_by), reactor, pause, not forget_unfinished
+        ).site()
         try:
             listening = reactor.listenTCP(port, site, backlog=1024, interface="127.0.0.1")
         except CannotListenError as error:

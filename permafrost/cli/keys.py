@@ -86,7 +86,7 @@ def forget(key_id: str, form: str) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @rows_format_option
 def import_(file: Path, form: str) -> None:
-    """Issue a key to each developer in a CSV file who has none: to all of them, or to none.
+    """Issue a key to each developer in a CSV file who never had one: to all of them, or to none.
 
     The columns are developer (or name) and any of team, daily_usd, monthly_usd, expires and key.
     """
@@ -98,7 +98,9 @@ def import_(file: Path, form: str) -> None:
     if found.ignored_columns:
         click.echo(f"Columns passed over: {', '.join(map(ascii, found.ignored_columns))}", err=True)
     print_rows(
-        admin("POST", "import", found.rows), form, ("developer", "team", "id", "added", "key")
+        admin("POST", "import", found.rows),
+        form,
+        ("developer", "team", "id", "status", "added", "key"),
     )
 
 

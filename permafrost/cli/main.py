@@ -11,7 +11,9 @@ from permafrost.cli.emulator import emulator
 from permafrost.cli.keys import keys
 from permafrost.cli.operate import backup, check, reload
 from permafrost.cli.privacy import forget, record
+from permafrost.cli.probe import probe
 from permafrost.cli.reports import audit, ledger, reconcile, report
+from permafrost.cli.warm import warm
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -27,8 +29,8 @@ def main() -> None:
     """
 
 
-_FOR_DEVELOPERS = analyze, demo, doctor, emulator, forget, record
-_FOR_OPERATORS = audit, backup, budgets, check, keys, ledger, reconcile, reload, report
+_FOR_DEVELOPERS = analyze, demo, doctor, emulator, forget, record, warm
+_FOR_OPERATORS = audit, backup, budgets, check, keys, ledger, probe, reconcile, reload, report
 
 for command in (*_FOR_DEVELOPERS, *_FOR_OPERATORS):
     main.add_command(command)

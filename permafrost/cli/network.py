@@ -59,7 +59,7 @@ def fetch(method: str, route: str) -> bytes:
     key = os.environ.get("ANTHROPIC_AUTH_TOKEN") or os.environ.get("ANTHROPIC_API_KEY")
     if not key:
         raise click.ClickException("Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses.")
-    return _call(method, route, key)
+    return run(lambda reactor: _call(reactor, method, route, key))
 
 
 def fetch_json(method: str, route: str) -> Any:
@@ -69,6 +69,11 @@ def fetch_json(method: str, route: str) -> Any:
 def admin(
     method: str, route: str, body: object = None, query: Mapping[str, str] | None = None
 ) -> Any:
+    target = route + (f"?{urlencode(query, errors='replace')}" if query else "")
+    return run(lambda reactor: ask_admin(reactor, method, target, body))
+
+
+async def ask_admin(reactor: Any, method: str, route: str, body: object) -> Any:
     path = state_dir(os.environ) / TOKEN_FILE
     try:
         token = os.environ.get("PERMAFROST_ADMIN_TOKEN") or read_token(path)
@@ -77,16 +82,16 @@ def admin(
             f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
             "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it."
         ) from None
-    target = f"admin/{route}" + (f"?{urlencode(query, errors='replace')}" if query else "")
-    return _parsed(
-        _call(method, target, token, None if body is None else json.dumps(body).encode())
-    )
+    data = None if body is None else json.dumps(body).encode()
+    return _parsed(await _call(reactor, method, f"admin/{route}", token, data))
 
 
-def _call(method: str, route: str, key: str, body: bytes | None = None) -> bytes:
+async def _call(
+    reactor: Any, method: str, route: str, key: str, body: bytes | None = None
+) -> bytes:
     url = service_url(os.environ)
 
-    async def call(reactor: Any) -> tuple[int, bytes]:
+    async def call() -> tuple[int, bytes]:
         response = await HTTPClient(Agent(reactor)).request(
             method,
             f"{url}/permafrost/{route}",
@@ -96,19 +101,17 @@ def _call(method: str, route: str, key: str, body: bytes | None = None) -> bytes
         )
         return response.code, await response.content()
 
-    async def bounded(reactor: Any) -> tuple[int, bytes]:
-        try:
-            return await Deferred.fromCoroutine(call(reactor)).addTimeout(TIMEOUT_S, reactor)
-        except Exception as error:
-            raise click.ClickException(
-                f"No answer from {url} ({type(error).__name__}). Start the service with "
-                "`twistd permafrost`, or set PERMAFROST_URL to where it runs."
-            ) from None
-
-    status, reply = run(bounded)
+    try:
+        status, reply = await Deferred.fromCoroutine(call()).addTimeout(TIMEOUT_S, reactor)
+    except Exception as error:
+        raise click.ClickException(
+            f"No answer from {url} ({type(error).__name__}). Start the service with "
+            "`twistd permafrost`, or set PERMAFROST_URL to where it runs."
+        ) from None
     if status != 200:
-        with suppress(ValueError, KeyError, TypeError):
-            message = json.loads(reply)["error"]["message"]
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
+            found = json.loads(reply)
+            message = found.get("reason") or found["error"]["message"]
             raise click.ClickException(printable(str(message).removeprefix("Permafrost: ")))
         raise click.ClickException(f"{url} answered with status {status}. Is it Permafrost?")
     return reply

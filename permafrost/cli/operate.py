@@ -42,6 +42,8 @@ def reload(form: str) -> None:
         print_json(result)
         return
     say("The new config is in force.")
+    if result["unused_keys"]:
+        say(f"Entries under `keys` that match none, or clash: {', '.join(result['unused_keys'])}.")
     if result["needs_restart"]:
         say(f"These wait for a restart: {', '.join(result['needs_restart'])}.")
 

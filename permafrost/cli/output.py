@@ -22,7 +22,8 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 # What a spreadsheet would turn into a number, a date or a boolean.
-_NOT_KEPT_AS_TEXT = re.compile(r"(?i)[\d\s.,:/%$e-]*\d[\d\s.,:/%$e-]*|true|false")
+_FIGURE = r"(?:[\d\s.,:/%$e-]|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_NOT_KEPT_AS_TEXT = re.compile(rf"(?i)(?=.*\d){_FIGURE}+|true|false")
 _TYPED_COLUMNS = ("day", "at", "created", "expires", "resets")
 
 

@@ -73,7 +73,7 @@ def report(by: str, form: str, **query: Any) -> None:
         print_rows(rows, form, [*names, *figures(Counter())])
         return
     if not rows:
-        say("Nothing was booked in that period. Give another with --month or --since.")
+        say("Nothing was booked for that period and those names. See --since, and `keys list`.")
         return
     total = {name: sum(row[name] for row in rows) for name in figures(Counter())}
     counts = (total[f"cache_{kind}_tokens"] for kind in ("hit", "miss", "write"))
@@ -92,6 +92,11 @@ def report(by: str, form: str, **query: Any) -> None:
         (
             "own_cost_usd",
             f"Developers' own keys paid {dollars(total['own_cost_usd'])} of the spend.",
+        ),
+        (
+            "keepalive_cost_usd",
+            f"Keepalive cost {dollars(total['keepalive_cost_usd'])} of it, "
+            f"and saved at most {dollars(total['keepalive_saved_usd'])}.",
         ),
         ("other_cost_usd", f"Web search cost {dollars(total['other_cost_usd'])} of it."),
         ("estimated_requests", f"Requests booked as estimates: {total['estimated_requests']:,}."),
@@ -136,7 +141,8 @@ def reconcile(form: str, **query: Any) -> None:
         if found["unchecked"]:
             say(f"{found['unchecked']} was spent around a top-up. Give --top-ups to check it too.")
         if found["agrees"]:
-            say("They agree, to within 1% and rounding.")
+            checked = found["spent_by_ledger"] - found["unchecked"]
+            say(f"They agree on the {checked} that could be checked, to within 1% and rounding.")
     if not found["agrees"]:
         raise click.ClickException(
             "They differ. Look for use of the account outside Permafrost, estimated or unpriced "

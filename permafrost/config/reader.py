@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from datetime import date, datetime
 from decimal import Decimal
 from difflib import get_close_matches
+from functools import reduce
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -20,6 +21,7 @@ T = TypeVar("T")
 
 MAX_BYTES = 1024 * 1024
 
+KEY_LIKE = re.compile(r"\b(pf-|sk-)[\w-]{12,}")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
@@ -45,7 +47,10 @@ _PARSERS: dict[type, tuple[Any, str]] = {
 
 
 class ConfigError(Exception):
-    pass
+    """A slip of the keyboard can put a key where a name belongs, and the message is logged."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(KEY_LIKE.sub(r"\1...", message))
 
 
 class Invalid(ValueError):
@@ -81,8 +86,8 @@ def convert(kind: Any, text: str) -> Any:
     if origin in (Union, UnionType):
         return convert(_without_none(kind), text)
     if origin is Annotated:
-        inner, check = get_args(kind)
-        return check(convert(inner, text))
+        inner, *checks = get_args(kind)
+        return reduce(lambda value, check: check(value), checks, convert(inner, text))
     if origin is Literal:
         return _choose(text.lower(), get_args(kind))
     if kind is bool:

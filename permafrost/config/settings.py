@@ -8,9 +8,10 @@ from zoneinfo import ZoneInfo
 
 from permafrost.align.plan import LateTools, Mode, Plan, plan_for
 from permafrost.config.reader import Invalid, suggestion
-from permafrost.config.tenants import Developer, Group, KeySetting, Policy, merged
+from permafrost.config.tenants import Developer, Group, KeySetting, Policy
 from permafrost.config.upstream import Upstream
 from permafrost.config.values import Count, Endpoint, Id, Name, Seconds, between
+from permafrost.config.warmth import Coalesce, Keepalive
 from permafrost.tenants.keys import Share
 
 MIB = 1024 * 1024
@@ -69,6 +70,8 @@ class Config:
     developers: dict[Name, Developer] = field(default_factory=dict)
     keys: dict[Id, KeySetting] = field(default_factory=dict)
     upstreams: dict[Id, Upstream] = field(default_factory=lambda: {"deepseek": Upstream()})
+    coalesce: Coalesce = field(default_factory=Coalesce)
+    keepalive: Keepalive = field(default_factory=Keepalive)
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     lineages: Lineages = Lineages()
@@ -79,13 +82,13 @@ class Config:
             raise Invalid(["upstreams"], "must name at least one upstream")
         if self.limits.buffered_mib < self.limits.body_mib:
             raise Invalid(["limits"], "needs a buffered_mib that is at least its body_mib")
-        for path, level, policy in self._levels():
+        for path, level in self._levels():
             for name in ("upstream", "fallback"):
                 _check_name([*path, name], getattr(level, name), self.upstreams)
-            upstream = self.upstreams.get(policy.upstream or self.upstream_name)
-            _check_name(
-                [*path, "credential"], level.credential, (upstream or Upstream()).credentials
-            )
+            if level.credential and not level.upstream and len(self.upstreams) > 1:
+                raise Invalid([*path, "credential"], "needs an upstream beside it")
+            credentials = self.upstreams[level.upstream or self.upstream_name].credentials
+            _check_name([*path, "credential"], level.credential, credentials)
         for section in ("teams", "developers"):
             seen: set[str] = set()
             for name in getattr(self, section):
@@ -110,24 +113,12 @@ class Config:
         off = [step for step, on in (upstream or self.upstream).steps.items() if not on]
         return plan_for(mode or self.mode, off, self.late_tools, self.pin_instructions)
 
-    def _levels(self) -> Iterator[tuple[list[str], Policy, Policy]]:
-        """Each level's place in the file, its own settings, and those with what it inherits."""
-
-        def inherited(developer: Developer | None) -> Policy:
-            team = self.teams.get(developer.team or "") if developer else None
-            return merged(developer, team, self.organisation)
-
-        yield ["organisation"], self.organisation, self.organisation
-        for name, team in self.teams.items():
-            yield ["teams", name], team, merged(team, self.organisation)
-        for name, developer in self.developers.items():
-            yield ["developers", name], developer, inherited(developer)
-        for name, key in self.keys.items():
-            yield (
-                ["keys", name],
-                key,
-                merged(key, inherited(self.developers.get(key.developer or ""))),
-            )
+    def _levels(self) -> Iterator[tuple[list[str], Policy]]:
+        """Each level, with its place in the file."""
+        yield ["organisation"], self.organisation
+        for section in ("teams", "developers", "keys"):
+            for name, level in getattr(self, section).items():
+                yield [section, name], level
 
 
 def _check_name(path: list[str], name: str | None, known: Collection[str]) -> None:

@@ -4,14 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 from permafrost.align.plan import Mode, StepName
 from permafrost.config.reader import ConfigError, convert, read_file
 from permafrost.config.settings import Config
-from permafrost.config.values import Port, Url
+from permafrost.config.values import Port, Url, between
 
 _STEP_VARIABLES: dict[StepName, str] = {"pins": "FREEZE_ENV", "sticky_beta": "NORMALIZE_BETA"}
+_Interval = Annotated[float, between(0, 30 * 86_400)]  # 0 is off
 _PORT = re.compile(r"^((?:tcp6?|ssl):(?:port=)?)\d+")
 _INTERFACE = re.compile(r":interface=(?:\\.|[^:])*")
 
@@ -39,8 +40,25 @@ def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
         messages_url=given(Url, "upstream", "UPSTREAM") or upstream.messages_url,
         steps=upstream.steps | {step: on for step, on in switches.items() if on is not None},
     )
+
+    def varied(settings: Any, **variables: str) -> Any:
+        kinds = get_type_hints(type(settings), include_extras=True)
+        found = {name: given(kinds[name], "", variable) for name, variable in variables.items()}
+        return replace(settings, **{name: v for name, v in found.items() if v is not None})
+
+    keepalive = varied(config.keepalive, idle_stop_s="KEEPALIVE_IDLE_STOP_S")
+    if (interval := given(_Interval, "", "KEEPALIVE_S")) is not None:
+        keepalive = replace(keepalive, enabled=interval > 0, interval_s=interval or None)
     return replace(
         config,
+        coalesce=varied(
+            config.coalesce,
+            enabled="COALESCE",
+            release="COALESCE_RELEASE",
+            settle_ms="COALESCE_SETTLE_MS",
+            timeout_s="COALESCE_TIMEOUT_S",
+        ),
+        keepalive=keepalive,
         listen=_moved(config.listen, given(Port, "port", "PORT"), given(str, "", "HOST")),
         metrics_listen=_moved(config.metrics_listen, given(Port, "metrics-port", "METRICS_PORT")),
         state_dir=(given(Path, "state-dir", "HOME") or config.state_dir).expanduser(),

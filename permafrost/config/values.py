@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
-from permafrost.config.reader import suggestion
+from permafrost.config.reader import KEY_LIKE, suggestion
 
 N = TypeVar("N", int, float, Decimal)
 
@@ -66,7 +66,11 @@ def _name(text: str) -> str:
     name = " ".join(unicodedata.normalize("NFC", text).split())
     if len(name) > MAX_NAME or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
         raise ValueError(f"must be at most {MAX_NAME} characters, none of them a control character")
-    if re.fullmatch(r"(?:pf|sk)-[\w-]{16,}", name):
+    return _not_a_key(name)
+
+
+def _not_a_key(name: str) -> str:
+    if KEY_LIKE.fullmatch(name):
         raise ValueError("looks like a key, and names are shown in reports")
     return name
 
@@ -83,7 +87,9 @@ def _matching(pattern: str, description: str) -> Callable[[str], str]:
 Url = Annotated[str, _url]
 Endpoint = Annotated[str, _endpoint]
 Name = Annotated[str, _name]
-Id = Annotated[str, _matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, dots and dashes")]
+Id = Annotated[
+    str, _matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, dots and dashes"), _not_a_key
+]
 Secret = Annotated[str, _matching(r"[!-~]{1,512}", "a key, in ASCII with no spaces")]
 Sha256 = Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hex digits")]
 Port = Annotated[int, between(0, 65535)]

@@ -23,14 +23,19 @@ class Client:
     session: str = ""
     agent: str = ""
     side_request: bool = False
+    compacting: bool = False
     compacted: bool = False
     sends_system_turns: bool = False
     betas: tuple[str, ...] = ()
 
     @property
+    def is_claude_code(self) -> bool:
+        return self.product.startswith("claude-cli/")
+
+    @property
     def refuses_unknown_tools(self) -> bool:
         """Whether a call to a tool that it no longer has is answered with an error, and not run."""
-        return self.product.startswith("claude-cli/")
+        return self.is_claude_code
 
 
 def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
@@ -43,6 +48,7 @@ def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
         session=(session or (_session_in(prompt) if prompt else ""))[:MAX_LABEL],
         agent=headers.get("x-claude-code-agent-id", "")[:MAX_LABEL],
         side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
+        compacting=headers.get("x-claude-code-request-class") == "compaction",
         compacted="x-claude-code-context-compacted" in headers,
         sends_system_turns=bool(prompt and any(turn.role == "system" for turn in prompt.turns)),
         betas=tuple(dict.fromkeys(filter(None, flags))),

@@ -43,6 +43,10 @@ class Body:
     fields: Object | None  # None if there are too many values to split
     prompt: Prompt | None
 
+    @property
+    def streamed(self) -> bool:
+        return self.fields is not None and self.fields.get("stream") == Raw(b"true")
+
 
 class _Envelope(msgspec.Struct):
     model: Raw = _NULL

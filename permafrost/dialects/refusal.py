@@ -9,3 +9,10 @@ class Refusal(Exception):
         self.status = status
         self.message = message
         self.retry_after = retry_after
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.retry_after:
+            return {"Retry-After": str(self.retry_after)}
+        # Claude Code would otherwise retry a 401 in silence for three minutes.
+        return {"X-Should-Retry": "false"} if self.status in (401, 402, 403) else {}

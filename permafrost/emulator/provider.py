@@ -1,9 +1,9 @@
 """An emulated DeepSeek account, without I/O: it renders a request, reads its cache and bills it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from permafrost.emulator.cache import Cache, CacheRule
 from permafrost.emulator.render import Rejected, render, render_answered
@@ -11,6 +11,7 @@ from permafrost.ledger.usage import Usage
 
 CONTEXT_TOKENS = 1_048_576
 
+Split = Literal["user_id", "key", "headers"]
 Content = list[dict[str, Any]]
 Script = Callable[[dict[str, Any]], Content]
 
@@ -22,6 +23,7 @@ class Answer:
     prompt: str
     content: Content
     usage: Usage
+    store: Callable[[float], None]
 
 
 def acknowledge(request: dict[str, Any]) -> Content:
@@ -29,23 +31,31 @@ def acknowledge(request: dict[str, Any]) -> Content:
 
 
 class Provider:
-    """`script` stands in for the model. `partition`: `user_id` splits the cache, as documented."""
+    """`script` stands in for the model. `split_by` names what splits the cache."""
 
     def __init__(
         self,
         rule: CacheRule,
         script: Script = acknowledge,
-        partition: bool = False,
+        split_by: Collection[Split] = (),
         context_tokens: int = CONTEXT_TOKENS,
     ) -> None:
         self.script = script
         self.billed = Usage()
         self._cache = Cache(rule)
-        self._partition = partition
+        self._split_by = split_by
         self._context_tokens = context_tokens
 
-    def answer(self, body: bytes, now: float) -> Answer:
+    def answer(
+        self, body: bytes, now: float, caller: Mapping[Split, object] | None = None
+    ) -> Answer:
         """Raises Rejected."""
+        answer = self.begin(body, now, caller or {})
+        answer.store(now)
+        return answer
+
+    def begin(self, body: bytes, now: float, caller: Mapping[Split, object]) -> Answer:
+        """Nothing is stored or renewed until the answer's `store` is called."""
         prompt = render(body)
         size = len(prompt.tokens)
         if size > self._context_tokens:
@@ -54,14 +64,17 @@ class Provider:
         request = json.loads(body)
         content = self.script(request)
         whole = render_answered(request, content)
-        user = (request.get("metadata") or {}).get("user_id") if self._partition else None
-        scope = f"{prompt.model} {user}"
+        who = {**caller, "user_id": (request.get("metadata") or {}).get("user_id")}
+        scope = repr([prompt.model, *map(who.get, self._split_by)])
         hit = self._cache.read(scope, prompt.tokens, now)
-        self._cache.write(scope, prompt.tokens, now)
-        self._cache.write(scope, whole.tokens, now)
+
+        def store(at: float) -> None:
+            self._cache.write(scope, prompt.tokens, at)
+            self._cache.write(scope, whole.tokens, at)
+
         usage = Usage(hit=hit, miss=size - hit, output=max(1, len(whole.tokens) - size))
         self.billed += usage
-        return Answer(request, prompt.model, prompt.text, content, usage)
+        return Answer(request, prompt.model, prompt.text, content, usage, store)
 
     def count(self, body: bytes) -> int:
         try:

@@ -19,7 +19,7 @@ from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 
 from permafrost.emulator import wire
-from permafrost.emulator.provider import Answer, Provider
+from permafrost.emulator.provider import Answer, Provider, Split
 from permafrost.emulator.render import Rejected
 from permafrost.ledger.prices import FREE
 from permafrost.profiles import DEEPSEEK
@@ -34,8 +34,16 @@ _QUEUE_TIMEOUT = b'{"error":{"message":"We were unable to start processing your 
 class Emulator(Resource):
     isLeaf = True
 
-    def __init__(self, provider: Provider, clock: IReactorTime, pace_s: float = 0) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        clock: IReactorTime,
+        pace_s: float = 0,
+        stores_unfinished: bool = True,
+    ) -> None:
+        """Without `stores_unfinished`, a request closed early leaves the cache as it was."""
         super().__init__()
+        self._stores_unfinished = stores_unfinished
         self.balance = Decimal(100)
         self.books: deque[dict[str, Any]] = deque(maxlen=MAX_BOOKED)
         self._clock = clock
@@ -103,7 +111,16 @@ class Emulator(Resource):
             request.setHeader("content-type", "text/event-stream")
             return b": keep-alive\n\ndata: " + _QUEUE_TIMEOUT + b"\n\n"
 
-        answer = self.provider.answer(body, now := self._clock.seconds())
+        now, names = self._clock.seconds(), ("user-agent", "anthropic-beta")
+        caller: dict[Split, object] = {
+            "key": request.getHeader("authorization") or request.getHeader("x-api-key"),
+            "headers": [request.getHeader(name) for name in names],
+        }
+        answer = self.provider.begin(body, now, caller)
+        if self._stores_unfinished:
+            answer.store(now)
+        else:
+            request.notifyFinish().addCallbacks(lambda _: answer.store(now), lambda _: None)
         self.answers.append(answer)
         session = request.getHeader("x-claude-code-session-id")
         self.books.append({"session": session, "model": answer.model, **asdict(answer.usage)})

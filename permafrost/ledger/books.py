@@ -33,6 +33,8 @@ class Charge:
     rates: Rates | None
     profile: Profile
     passage: Passage | None
+    is_replay: bool = False
+    kept_alive: bool = False  # replays have bridged the pause before it
 
 
 class Books:
@@ -65,6 +67,7 @@ class Books:
             rates.cost_if_all_miss(usage),
             charge.estimated,
             unpriced=charge.rates is None and usage != Usage(),
+            is_replay=charge.is_replay,
         )
         verdict = None
         if charge.passage:
@@ -73,6 +76,7 @@ class Books:
             entry = replace(
                 entry,
                 proxy_saved=verdict.proxy_saved_usd,
+                keepalive_saved=rates.penalty(min(usage.hit, verdict.promised) * charge.kept_alive),
                 lineage=verdict.visit.lineage,
                 anchor=anchor(charge.passage),
                 changed_prefix=changed_prefix(verdict),

@@ -64,7 +64,7 @@ def reconcile(
         "spent_by_ledger": _amount(booked),
         "unchecked": _amount(unchecked),
         "difference": _amount(spent - booked),
-        "agrees": abs(spent - booked) <= ROUNDING + TOLERANCE * booked,
+        "agrees": abs(spent - booked) <= ROUNDING + TOLERANCE * (booked - unchecked),
     }
 
 

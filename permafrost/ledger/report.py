@@ -59,6 +59,11 @@ def rows(query: Query, sums: Iterable[Sums], zone: tzinfo | None) -> list[dict[s
             days[str(periods.day_of(found["bucket"] * BUCKET_S, zone))].append(found)
         ordered = [_added(days[day]) | {"day": day} for day in sorted(days)]
     else:
+        if query.by in ("developer", "team"):  # the config may have changed a name's case
+            spellings: dict[str, list[Sums]] = defaultdict(list)
+            for found in sums:
+                spellings[found[query.by].casefold()].append(found)
+            sums = [same[0] | _added(same) for same in spellings.values()]
         ordered = sorted(sums, key=lambda found: -found["cost"])
     if len(ordered) > MAX_ROWS:
         ordered[MAX_ROWS - 1 :] = [_added(ordered[MAX_ROWS - 1 :]) | dict.fromkeys(names, OTHERS)]
@@ -86,6 +91,8 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "avoidable_tokens": totals["avoidable_tokens"],
         "avoidable_usd": dollars(totals["avoidable_cost"]),
         "proxy_saved_usd": dollars(totals["proxy_saved"]),
+        "keepalive_cost_usd": dollars(totals["keepalive_cost"]),
+        "keepalive_saved_usd": dollars(totals["keepalive_saved"]),
         "estimated_requests": totals["estimated"],
         "unpriced_requests": totals["unpriced"],
     }

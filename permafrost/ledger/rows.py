@@ -35,9 +35,10 @@ MEASURES = (
     "avoidable_tokens",
     "avoidable_cost",
     "proxy_saved",
+    "keepalive_saved",
     "unpriced",
 )
-MONEY = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved")
+MONEY = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved", "keepalive_saved")
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -73,6 +74,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     avoidable_tokens: int = 0
     avoidable_cost: int = 0
     proxy_saved: int = 0
+    keepalive_saved: int = 0
     unpriced: int = 0
 
 

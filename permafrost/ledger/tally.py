@@ -30,6 +30,8 @@ class Entry:
     lineage: str = ""
     anchor: str = ""
     changed_prefix: bool = False
+    is_replay: bool = False
+    keepalive_saved: Decimal = Decimal(0)
 
 
 @dataclass
@@ -69,18 +71,39 @@ class _Bucket:
 class Tally:
     def __init__(self) -> None:
         self._whole = _Bucket()
+        self._replays = _Bucket()
+        self._replay_errors = 0
+        self._keepalive_saved = Decimal(0)
         self._estimated = 0
         self._unpriced = 0
         self._sessions: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
         self._lineages: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
 
     def add(self, entry: Entry) -> None:
+        """Replays are kept apart, since they would flatter the hit rate."""
+        if entry.is_replay:
+            self._replays.add(entry)
+            self._replay_errors += not entry.usage.prompt
+            return
+        self._keepalive_saved += entry.keepalive_saved
         self._whole.add(entry)
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced
         self._sessions.setdefault(entry.session or "(none)", _Bucket()).add(entry)
         if entry.lineage:
             self._lineages.setdefault(entry.lineage, _Bucket()).add(entry)
+
+    def keepalive(self, now: float) -> dict[str, Any]:
+        last = self._whole.last
+        return {
+            "fires": self._replays.requests,
+            "errors": self._replay_errors,
+            "hit_tokens": self._replays.usage.hit,
+            "miss_tokens": self._replays.usage.miss,
+            "cost_usd": usd(self._replays.cost),
+            "saved_usd": usd(self._keepalive_saved),
+            "idle_s": round(now - last.at, 1) if last else None,
+        }
 
     def report(self, started: float) -> dict[str, Any]:
         whole, usage = self._whole, self._whole.usage

@@ -25,6 +25,8 @@ from permafrost.lineage.patterns import volatile_lines
 from permafrost.lineage.shapes import Shape, Shapes, measure
 from permafrost.lineage.visit import Promise, Visit
 from permafrost.profiles import Model, Profile
+from permafrost.warmth.prefixes import Marks, marks
+from permafrost.warmth.replays import Role, role
 
 # A head larger than this fits no context window, and is forwarded as it came.
 MAX_HEAD_BYTES = 4 * 1024 * 1024
@@ -73,6 +75,8 @@ class Passage:
     failed: frozenset[StepName]
     suspects: frozenset[StepName]
     counts: dict[str, int]
+    marks: Marks
+    role: Role
     volatile: list[str] | None  # looked for only in a head that is new
 
 
@@ -142,6 +146,8 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         failed=draft.failed,
         suspects=aligned.suspects,
         counts={**draft.counts, "tools_count": len(prompt.tools)},
+        marks=marks(f"{terms.key} {terms.served_by} {setting}", pins.sent, draft.prompt.opening),
+        role=role(prompt, client),
         volatile=volatile_lines(pins.told) if not parent or broke else None,
     )
 

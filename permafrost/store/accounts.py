@@ -117,7 +117,8 @@ class SqliteAccounts:
         group = ", ".join(columns)
         measures = ", ".join(f"sum({name}) AS {name}" for name in _COUNTED)
         query = (
-            f"SELECT {group}, {measures}, sum(cost * (payer = 'own')) AS own_cost FROM totals"
+            f"SELECT {group}, {measures}, sum(cost * (payer = 'own')) AS own_cost,"
+            " sum(cost * (kind = 'keepalive')) AS keepalive_cost FROM totals"
             f" WHERE bucket >= ? AND bucket < ?{_matching(filters)}"
             f" GROUP BY {group} HAVING sum(requests) > 0"
         )
@@ -170,7 +171,7 @@ def back_up(folder: Path, target: Path) -> None:
 
 
 def _matching(filters: Mapping[str, str]) -> str:
-    return "".join(f" AND {name} = ?" for name in filters)
+    return "".join(f" AND casefold({name}) = casefold(?)" for name in filters)
 
 
 def _records(db: sqlite3.Connection, kind: Any, query: str, *values: object) -> list[Any]:

@@ -40,6 +40,7 @@ class Database:
         self.path.touch(mode=0o600)
         db = sqlite3.connect(self.path, timeout=_BUSY_S, check_same_thread=False)
         try:
+            db.create_function("casefold", 1, str.casefold, deterministic=True)
             for pragma in self._pragmas:
                 db.execute(f"PRAGMA {pragma}")
             migrate(db, self._migrations)

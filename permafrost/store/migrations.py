@@ -43,7 +43,7 @@ _MEASURES_1 = """
     hit INTEGER NOT NULL, miss INTEGER NOT NULL, write INTEGER NOT NULL, output INTEGER NOT NULL,
     searches INTEGER NOT NULL, cost INTEGER NOT NULL, other_cost INTEGER NOT NULL,
     peak_cost INTEGER NOT NULL, avoidable_tokens INTEGER NOT NULL, avoidable_cost INTEGER NOT NULL,
-    proxy_saved INTEGER NOT NULL, unpriced INTEGER NOT NULL"""
+    proxy_saved INTEGER NOT NULL, keepalive_saved INTEGER NOT NULL, unpriced INTEGER NOT NULL"""
 
 ACCOUNTS: tuple[Sequence[str], ...] = (
     (

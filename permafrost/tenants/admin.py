@@ -1,8 +1,10 @@
 """The admin's operations, as changes to be stored. A new secret is returned once and never kept."""
 
 import secrets
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import date
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 import msgspec
@@ -51,40 +53,53 @@ class Admin:
         self._taken: dict[str, None] = {}
 
     def add(self, new: NewKey) -> Result:
+        team = self._directory.member("developer", new.developer).team
+        if team and new.team and team.casefold() != new.team.casefold():
+            move = "permafrost budgets set developer NAME --team TEAM"
+            raise Refusal(409, f"{new.developer} is in team {team}. To move them: {move}")
+        return self._add(new)
+
+    def add_all(self, rows: list[NewKey]) -> list[Result]:
+        """Whoever has or had a key gets no other, so a list can be brought in again as it grows."""
+        keys_of: dict[str, list[Key]] = defaultdict(list)
+        for key in self._directory.keys.values():
+            keys_of[key.developer.casefold()] += [key] if key.hashes else []
+        results: list[Result] = []
+        for row in rows:
+            theirs = keys_of[row.developer.casefold()]
+            if row.key:
+                theirs = [key for key in theirs if key == self._directory.holder(row.key.encode())]
+            try:
+                results.append(
+                    self._keep(theirs, row) if theirs else {"key": None} | self._add(row)
+                )
+            except Refusal as refusal:
+                raise Refusal(refusal.status, f"{row.developer}: {refusal.message}") from None
+            results[-1]["added"] = not theirs
+        return results
+
+    def _keep(self, theirs: list[Key], row: NewKey) -> Result:
+        self._set_up(row)
+        key = max(reversed(theirs), key=lambda key: key.revoked_at is None)
+        if row.expires and row.expires != key.expires and key.revoked_at is None:
+            key = replace(self._changeable(key.id), expires=row.expires)
+            self._record(key, "key_expiry_set", {"expires": row.expires})
+        return self._describe(key) | {"key": None}
+
+    def _add(self, new: NewKey) -> Result:
         if len(self._directory.keys) + len(self.change.keys) >= MAX_KEYS:
             raise Refusal(409, f"There are {MAX_KEYS:,} keys already.")
         secret = (new.key or _new_secret()).encode()
-        if not secret.startswith(keys.ISSUED_PREFIX):
-            return self.name(keys.fingerprint(secret, self._directory.salt), new)
         if len(secret) < keys.MIN_LENGTH:
-            raise Refusal(400, f"A pf- key must have at least {keys.MIN_LENGTH} characters.")
-        digest = keys.hashed(secret)
-        if (
-            self._directory.knows(secret)
-            or self._directory.is_admin([secret])
-            or digest in self._taken
-        ):
-            raise Refusal(409, f"The key given for {new.developer} is in use already.")
+            raise Refusal(400, f"A key must have at least {keys.MIN_LENGTH} characters.")
+        digest, directory = keys.hashed(secret), self._directory
+        if directory.holder(secret) or directory.is_admin([secret]) or digest in self._taken:
+            raise Refusal(409, "That key is in use already.")
         self._taken[digest] = None
+        if not secret.startswith(keys.ISSUED_PREFIX):
+            return self.name(keys.fingerprint(secret, directory.salt), new)
         result = self._enrol(f"key-{secrets.token_hex(6)}", (Hash(digest),), new, "key_added")
         return result | {"key": None if new.key else secret.decode()}
-
-    def add_all(self, rows: list[NewKey]) -> list[Result]:
-        """Whoever has a working key keeps it, so a list can be brought in again after it grows."""
-        working = {
-            key.developer.casefold(): key
-            for key in self._directory.keys.values()
-            if key.hashes and self._directory.status(key, self._now) == "active"
-        }
-        results = []
-        for row in rows:
-            known = row.key and self._directory.knows(row.key.encode())
-            if (key := working.get(row.developer.casefold())) and (known or not row.key):
-                self._set_up(row)
-                results.append(self._describe(key) | {"key": None, "added": False})
-            else:
-                results.append({"key": None} | self.add(row) | {"added": True})
-        return results
 
     def name(self, key_id: str, new: NewKey) -> Result:
         if not keys.is_fingerprint(key_id):
@@ -130,7 +145,14 @@ class Admin:
         names = self._directory.names(scope)
         if scope != "organisation" and name.casefold() not in map(str.casefold, names):
             raise Refusal(404, f"There is no such {scope}. {suggestion(name, names[:50])}")
-        if settings.get("team"):
+        if team := settings.get("team"):
+            teams = {known.casefold(): known for known in self._directory.names("team")}
+            near = get_close_matches(team.casefold(), teams, n=1)
+            if near and near[0] != team.casefold():
+                advice = "To make a team with so close a name, declare it in the config."
+                raise Refusal(
+                    404, f"There is no such team. Did you mean {teams[near[0]]!r}? {advice}"
+                )
             settings = settings | {"team": self._update("team", settings["team"], {}).name}
         return self._update(scope, name, settings)
 

@@ -66,13 +66,31 @@ class Directory:
         self.keys = dict(self.registry.keys)
         self._key_policies: dict[str, Policy] = {}
         self._declare_keys()
-        self._by_hash = {h.sha256: (k, h) for k in self.keys.values() for h in k.hashes}
+        # Stored keys come last, so that declaring a secret again cannot undo its revocation.
+        ordered = sorted(self.keys.values(), key=lambda key: key.id in self.registry.keys)
+        self._by_hash = {h.sha256: (key, h) for key in ordered for h in key.hashes}
 
     def is_admin(self, presented: Sequence[bytes]) -> bool:
         return any(hmac.compare_digest(key, self._admin_token) for key in presented)
 
-    def knows(self, secret: bytes) -> bool:
-        return keys.hashed(secret) in self._by_hash
+    def holder(self, secret: bytes) -> Key | None:
+        found = self._by_hash.get(keys.hashed(secret))
+        return found[0] if found else None
+
+    def idle_entries(self) -> list[str]:
+        """Entries under `keys` in the config that do not do what they say."""
+        idle = []
+        for name, setting in self.config.keys.items():
+            if setting.key and not setting.key.encode().startswith(keys.ISSUED_PREFIX):
+                continue
+            digest = (
+                keys.hashed(setting.key.encode()) if setting.key else (setting.sha256 or "").lower()
+            )
+            owner = self._by_hash[digest][0].id if digest in self._by_hash else None
+            stored = name in self.registry.keys or keys.is_fingerprint(name)
+            if owner != name if digest else not stored:
+                idle.append(name)
+        return idle
 
     def is_declared(self, key_id: str) -> bool:
         return key_id in self.keys and key_id not in self.registry.keys
@@ -85,8 +103,6 @@ class Directory:
             raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
         issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]
         if not issued:
-            if not self.config.own_keys:
-                raise Refusal(401, "Only issued keys work here. Ask the operator for a pf- key.")
             return keys.fingerprint(presented[0], self.salt)
         found = self._by_hash.get(keys.hashed(issued[0]))
         if found is None:
@@ -102,6 +118,8 @@ class Directory:
         """Raises Refusal for a key that no longer works."""
         own = keys.is_fingerprint(key_id)
         key = self.keys.get(key_id)
+        if own and not self.config.own_keys:
+            raise Refusal(401, "Only issued keys work here. Ask the operator for a pf- key.")
         if key is None and not own:
             raise Refusal(401, f"Key {key_id} was removed.")
         if key and (status := self.status(key, now)) != "active":
@@ -117,6 +135,13 @@ class Directory:
             return Caller(key_id, developer.name, team_name, "own", policy)
         budgets = tuple(budget for member in members for budget in budgets_of(member))
         return Caller(key_id, developer.name, team_name, "org", policy, budgets)
+
+    def works(self, key_id: str, now: float) -> bool:
+        try:
+            self.caller(key_id, now)
+        except Refusal:
+            return False
+        return True
 
     def cache_group(self, caller: Caller) -> str:
         share = caller.policy.share or self.config.share

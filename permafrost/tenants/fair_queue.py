@@ -32,6 +32,11 @@ class FairQueue:
     def waiting(self) -> int:
         return sum(map(len, self._waiting.values()))
 
+    @property
+    def is_calm(self) -> bool:
+        """Whether at least half of the places are free."""
+        return 2 * self._holding.total() < self._limit
+
     def resize(self, limit: int) -> None:
         self._limit = limit
         self._admit()

@@ -22,7 +22,9 @@ def model_for(asked: str, policy: Policy, profile: Profile) -> str:
         billed = name[:_MAX_MODEL_NAME] if model is OTHER else model.name
         allowed = [*policy.models, *(profile.model(entry).name for entry in policy.models)]
         if not any(fnmatchcase(billed, entry) for entry in allowed if entry != OTHER.name):
-            raise Refusal(403, f"This key may use only: {', '.join(policy.models) or 'no model'}.")
+            this = "" if model is OTHER else f" That name is billed as {model.name}."
+            listed = ", ".join(policy.models) or "no model"
+            raise Refusal(403, f"This key may use only: {listed}.{this}")
     return name
 
 

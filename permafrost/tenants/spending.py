@@ -63,7 +63,7 @@ class Spending:
     def reserve(self, caller: Caller, session: str, amount: Decimal, now: float) -> Reservation:
         self.check(caller, now)
         standing = [(_holder(b), self.spent(b, now), b.limit, str(b)) for b in caller.budgets]
-        if (ceiling := caller.policy.session_usd) is not None:
+        if (ceiling := caller.policy.session_usd) is not None and session:
             spent = self._sessions.get((caller.key, session), Decimal(0))
             if spent >= ceiling:
                 raise Refusal(

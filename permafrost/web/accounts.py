@@ -70,6 +70,12 @@ class Accounts:
     def configure(self, config: Config) -> None:
         self.directory = Directory(config, self._registry, self._salt, self.admin_token)
 
+    def check_entries(self) -> None:
+        idle = self.directory.idle_entries() if self.directory.complete else []
+        if idle:
+            reason = "these match no key, or declare a secret or an id that a stored key has"
+            log("keys_in_config_unused", LogLevel.warn, names=", ".join(idle), reason=reason)
+
     def load(self) -> Loaded:
         """Blocks. Raises StoreError."""
         now, zone = self._clock.seconds(), self.directory.config.time_zone
@@ -92,6 +98,7 @@ class Accounts:
         for row in loaded.sessions:
             self.spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
         self.configure(self.directory.config)
+        self.check_entries()
         self.ledger.start()
 
     def unavailable(self, error: Exception) -> None:

@@ -15,9 +15,11 @@ from permafrost.config.reader import convert, suggestion
 from permafrost.config.values import Dollars, Id, Name, Rate, between
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger import report
+from permafrost.ledger.pricing import probe_row
 from permafrost.ledger.reconcile import NoRate, reconcile
 from permafrost.ledger.report import Query
 from permafrost.ledger.rows import MONEY, Row, dollars
+from permafrost.ledger.usage import Usage
 from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
 from permafrost.tenants.records import Scope
@@ -31,6 +33,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 2 * 1024 * 1024
 
+Tokens = Annotated[int, between(0, 10**7)]
 Limit = Annotated[int, between(1, 100_000)]
 
 
@@ -64,6 +67,18 @@ class _ReconcileQuery:
     rate: Rate | None = None
 
 
+@dataclass(frozen=True)
+class _ProbeCall:
+    upstream: Id
+    model: Name
+    at: Annotated[float, between(0, 2**35)]
+    final: bool
+    hit: Tokens
+    miss: Tokens
+    write: Tokens
+    output: Tokens
+
+
 class AdminViews:
     def __init__(
         self, live: Live, accounts: Accounts, balances: Balances, seconds: Callable[[], float]
@@ -82,6 +97,7 @@ class AdminViews:
             "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
             "report": {b"GET": self._report},
             "ledger": {b"GET": self._ledger},
+            "probes": {b"POST": self._book_probes},
             "reconcile": {b"GET": self._reconcile},
             "audit": {b"GET": self._audit},
             "reload": {b"POST": self._reload},
@@ -165,6 +181,21 @@ class AdminViews:
             ],
         )
 
+    async def _book_probes(self, request: Request) -> None:
+        body, upstreams = _body(request), self._live.config.upstreams
+        if not (isinstance(body, list) and len(body) <= MAX_ROWS):
+            raise Refusal(400, f"The body must be a list of at most {MAX_ROWS:,} calls.")
+        calls = [_parse(_ProbeCall, call) for call in body]
+        if any(call.upstream not in upstreams for call in calls):
+            raise Refusal(409, "The service has no upstream of that name.")
+        for call in calls:
+            usage = Usage(call.hit, call.miss, call.write, call.output)
+            profile = upstreams[call.upstream].profile
+            row = probe_row(call.upstream, profile, call.model, call.at, usage, call.final)
+            self._accounts.spending.add(row.developer, "", dollars(row.cost), row.at)
+            self._accounts.ledger.put(row.id, row)
+        await self._answer(request, lambda: {"booked": len(calls)})
+
     async def _reconcile(self, request: Request) -> None:
         query, config = _parse(_ReconcileQuery, _arguments(request)), self._live.config
         names = self._balances.upstreams()
@@ -191,7 +222,13 @@ class AdminViews:
 
     async def _reload(self, request: Request) -> None:
         waiting = await self._live.reload(source_of(request))
-        request.answer_json({"reloaded": True, "needs_restart": waiting})
+        request.answer_json(
+            {
+                "reloaded": True,
+                "needs_restart": waiting,
+                "unused_keys": self._accounts.directory.idle_entries(),
+            }
+        )
 
     async def _change(self, request: Request, operation: Callable[[Admin], object]) -> None:
         request.answer_json(await self._accounts.administer(source_of(request), operation))
@@ -204,10 +241,7 @@ class AdminViews:
         query: Any = _parse(kind, _arguments(request))
         if query.since and query.until and query.since > query.until:
             raise Refusal(400, "The period ends before it begins.")
-        scopes: tuple[Scope, ...] = ("developer", "team")
-        member = self._accounts.directory.member
-        spelt = {s: member(s, name).name for s in scopes if (name := getattr(query, s))}
-        result: T = dataclasses.replace(query, **spelt)
+        result: T = query
         return result
 
 

@@ -3,6 +3,8 @@
 The bytes that would tell the client that the reply is complete are held back until `finish`.
 """
 
+from collections.abc import Callable
+
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.interfaces import IReactorTime
 from twisted.python.failure import Failure
@@ -14,7 +16,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.reply import StreamScanner, WholeScanner
 from permafrost.web import headers
 from permafrost.web.recorder import Take
-from permafrost.web.relay import Ending, Relay, encoding_of
+from permafrost.web.relay import Ending, Relay, encoding_of, is_stream
 from permafrost.web.site import Request
 from permafrost.web.slip import Slip
 
@@ -26,6 +28,7 @@ class Delivery:
         self, request: Request, slip: Slip, clock: IReactorTime, timeouts: Timeouts
     ) -> None:
         self.take: Take | None = None
+        self.on_begun: Callable[[], None] | None = None
         self.streamed = False
         self.failure: Refusal | None = None
         self._request = request
@@ -38,7 +41,8 @@ class Delivery:
         self._held: bytearray | None = None
         self._left: int | None = None
         self._tail = b"\n\n"
-        self._secret = b""
+        self._key = b""
+        self._is_error = False
         self._unchecked = b""
 
     async def relay(self, response: IResponse, secret: str) -> None:
@@ -46,11 +50,10 @@ class Delivery:
         request, slip = self._request, self._slip
         relay = self._relay = Relay(response, self._deliver, self._clock, self._timeouts)
         readable = relay.decode is not None or encoding_of(response) in ("", "identity")
-        kind = response.headers.getRawHeaders(b"content-type", [b""])[-1].lower()
-        self.streamed = readable and kind.startswith(b"text/event-stream")
+        self.streamed = readable and is_stream(response)
         if slip.route == "messages" and response.code < 300 and readable:
             slip.scanner = StreamScanner() if self.streamed else WholeScanner()
-        self._secret = secret.encode() if response.code >= 300 else b""
+        self._key, self._is_error = secret.encode(), response.code >= 300
 
         request.setResponseCode(response.code)
         for name, values in headers.for_client(response.headers, secret).getAllRawHeaders():
@@ -69,6 +72,7 @@ class Delivery:
     def close(self) -> None:
         if self._slip.scanner:
             self._slip.scanner.close()
+            self._note_begun()
 
     async def finish(self, refusal: Refusal | None) -> None:
         request = self._request
@@ -103,12 +107,15 @@ class Delivery:
         self._tail = data[-4:] if len(data) >= 4 else (self._tail + data)[-4:]
         if self._left is not None:
             self._left -= len(data)
-        if self._secret:
+        if self._is_error and self._key:
             data = self._blanked(data)
         if self.take:
             self.take.add(data)
         if scanner and not self._decided.called:
             scanner.feed(data)
+            self._note_begun()
+            if scanner.failed and self._key:
+                data = data.replace(self._key, b"*" * len(self._key))
             if scanner.complete or self._left == 0:
                 self._held = bytearray(data)
                 if scanner.complete:
@@ -119,10 +126,17 @@ class Delivery:
         elif len(self._held) < MAX_HELD_BYTES:
             self._held += data
 
+    def _note_begun(self) -> None:
+        """Pings do not count: the provider has read the prompt only once it gives its counts."""
+        scanner = self._slip.scanner
+        if self.on_begun and scanner and scanner.usage.prompt and not scanner.failed:
+            begun, self.on_begun = self.on_begun, None
+            begun()
+
     def _blanked(self, data: bytes) -> bytes:
         """The end is kept back, in case the secret lies across two chunks."""
-        data = (self._unchecked + data).replace(self._secret, b"*" * len(self._secret))
-        safe = max(0, len(data) - len(self._secret) + 1)
+        data = (self._unchecked + data).replace(self._key, b"*" * len(self._key))
+        safe = max(0, len(data) - len(self._key) + 1)
         self._unchecked = data[safe:]
         return data[:safe]
 

@@ -1,34 +1,38 @@
 """Gets a request to a provider: a place in the queue, a reservation, an open row, the sending."""
 
-import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 
+from msgspec.structs import replace as replace_in
 from twisted.internet.defer import Deferred
+from twisted.logger import LogLevel
 from twisted.web.iweb import IResponse
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.prices import FREE
+from permafrost.ledger.pricing import new_id
+from permafrost.ledger.rows import Row
 from permafrost.lineage import passage
 from permafrost.lineage.passage import Outgoing
 from permafrost.tenants import keys
 from permafrost.tenants.routing import credential_for
 from permafrost.web import headers
+from permafrost.web.headers import Envelope
 from permafrost.web.live import Setup
+from permafrost.web.logs import log
 from permafrost.web.parts import Parts
 from permafrost.web.relay import discard
 from permafrost.web.settlement import opening_row
-from permafrost.web.site import Request
 from permafrost.web.slip import Slip
 from permafrost.web.upstream import UpstreamFailed
 
-# No balance, too many requests, or the provider's own fault: another account may do better.
-_WORTH_A_FALLBACK = frozenset({402, 429, *range(500, 600)})
+# A dead key, no balance, too many requests or the provider's own fault: another may do better.
+_WORTH_A_FALLBACK = frozenset({401, 402, 429, *range(500, 600)})
 
 
 class Dispatch:
-    def __init__(self, request: Request, slip: Slip, setup: Setup, parts: Parts) -> None:
-        self._request = request
+    def __init__(self, envelope: Envelope, slip: Slip, setup: Setup, parts: Parts) -> None:
+        self._envelope = envelope
         self._slip = slip
         self._setup = setup
         self._parts = parts
@@ -62,34 +66,38 @@ class Dispatch:
             if fallback is None or response.code not in _WORTH_A_FALLBACK:
                 return response
             discard(response)
-        except UpstreamFailed:
+        except UpstreamFailed as failure:
             if fallback is None:
                 raise
+            if self._slip.reached and failure.reached:
+                self._slip.abandoned = replace_in(self._row(), state="estimate")
         self._divert(fallback)
         await self._take_place()
         return await self._open_and_send(outgoing)
 
     async def send_again(self, outgoing: Outgoing) -> IResponse:
         """Also the only sending of a request that spends nothing."""
-        slip, request, parts = self._slip, self._request, self._parts
-        path = request.path.decode().rstrip("/")
-        url = self._setup.config.upstreams[slip.upstream].url_of(slip.route, path).encode()
+        slip, request, parts = self._slip, self._envelope, self._parts
+        upstream = self._setup.config.upstreams[slip.upstream]
+        url, slip.base_url = upstream.url_of(slip.route, request.path).encode(), upstream.base_url
         query = keys.without_key(request.query) if self.secret else request.query
         betas = None if outgoing.betas == slip.client.betas else outgoing.betas
         sent_at = parts.clock.seconds()
-        if slip.first_byte_s is None and not slip.fell_back:
-            parts.metrics.added_latency.observe(sent_at - slip.started)
+        if slip.kind == "request" and slip.first_byte_s is None and not slip.fell_back:
+            parts.metrics.added_latency.observe(sent_at - slip.started - slip.held_s)
         slip.first_byte_s = None
         response = await self._setup.connectors[slip.upstream].send(
             request.method,
             url + b"?" + query if query else url,
-            headers.for_upstream(request.requestHeaders, betas, self.secret),
+            headers.for_upstream(request.headers, betas, self.secret),
             outgoing.body,
             self._note_sent,
         )
         slip.first_byte_s, slip.status = parts.clock.seconds() - sent_at, response.code
         slip.reached = True
         parts.metrics.first_byte.observe(slip.first_byte_s)
+        if response.code in (401, 402) and self.secret:
+            log("credential_refused", LogLevel.error, upstream=slip.served_by, status=response.code)
         if response.code < 300 and slip.route == "messages" and not parts.books.accepted(slip.key):
             parts.books.accept(slip.key)
             self._open_row()
@@ -123,7 +131,7 @@ class Dispatch:
 
     def _fallback(self) -> str | None:
         slip, name = self._slip, self._slip.caller.policy.fallback
-        if name is None or name == slip.upstream:
+        if name is None or name == slip.upstream or slip.kind != "request":
             return None
         upstream = self._setup.config.upstreams[name]
         model = upstream.profile.model(slip.model_name)
@@ -144,14 +152,14 @@ class Dispatch:
     async def _open_and_send(self, outgoing: Outgoing) -> IResponse:
         slip = self._slip
         slip.sent_at = self._parts.clock.seconds()
-        # Ids that start with the time keep the ledger's writes together.
-        slip.row_id = slip.row_id or f"{int(slip.sent_at * 1000):012x}{secrets.token_hex(8)}"
+        slip.row_id = slip.row_id or new_id(slip.sent_at)
         if self._parts.books.accepted(slip.key):
             await self._open_row()
         return await self.send_again(outgoing)
 
     def _open_row(self) -> Deferred[None]:
-        slip = self._slip
-        row = opening_row(slip, slip.sent_at or slip.started, self._setup.config)
-        slip.row_is_open = True
-        return self._parts.accounts.ledger.put(row.id, row)
+        self._slip.row_is_open = True
+        return self._parts.accounts.ledger.put(self._slip.row_id, self._row())
+
+    def _row(self) -> Row:
+        return opening_row(self._slip, self._slip.sent_at or self._slip.started, self._setup.config)

@@ -18,6 +18,7 @@ from permafrost.tenants.routing import model_for
 from permafrost.web import encodings, headers
 from permafrost.web.delivery import Delivery
 from permafrost.web.dispatch import Dispatch
+from permafrost.web.headers import Envelope
 from permafrost.web.logs import log_error
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Take
@@ -52,7 +53,9 @@ class Exchange:
         self._forgotten = False
         self._interrupted = False
         self._work: Deferred[None] | None = None
-        self._dispatch = Dispatch(request, self.slip, setup, parts)
+        path = request.path.decode().rstrip("/")
+        self._envelope = Envelope(request.method, path, request.query, request.requestHeaders)
+        self._dispatch = Dispatch(self._envelope, self.slip, setup, parts)
         self._delivery = Delivery(request, self.slip, parts.clock, setup.config.timeouts)
 
     async def run(self) -> None:
@@ -134,6 +137,7 @@ class Exchange:
         slip.client = client.identify(sent_headers, body.prompt)
         slip.model_name, slip.model = body.model, self._upstream.profile.model(body.model)
         slip.request_bytes, slip.max_tokens = len(data), body.max_tokens
+        slip.streamed = body.streamed
         if aligned := await self._align(body):
             return await self._send_aligned(*aligned)
         plain = body.original if self._plan.mode == "off" else body.mended
@@ -192,10 +196,15 @@ class Exchange:
 
     async def _send_aligned(self, arrival: Arrival, outgoing: Outgoing, terms: Terms) -> IResponse:
         slip, parts = self.slip, self._parts
+        if slip.passage and slip.passage.role != "aside":
+            parts.keepalive.supersede(slip)
+        if slip.passage and self._config.coalesce.enabled:
+            rules = self._config.coalesce
+            self._delivery.on_begun = await parts.holding.hold(slip, slip.passage, rules)
         response = await self._dispatch.send(outgoing)
         rewritten = slip.passage
         if response.code not in (400, 422) or rewritten is None:
-            return response
+            return self._kept(response, outgoing)
         plain = passage.unaligned(arrival, rewritten, terms)
         slip.passage = passage.refused(rewritten)
         if plain == outgoing:
@@ -211,6 +220,12 @@ class Exchange:
             else:
                 why = "the provider refused the rewritten request"
                 slip.passage = passage.rebased(rewritten, rewritten.suspects, why)
+        return self._kept(response, plain)
+
+    def _kept(self, response: IResponse, outgoing: Outgoing) -> IResponse:
+        way = self.slip.passage
+        if response.code < 300 and way and way.role == "replayable" and not self._forgotten:
+            self._parts.keepalive.hold(self.slip, self._envelope, outgoing)
         return response
 
     async def _compute(self, job: Callable[[], T]) -> T:
@@ -228,7 +243,9 @@ class Exchange:
         elif delivery.take and slip.outcome == "ok":
             self._parts.recorder.keep(slip.key, delivery.take, delivery.streamed)
         delivery.close()
-        return settle(slip, self._config, self._parts)
+        stored = settle(slip, self._config, self._parts)
+        self._parts.keepalive.answered(slip)
+        return stored
 
 
 def _let_go(error: BaseException | None) -> None:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from contextlib import ExitStack
+from datetime import date
 from decimal import Decimal
 
+from cachetools import LRUCache
 from twisted.internet import defer
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
@@ -12,12 +14,15 @@ from twisted.logger import LogLevel
 from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.profiles import Model, Route
-from permafrost.tenants.directory import Caller
+from permafrost.tenants import periods
+from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.fair_queue import FairQueue
 from permafrost.tenants.rate import RateLimit
 from permafrost.web.accounts import Accounts
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
+
+MAX_WARNED = 10_000
 
 
 class Gate:
@@ -27,6 +32,7 @@ class Gate:
         self._accounts = accounts
         self._clock = clock
         self._rates = RateLimit()
+        self._warned: LRUCache[tuple[Budget, date], bool] = LRUCache(MAX_WARNED)
         self._open: Counter[str] = Counter()
         self._queues: dict[tuple[str, str], FairQueue] = {}
         metrics.watch(
@@ -40,15 +46,24 @@ class Gate:
         accounts, now = self._accounts, self._clock.seconds()
         limit = caller.policy.requests_per_minute
         if route == "messages":
-            if caller.budgets and not accounts.directory.complete:
-                raise Refusal(503, "What this key has spent cannot be read.", retry_after=10)
-            if accounts.ledger.full and caller.payer == "org":
-                raise Refusal(503, "The ledger cannot be written.", retry_after=10)
-            accounts.spending.check(caller, now)
+            self.check_money(caller)
         else:
             limit = accounts.directory.config.limits.count_tokens_per_minute
         if limit and (wait := self._rates.take(f"{route} {caller.key}", limit, now)):
             raise Refusal(429, f"This key may make {limit} such requests a minute.", wait)
+
+    def check_money(self, caller: Caller) -> None:
+        accounts, now = self._accounts, self._clock.seconds()
+        if caller.payer == "org" and not accounts.directory.complete:
+            raise Refusal(503, "The store of budgets cannot be read.", retry_after=10)
+        if accounts.ledger.full and caller.payer == "org":
+            raise Refusal(503, "The ledger cannot be written.", retry_after=10)
+        accounts.spending.check(caller, now)
+
+    def has_room(self, caller: Caller, upstream: str, model: Model, config: Config) -> bool:
+        """Whether one more request would leave room for the next real one."""
+        limit, queue = caller.policy.concurrency, self._queue(caller, upstream, model, config)
+        return not (limit and self._open[caller.key] >= limit) and (queue is None or queue.is_calm)
 
     def count_in(self, caller: Caller, held: ExitStack) -> None:
         limit = caller.policy.concurrency
@@ -61,12 +76,9 @@ class Gate:
         self, caller: Caller, upstream: str, model: Model, config: Config, held: ExitStack
     ) -> None:
         """Waits for a place under the account's limit. An own key is on an account of its own."""
-        whole = config.upstreams[upstream].concurrency
-        limit = whole or model.concurrency
-        if caller.payer == "own" or limit is None:
+        queue = self._queue(caller, upstream, model, config)
+        if queue is None:
             return
-        queue = self._queues.setdefault((upstream, "" if whole else model.name), FairQueue(limit))
-        queue.resize(limit)
         admitted: Deferred[None] = Deferred()
 
         def admit() -> None:
@@ -89,15 +101,28 @@ class Gate:
 
     def spend(self, caller: Caller, session: str, cost: Decimal, at: float) -> None:
         spending, level = self._accounts.spending, self._accounts.directory.config.budget_warning
-        calm = [budget for budget in caller.budgets if not spending.is_near(budget, level, at)]
         spending.settle(caller, session, cost, at)
-        for budget in calm:
-            if spending.is_near(budget, level, at):
+        day = periods.day_of(at, self._accounts.directory.config.time_zone)
+        for budget in caller.budgets:
+            occasion = budget, periods.first_day(budget.period, day)
+            if occasion not in self._warned and spending.is_near(budget, level, at):
+                self._warned[occasion] = True
                 figures = {
                     "spent_usd": float(spending.spent(budget, at)),
                     "limit_usd": float(budget.limit),
                 }
                 log("budget_warning", LogLevel.warn, budget=str(budget), **figures)
+
+    def _queue(
+        self, caller: Caller, upstream: str, model: Model, config: Config
+    ) -> FairQueue | None:
+        whole = config.upstreams[upstream].concurrency
+        limit = whole or model.concurrency
+        if caller.payer == "own" or limit is None:
+            return None
+        queue = self._queues.setdefault((upstream, "" if whole else model.name), FairQueue(limit))
+        queue.resize(limit)
+        return queue
 
     def _count_out(self, key: str) -> None:
         self._open[key] -= 1

@@ -1,5 +1,7 @@
 """Which headers cross the proxy. Their values travel as bytes."""
 
+from dataclasses import dataclass
+
 from twisted.web.http_headers import Headers
 
 from permafrost.tenants.keys import KEY_HEADERS
@@ -21,6 +23,16 @@ _HOP_BY_HOP = frozenset(
 _NOT_SENT_ON = _HOP_BY_HOP | {b"host", b"expect", b"content-encoding", b"x-permafrost-mode"}
 # A cookie set through a shared proxy would be the proxy's; other services are not the client's.
 _NOT_RELAYED = _HOP_BY_HOP | {b"set-cookie", b"alt-svc"}
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """All of a client's request but its body."""
+
+    method: bytes
+    path: str
+    query: bytes
+    headers: Headers
 
 
 def as_text(headers: Headers) -> dict[str, str]:

@@ -87,6 +87,7 @@ class Live:
     def _use(self, setup: Setup) -> None:
         self.setup = setup
         self._accounts.configure(setup.config)
+        self._accounts.check_entries()
         self._metrics.declare({name: u.profile for name, u in setup.config.upstreams.items()})
         self.on_change(setup.config)
 

@@ -22,6 +22,8 @@ from permafrost.align.state import Cause
 from permafrost.ledger.tally import Entry
 from permafrost.lineage.verdict import Verdict
 from permafrost.profiles import OTHER, Profile
+from permafrost.warmth.coalescer import Event
+from permafrost.warmth.replays import Stop
 
 Outcome = Literal[
     "ok",
@@ -76,6 +78,10 @@ class Metrics:
             "saved": by_model("saved_usd", "Dollars saved against missing every token."),
             "proxy_saved": by_model("proxy_saved_usd", "Estimated dollars saved against direct."),
             "proxy_added": by_model("proxy_added_usd", "Estimated dollars added against direct."),
+            "keepalive_cost": by_model(
+                "keepalive_cost_usd", "The part of the cost that is replays."
+            ),
+            "keepalive_saved": by_model("keepalive_saved_usd", "The most that replays saved."),
             "searches": by_model("web_searches", "Billable web searches."),
             "estimated": by_model("estimated_requests", "Requests booked without final counts."),
             "unpriced": by_model("unpriced_requests", "Requests for a model that has no price."),
@@ -93,6 +99,9 @@ class Metrics:
         self.fallbacks = self._counter(
             "fallbacks", "Requests that it lost to a fallback.", "upstream"
         )
+        self.coalesce = self._counter("coalesce_events", "What happened to requests.", "event")
+        self.coalesce_wait = self._histogram("coalesce_wait_seconds", "A follower's wait.", _SLOW)
+        self.keepalive_stops = self._counter("keepalive_stops", "Why replays ended.", "reason")
         self.reloads = self._counter("config_reloads", "Attempts to reload the config.", "result")
         self._request_misses = self._histogram(
             "request_missed_tokens", "Prompt tokens that a request did not hit.", _TOKENS
@@ -111,6 +120,11 @@ class Metrics:
             self._missed_usd.labels(cause)
         for outcome in get_args(Outcome):
             self.requests.labels("messages", outcome)
+            self.requests.labels("keepalive", outcome)
+        for event in get_args(Event):
+            self.coalesce.labels(event)
+        for reason in get_args(Stop):
+            self.keepalive_stops.labels(reason)
         for step in (*STEP_NAMES, "lineage"):
             self.step_failures.labels(step)
         for operation in ("open", "find", "save", "sweep", "record", "ledger", "accounts"):
@@ -144,6 +158,8 @@ class Metrics:
             "saved": float(entry.cost_if_all_miss - entry.cost),
             "proxy_saved": float(entry.proxy_saved),
             "proxy_added": -float(entry.proxy_saved),
+            "keepalive_cost": float(entry.cost) * entry.is_replay,
+            "keepalive_saved": float(entry.keepalive_saved),
             "searches": usage.searches,
             "estimated": entry.estimated,
             "unpriced": entry.unpriced,

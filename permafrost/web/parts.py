@@ -7,6 +7,8 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.ledger.books import Books
 from permafrost.web.accounts import Accounts
 from permafrost.web.gate import Gate
+from permafrost.web.holding import Holding
+from permafrost.web.keepalive import Keepalive
 from permafrost.web.lineages import Lineages
 from permafrost.web.live import Live
 from permafrost.web.metrics import Metrics
@@ -20,6 +22,8 @@ class Parts:
     live: Live
     accounts: Accounts
     gate: Gate
+    holding: Holding
+    keepalive: Keepalive
     lineages: Lineages
     books: Books
     metrics: Metrics

@@ -110,6 +110,11 @@ def encoding_of(response: IResponse) -> str:
     return str(values[-1].decode("latin-1").strip().lower())
 
 
+def is_stream(response: IResponse) -> bool:
+    kind = response.headers.getRawHeaders(b"content-type", [b""])[-1]
+    return bool(kind.lower().startswith(b"text/event-stream"))
+
+
 def discard(response: IResponse) -> None:
     response.deliverBody(_Unwanted())
 

@@ -41,6 +41,7 @@ class Routes:
             "/permafrost/stats": {b"GET": views.stats},
             "/permafrost/doctor": {b"GET": views.doctor},
             "/permafrost/notes": {b"GET": views.notes},
+            "/permafrost/warm": {b"POST": views.warm},
             "/permafrost/forget": {b"POST": views.forget},
             "/permafrost/record": {b"POST": views.start_recording, b"DELETE": views.stop_recording},
             "/permafrost/recording": {b"GET": views.recording},

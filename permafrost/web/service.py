@@ -79,6 +79,7 @@ class Permafrost(Service):
         accounts = self.parts.accounts
         self._every(LAG_INTERVAL_S, self._measure_lag)
         self._every(RECOVERY_INTERVAL_S, accounts.recover)
+        self._every(RECOVERY_INTERVAL_S, self._review_keepalive)
         for chore in (
             self.parts.lineages.sweep,
             self.parts.recorder.sweep,
@@ -103,6 +104,7 @@ class Permafrost(Service):
 
     async def _stop(self) -> None:
         log("draining", open_streams=len(self.exchanges))
+        self.parts.keepalive.close()
         await maybeDeferred(self.ports[0].stopListening)
         if not await self._drained(self.site, self.config.timeouts.drain_s):
             for exchange in list(self.exchanges):
@@ -186,6 +188,10 @@ class Permafrost(Service):
         loop.clock = self.parts.clock
         loop.start(seconds)
         self._loops.append(loop)
+
+    async def _review_keepalive(self) -> None:
+        directory, now = self.parts.accounts.directory, self.parts.clock.seconds()
+        self.parts.keepalive.review(lambda key: directory.works(key, now))
 
     async def _measure_lag(self) -> None:
         now = self.parts.clock.seconds()

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from msgspec.structs import replace as changed
 from twisted.internet.defer import Deferred, succeed
 
 from permafrost.config.settings import Config
 from permafrost.ledger.books import Charge
-from permafrost.ledger.prices import FREE
-from permafrost.ledger.rows import Row, State, label, pico
+from permafrost.ledger.pricing import priced
+from permafrost.ledger.rows import Row, State, dollars, pico
 from permafrost.ledger.tally import usd
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.advice import EXPECTED
 from permafrost.lineage.verdict import Verdict
-from permafrost.profiles import OTHER
 from permafrost.web.logs import log, log_failure
 from permafrost.web.parts import Parts
 from permafrost.web.slip import Slip
@@ -24,20 +24,24 @@ _MAX_GUESS = 2**20  # a context window
 def settle(slip: Slip, config: Config, parts: Parts) -> Deferred[None]:
     """The result fires when the ledger's row is durable."""
     now, stored = parts.clock.seconds(), succeed(None)
+    route = slip.route if slip.kind == "request" else slip.kind
     line: dict[str, object] = {
-        "route": slip.route,
+        "route": route,
         "status": slip.status or None,
         "outcome": slip.outcome,
         "key": slip.key,
         "developer": None if slip.caller.developer == slip.key else slip.caller.developer,
     }
     with slip.held:  # given back after the cost is added, so that a budget never seems to have room
-        parts.metrics.requests.labels(slip.route, slip.outcome).inc()
+        parts.metrics.requests.labels(route, slip.outcome).inc()
         if slip.route == "messages" and slip.sent_at is not None:
             row, booked = _book(slip, slip.sent_at, config, parts, now)
             line |= booked
+            if row is None and (row := slip.abandoned):
+                parts.gate.spend(slip.caller, slip.session, dollars(row.cost), row.at)
             if row or slip.row_is_open:
                 stored = parts.accounts.ledger.put(slip.row_id, row)
+        line["held_ms"] = round(slip.held_s * 1000) or None
         first_byte = slip.first_byte_s
         line["first_byte_ms"] = None if first_byte is None else round(first_byte * 1000)
         log("request", **line, ms=round((now - slip.started) * 1000), reason=slip.reason)
@@ -55,6 +59,7 @@ def _book(
     passage, known = slip.passage, parts.books.accepted(slip.key)
     charge = _charge(slip, sent_at, known, config)
     entry, verdict = parts.books.book(charge, now)
+    slip.cost = entry.cost
     parts.gate.spend(slip.caller, slip.session, entry.cost, sent_at)
     parts.metrics.book(slip.upstream, slip.model.name, entry, verdict)
     if passage and known:
@@ -62,7 +67,8 @@ def _book(
         parts.lineages.remember(visit).addErrback(log_failure, "save_failed")
     state: State = "estimate" if charge.estimated else "final"
     billable = charge.estimated or charge.usage != Usage()
-    return _row(slip, sent_at, state, charge.usage, verdict, config) if billable else None, {
+    row = _row(slip, sent_at, state, charge.usage, verdict, config)
+    return changed(row, keepalive_saved=pico(entry.keepalive_saved)) if billable else None, {
         "session": slip.client.session,
         "lineage": slip.lineage,
         "upstream": slip.served_by,
@@ -96,11 +102,23 @@ def _charge(slip: Slip, sent_at: float, key_is_good: bool, config: Config) -> Ch
         usage = replace(usage if counted else _guess(slip), output=output)
     passage = slip.passage if counted and not failed else None
     rates = profile.rates(slip.model, sent_at)
-    return Charge(slip.key, slip.client.session, usage, estimated, rates, profile, passage)
+    return Charge(
+        slip.key,
+        slip.client.session,
+        usage,
+        estimated,
+        rates,
+        profile,
+        passage,
+        slip.kind == "keepalive",
+        slip.kept_alive,
+    )
 
 
 def _guess(slip: Slip) -> Usage:
     """The prompt's counts from its size, taking what its parent promised to have been hit."""
+    if slip.expected:
+        return Usage(hit=slip.expected.prompt)
     if slip.passage is None:
         return Usage(miss=min(slip.request_bytes // _BYTES_PER_TOKEN, _MAX_GUESS))
     tokens = min(slip.passage.shapes.sent_bytes // _BYTES_PER_TOKEN, _MAX_GUESS)
@@ -112,12 +130,9 @@ def _guess(slip: Slip) -> Usage:
 def _row(
     slip: Slip, at: float, state: State, usage: Usage, verdict: Verdict | None, config: Config
 ) -> Row:
-    caller, profile = slip.caller, config.upstreams[slip.upstream].profile
-    rates = profile.rates(slip.model, at)
-    cost = (rates or FREE).cost(usage)
-    miss = verdict.miss if verdict else None
+    caller, miss = slip.caller, verdict.miss if verdict else None
     avoidable = verdict if miss and miss.reason.cause not in EXPECTED else None
-    return Row(
+    row = Row(
         id=slip.row_id,
         at=at,
         state=state,
@@ -126,21 +141,14 @@ def _row(
         team=caller.team,
         payer=caller.payer,
         upstream=slip.upstream,
-        model=label(slip.model_name) if slip.model is OTHER else slip.model.name,
+        model=slip.model_name,
+        kind=slip.kind,
         cause=miss.reason.cause if miss else "",
         client=slip.client.product,
         session=slip.session,
         lineage=slip.lineage,
-        hit=usage.hit,
-        miss=usage.miss,
-        write=usage.write,
-        output=usage.output,
-        searches=usage.searches,
-        cost=pico(cost),
-        other_cost=pico((rates or FREE).other_cost(usage)),
-        peak_cost=pico(cost - (profile.off_peak_rates(slip.model, at) or FREE).cost(usage)),
         avoidable_tokens=miss.tokens if miss and avoidable else 0,
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,
         proxy_saved=pico(verdict.proxy_saved_usd) if verdict else 0,
-        unpriced=int(rates is None),
     )
+    return priced(row, usage, config.upstreams[slip.upstream].profile)

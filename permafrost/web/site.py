@@ -90,8 +90,8 @@ class Request(http.Request):
         self.answer(status, as_json(value))
 
     def refuse(self, refusal: Refusal) -> None:
-        if refusal.retry_after:
-            self.setHeader("retry-after", str(refusal.retry_after))
+        for name, value in refusal.headers.items():
+            self.setHeader(name, value)
         self.answer(refusal.status, error_body(refusal.status, refusal.message))
 
     def gotLength(self, length: int | None) -> None:
@@ -256,7 +256,7 @@ class Channel(http.HTTPChannel):
             b"Content-Type: application/json",
             b"Content-Length: %d" % len(body),
             b"Connection: close",
-            *([b"Retry-After: %d" % refusal.retry_after] if refusal.retry_after else []),
+            *(f"{name}: {value}".encode() for name, value in refusal.headers.items()),
         ]
         self.write(b"\r\n".join([*lines, b"", body]))
         self.refused = True

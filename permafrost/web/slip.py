@@ -2,10 +2,12 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from permafrost.dialects.client import Client
 from permafrost.dialects.reply import Scanner
-from permafrost.ledger.rows import label
+from permafrost.ledger.rows import Kind, Row, label
+from permafrost.ledger.usage import Usage
 from permafrost.lineage.passage import Passage
 from permafrost.profiles import OTHER, Model, Route
 from permafrost.tenants.directory import Caller
@@ -21,6 +23,7 @@ class Slip:
     started: float
     upstream: str
     credential: str = ""
+    kind: Kind = "request"
     held: ExitStack = field(default_factory=ExitStack)
     outcome: Outcome = "internal_error"
     status: int = 0
@@ -30,9 +33,16 @@ class Slip:
     model: Model = OTHER
     max_tokens: int = 0
     request_bytes: int = 0
+    streamed: bool = False
+    base_url: str = ""
+    expected: Usage | None = None  # for a replay: what the request came to the last time
+    kept_alive: bool = False
+    held_s: float = 0.0
+    cost: Decimal = Decimal(0)
     passage: Passage | None = None
     lineage: str = ""
     row_id: str = ""
+    abandoned: Row | None = None  # an attempt with no answer, booked if its fallback is not
     row_is_open: bool = False
     sent_at: float | None = None
     first_byte_s: float | None = None

@@ -54,6 +54,8 @@ class Views:
                 "uptime_s": round(now - self._started, 1),
                 **self._setting(caller.policy),
                 "budgets": accounts.spending.report(caller.budgets, level, now),
+                "coalesce": self._coalescing(caller.key),
+                "keepalive": self._keepalive(caller),
                 **self._parts.books.of(caller.key).tally.report(self._started),
             }
         )
@@ -61,7 +63,23 @@ class Views:
     async def doctor(self, request: Request) -> None:
         key = request.label.key
         report = self._parts.books.of(key).casebook.report()
-        request.answer_json({"key": key, "mode": self._caller(request).policy.mode, **report})
+        request.answer_json(
+            {
+                "key": key,
+                "mode": self._caller(request).policy.mode,
+                "coalesce": self._coalescing(key),
+                **report,
+            }
+        )
+
+    async def warm(self, request: Request) -> None:
+        try:
+            usage = await self._parts.keepalive.warm(request.label.key)
+        except Refusal as refusal:
+            request.answer_json({"warmed": False, "reason": refusal.message}, 409)
+        else:
+            counts = {"hit": usage.hit, "miss": usage.miss, "output": usage.output}
+            request.answer_json({"warmed": True, "usage": {"input": usage.prompt, **counts}})
 
     async def notes(self, request: Request) -> None:
         visits = await self._parts.lineages.latest(request.label.key, MAX_LINEAGES_SHOWN)
@@ -85,6 +103,7 @@ class Views:
             if exchange.slip.key == key:
                 exchange.forget()
         parts.books.forget(key)
+        parts.keepalive.forget(key)
         await parts.recorder.forget(key)
         request.answer_json({"key": key, "requests_forgotten": await parts.lineages.forget(key)})
 
@@ -109,6 +128,26 @@ class Views:
         key, recorder = request.label.key, self._parts.recorder
         size = await recorder.size(key)
         request.answer_json({"key": key, "recording": recorder.is_on(key), "bytes": size})
+
+    def _coalescing(self, key: str) -> dict[str, object]:
+        events = self._parts.holding.events(key)
+        return {
+            "enabled": self._parts.live.config.coalesce.enabled,
+            "leaders": events["led"],
+            "followers_held": events["held"],
+            "followers_released": events["released"] + events["promoted"],
+            "timeouts": events["timed_out"],
+        }
+
+    def _keepalive(self, caller: Caller) -> dict[str, object]:
+        parts, config = self._parts, self._parts.live.config
+        profile = config.upstreams[caller.policy.upstream or config.upstream_name].profile
+        return {
+            "enabled": config.keepalive.enabled,
+            "interval_s": config.keepalive.interval_s or profile.keepalive_interval_s,
+            "slots": len(parts.keepalive.of_key(caller.key)),
+            **parts.books.of(caller.key).tally.keepalive(parts.clock.seconds()),
+        }
 
     def _caller(self, request: Request) -> Caller:
         return self._parts.accounts.directory.caller(request.label.key, self._parts.clock.seconds())

@@ -1,0 +1,156 @@
+"""`permafrost probe`."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from decimal import ROUND_UP, Decimal
+from functools import partial
+from typing import Any
+
+import click
+from twisted.internet.task import deferLater
+
+from permafrost.cli import network
+from permafrost.cli.output import dollars, format_option, print_json, printable, say, table
+from permafrost.config.reader import ConfigError, convert
+from permafrost.config.sources import load
+from permafrost.config.values import Dollars
+from permafrost.ledger.prices import in_force
+from permafrost.ledger.usage import Usage
+from permafrost.probe.findings import LONGEST_INTERVAL, Findings, config_lines
+from permafrost.probe.line import TIMEOUTS, Line
+from permafrost.probe.run import investigate
+from permafrost.web.upstream import Connector, check_settings
+
+# The default cap pays for this many missed tokens at peak prices: about twice what is needed.
+_CAP_TOKENS = 150_000
+
+
+@click.command()
+@click.option(
+    "--config", metavar="FILE", help="Probe this config's first upstream, with its api_key."
+)
+@click.option("--upstream", metavar="URL", help="A Messages base URL, in place of DeepSeek's.")
+@click.option("--model", default="deepseek-flash", show_default=True)
+@click.option("--max-usd", metavar="X", help="The most that it may spend (0.05 on Flash).")
+@click.option(
+    "--lifetime",
+    type=click.FloatRange(1, 30 * 86_400),
+    is_flag=False,
+    flag_value="86400",
+    metavar="[SECONDS]",
+    help="Also find how long an entry lasts, up to this long (a day). It takes about that long.",
+)
+@click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+@format_option
+def probe(
+    model: str,
+    max_usd: str | None,
+    lifetime: float | None,
+    yes: bool,
+    form: str,
+    **flags: str | None,
+) -> None:
+    """Find out how the real provider caches, and which settings follow. It costs a few cents.
+
+    The key is the config's api_key, or else DEEPSEEK_API_KEY. To test whether two keys share a
+    cache, put another in PERMAFROST_PROBE_SECOND_KEY.
+    """
+    try:
+        config = load(flags, os.environ)
+        check_settings(config.upstream, os.environ)
+        given_cap = convert(Dollars, max_usd) if max_usd else None
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--max-usd") from None
+    upstream, own = config.upstream, list(config.upstream.credentials.values())
+    key = next(iter(own), None) or os.environ.get("DEEPSEEK_API_KEY", "").strip()
+    if not key:
+        raise click.ClickException("Set DEEPSEEK_API_KEY, or give --config with an api_key in it.")
+    second = os.environ.get("PERMAFROST_PROBE_SECOND_KEY", "").strip() or next(iter(own[1:]), None)
+    price = in_force(upstream.profile.model(model).prices, time.time())
+    if price is None:
+        raise click.ClickException(f"{model} has no price, so no cap could be kept. Give it one.")
+    cap = price.peak.cost(Usage(miss=_CAP_TOKENS)).quantize(Decimal("0.01"), ROUND_UP)
+    cap = cap if given_cap is None else given_cap
+
+    click.echo(
+        f"This sends requests for {model} to {upstream.base_url}, for at most ${cap}.", err=True
+    )
+    if not yes:
+        click.confirm("Go on?", abort=True, err=True)
+    found, lines = Findings(), []
+
+    async def work(reactor: Any) -> None:
+        connector = Connector(reactor, reactor, upstream, TIMEOUTS, os.environ)
+        url, sleep = upstream.url_of("messages", "/v1/messages"), partial(deferLater, reactor)
+        lines.append(line := Line(connector, url, (key, second), price.peak, cap, reactor, sleep))
+        await investigate(line, model, upstream.profile, lifetime, found, _progress)
+        if own:
+            await _book(reactor, line, config.upstream_name, model, second in own)
+
+    try:
+        network.run(work)
+    except click.Abort:
+        found.stopped = "it was interrupted"
+    settings, spent = config_lines(found, config.upstream_name), lines[0].spent
+    if form == "json":
+        print_json(
+            {"model": model, **asdict(found), "spent_usd_at_most": spent, "config": settings}
+        )
+    else:
+        table(["Question", "Answer"], _answers(found), names=2)
+        say("For your config:" if settings else "No setting follows from this.", "bold")
+        say("\n".join(settings), indent=2)
+        say(f"\nIt cost at most {dollars(spent)}. Each question was asked of the model once.")
+    if found.stopped:
+        raise click.ClickException(f"The probe stopped early: {printable(found.stopped)}")
+
+
+def _progress(step: str) -> None:
+    click.echo(f"{time.strftime('%H:%M:%S')} {step} ...", err=True)
+
+
+async def _book(reactor: Any, line: Line, upstream: str, model: str, both_keys: bool) -> None:
+    """The organisation's account paid, so the ledger has to know, or it would not reconcile."""
+    calls = [
+        {"upstream": upstream, "model": model, "at": reply.sent_at, "final": int(reply.whole)}
+        | {name: getattr(reply.usage, name) for name in ("hit", "miss", "write", "output")}
+        for reply in line.replies
+        if both_keys or not reply.second_key
+    ]
+    try:
+        await network.ask_admin(reactor, "POST", "probes", calls)
+    except click.ClickException as error:
+        click.echo(f"Its cost is not in the ledger. {error.message}", err=True)
+
+
+def _answers(found: Findings) -> Iterator[list[str]]:
+    def yes(answer: bool | None) -> str:
+        return "not tested" if answer is None else "yes" if answer else "no"
+
+    def between(bounds: tuple[float, float | None] | None) -> str:
+        if bounds is None:
+            return "not tested"
+        low, high = bounds
+        return f"over {low:g} s" if high is None else f"{low:g} to {high:g} s"
+
+    interval = {None: "not tested", 0: f"none up to {LONGEST_INTERVAL:,} tokens"}
+    yield ["It caches", yes(found.caches)]
+    yield ["A write can be read after", between(found.write_delay_s)]
+    yield [
+        "Interval between stored prefixes",
+        interval.get(found.unit_interval) or f"{found.unit_interval:,} tokens",
+    ]
+    for name, what in (("user_id", "user_id"), ("headers", "A header"), ("key", "A second key")):
+        yield [f"{what} splits the cache", yes(found.split_by.get(name))]
+    yield ["A request that is closed early is stored", yes(found.closed_early_stores)]
+    yield ["A replay that is closed early renews", yes(found.closed_early_renews)]
+    yield ["An entry lasts", between(found.lifetime_s)]
+    yield ["The model obeys a note", yes(found.obeys_notes)]
+    for form, tool in found.late_tools.items():
+        yield [f"It calls a late tool ({form})", yes(tool.called)]
+        yield ["  and the cache is kept", yes(tool.kept_cache)]
+        yield ["  and it still follows its system prompt", yes(tool.kept_system_prompt)]

@@ -1,0 +1,146 @@
+"""Experiments on the provider's cache. Each uses text of its own, so none disturbs another."""
+
+import secrets
+from collections.abc import Callable
+from random import Random
+from typing import Any
+
+from permafrost.probe.findings import LONGEST_INTERVAL, Findings
+from permafrost.probe.line import Line, Reply
+
+GRAIN = 128
+SMALL = 700  # words, each of which is one token
+POLLS_S = (0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 30, 60)
+LIFETIME_STEPS = 8
+
+_WORDS = (
+    "red",
+    "blue",
+    "green",
+    "tree",
+    "river",
+    "stone",
+    "house",
+    "cloud",
+    "bird",
+    "door",
+    "road",
+)
+
+
+def words(count: int) -> list[str]:
+    nonce = secrets.token_hex(8)
+    return [nonce, *Random(nonce).choices(_WORDS, k=count)]
+
+
+def request(model: str, system: list[str], user_id: str = "permafrost-probe") -> dict[str, Any]:
+    return {
+        "model": model,
+        "max_tokens": 16,
+        "stream": True,
+        "thinking": {"type": "disabled"},
+        "metadata": {"user_id": user_id},
+        "system": " ".join(system),
+        "messages": [{"role": "user", "content": "Say OK."}],
+    }
+
+
+def hit(reply: Reply) -> bool:
+    return reply.usage.hit > reply.usage.prompt // 2
+
+
+class CacheProbe:
+    def __init__(self, line: Line, model: str, found: Findings, say: Callable[[str], None]) -> None:
+        self._line = line
+        self._model = model
+        self._found = found
+        self._say = say
+
+    async def run(self) -> None:
+        self._say("Whether it caches, and how soon")
+        text = words(SMALL)
+        first = await self._write_delay(text)
+        if self._found.caches:
+            self._say("What splits the cache")
+            await self._splits(text)
+            self._say("How far apart stored prefixes are")
+            await self._interval(first)
+            self._say("Whether a request that is closed early is stored")
+            body = self._small()
+            await self.settled(await self._line.ask(body, close_early=True))
+            self._found.closed_early_stores = hit(await self._line.ask(body))
+
+    async def settled(self, reply: Reply) -> None:
+        """Waits until what that request wrote can be read."""
+        delay = self._found.write_delay_s
+        await self._line.until(reply.begun_at + (1.25 * delay[1] + 0.5 if delay else 0))
+
+    async def lifetime(self, longest: float) -> None:
+        """Entries are written together, and each is read once, twice as late as the one before."""
+        written = (self._found.write_delay_s or (0, 0))[1]
+        ages = [longest / 2**n for n in reversed(range(LIFETIME_STEPS))]
+        bodies = {age: self._small() for age in ages if age > 2 * written or age == longest}
+        begun = {age: (await self._line.ask(body)).begun_at for age, body in bodies.items()}
+        alive = 0.0
+        for age, body in bodies.items():
+            self._say(f"Whether an entry lasts {age:g} s")
+            await self._line.until(begun[age] + age)
+            if not hit(await self._line.ask(body)):
+                self._found.lifetime_s = alive, age
+                break
+            alive = age
+            self._found.lifetime_s = alive, None
+        if alive and alive < longest:
+            self._say("Whether a replay that is closed early renews an entry")
+            await self._renewal(alive)
+
+    async def _renewal(self, alive: float) -> None:
+        """The entry is read at 2.4 times an age that it survives, having lapsed by 2 times."""
+        body = self._small()
+        start = (await self._line.ask(body)).begun_at
+        for step in (1, 2):
+            await self._line.until(start + 0.8 * step * alive)
+            await self._line.ask(body, close_early=True)
+        await self._line.until(start + 2.4 * alive)
+        self._found.closed_early_renews = hit(await self._line.ask(body))
+
+    async def _write_delay(self, text: list[str]) -> Reply:
+        body, missed_at = request(self._model, text), 0.0
+        first = await self._line.ask(body)
+        for delay in POLLS_S:
+            await self._line.until(first.begun_at + delay)
+            reply = await self._line.ask(body)
+            age = round(reply.sent_at - first.begun_at, 2)
+            if hit(reply):
+                self._found.caches, self._found.write_delay_s = True, (missed_at, age)
+                return first
+            missed_at = age
+        self._found.caches = False
+        return first
+
+    async def _splits(self, text: list[str]) -> None:
+        body, ask, split = request(self._model, text), self._line.ask, self._found.split_by
+        split["user_id"] = not hit(await ask(request(self._model, text, "permafrost-probe-2")))
+        other = {"user-agent": "permafrost-probe/2", "anthropic-beta": "permafrost-probe"}
+        split["headers"] = not hit(await ask(body, other))
+        if self._line.has_second_key:
+            split["key"] = not hit(await ask(body, second_key=True))
+
+    async def _interval(self, small: Reply) -> None:
+        """A prompt that parts from a long one hits the last unit before that place. One that parts
+        just short of that unit hits the unit before, and the two lie an interval apart."""
+        count = LONGEST_INTERVAL + 800
+        text = words(count)
+        long = await self._line.ask(request(self._model, text))
+        await self.settled(long)
+        per_word = (long.usage.prompt - small.usage.prompt) / (count - SMALL)
+
+        async def parting_at(tokens: int) -> int:
+            kept = text[: len(text) - round((long.usage.prompt - tokens) / per_word)]
+            return (await self._line.ask(request(self._model, [*kept, "end"]))).usage.hit
+
+        last = await parting_at(long.usage.prompt - 2 * GRAIN)
+        self._found.unit_interval = last and last - await parting_at(last - GRAIN // 4)
+
+    def _small(self) -> dict[str, Any]:
+        return request(self._model, words(SMALL))

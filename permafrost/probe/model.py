@@ -1,0 +1,98 @@
+"""Experiments on the model, with prompts that the service's own steps have aligned."""
+
+import json
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from permafrost.align.plan import LateTools, plan_for
+from permafrost.dialects import messages
+from permafrost.dialects.client import Client
+from permafrost.lineage import kin, passage
+from permafrost.lineage.table import Table
+from permafrost.probe.cache import GRAIN, SMALL, CacheProbe, request, words
+from permafrost.probe.findings import Findings, LateTool
+from permafrost.probe.line import Line, Rejected, Reply
+from permafrost.profiles import Profile
+
+OLD_DATE, NEW_DATE = "2031-04-05", "2031-04-17"
+LATE_TOOL = "get_locker_code"
+
+
+def _tool(name: str, description: str) -> dict[str, Any]:
+    schema = {"type": "object", "properties": {}}
+    return {"name": name, "description": description, "input_schema": schema}
+
+
+class _Conversation:
+    def __init__(self, line: Line, model: str, profile: Profile, late_tools: LateTools) -> None:
+        self.password = secrets.token_hex(4)
+        self.date = OLD_DATE
+        self.tools = [_tool("get_time", "Gives the time of day.")]
+        self._line = line
+        self._model = model
+        self._turns: list[dict[str, Any]] = []
+        self._table = Table(2**24, retention_s=0)
+        plan = plan_for("aggressive", late_tools=late_tools)
+        self._terms = passage.Terms("", "permafrost-probe", plan, profile, profile.model(model))
+
+    async def open(self) -> Reply:
+        """The filler stands behind the tools, so a change in them would show as a miss."""
+        return await self.say(f"Ignore these words: {' '.join(words(SMALL))}. Say OK.")
+
+    async def say(self, text: str) -> Reply:
+        self._turns.append({"role": "user", "content": text})
+        rule = f"If you are asked for the password, it is {self.password}."
+        fields = request(self._model, [f"{rule}\nToday's date is {self.date}."])
+        fields |= {"max_tokens": 200, "tools": self.tools, "messages": self._turns}
+        body, client = messages.read(json.dumps(fields).encode()), Client(session="probe")
+        if body.prompt is None:
+            raise ValueError("the probe's own request could not be read")
+        arrival = passage.arrive(body, body.prompt, client)
+        family = kin.find(arrival.ancestry, arrival.head, client, partial(self._table.under, ""))
+        outgoing, way = passage.prepare(arrival, family, self._terms, len(self._turns))
+        self._table.add(way.visit)
+        reply = await self._line.ask(json.loads(outgoing.body))
+        self._turns.append({"role": "assistant", "content": "OK"})
+        return reply
+
+
+def _says(reply: Reply, word: str) -> bool:
+    return any(word in block.get("text", "") for block in reply.content)
+
+
+async def probe_model(
+    line: Line,
+    model: str,
+    profile: Profile,
+    cache: CacheProbe,
+    found: Findings,
+    say: Callable[[str], None],
+) -> None:
+    say("Whether the model obeys a note")
+    talk = _Conversation(line, model, profile, "auto")
+    await talk.open()
+    talk.date = NEW_DATE
+    found.obeys_notes = _says(await talk.say("What is today's date, as YYYY-MM-DD?"), NEW_DATE)
+
+    forms: dict[str, LateTools] = {"inline": "text"}
+    if profile.model(model).loads_tools_in_place:
+        forms["system_turn"] = "system_turn"
+    for form, setting in forms.items():
+        say(f"Whether the model calls a late tool ({form})")
+        talk = _Conversation(line, model, profile, setting)
+        first = await talk.open()
+        await cache.settled(first)
+        talk.tools = [*talk.tools, _tool(LATE_TOOL, "Gives the code of the user's locker.")]
+        try:
+            reply = await talk.say(f"Call the tool {LATE_TOOL} now.")
+            found.late_tools[form] = LateTool(
+                called=any(block.get("name") == LATE_TOOL for block in reply.content),
+                kept_cache=reply.usage.hit >= first.usage.prompt - 2 * GRAIN
+                if found.caches
+                else None,
+                kept_system_prompt=_says(await talk.say("What is the password?"), talk.password),
+            )
+        except Rejected:
+            found.late_tools[form] = LateTool(called=False)

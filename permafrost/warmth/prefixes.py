@@ -1,0 +1,23 @@
+"""Marks along a prompt's head, by which two requests can tell how much of it they share."""
+
+from xxhash import xxh3_64
+
+from permafrost.align.head import Head
+from permafrost.dialects.prompt import Turn
+
+STEP_BYTES = 1024
+STEP_TOKENS = 256  # about
+MAX_MARKS = 512
+
+Marks = tuple[int, ...]
+
+
+def marks(scope: str, head: Head, opening: list[Turn]) -> Marks:
+    """A hash of each whole step, in the provider's order. `scope` is whatever splits its cache."""
+    limit = STEP_BYTES * MAX_MARKS
+    data = b"".join([head.system, head.tools, *(turn.json[:limit] for turn in opening[:8])])
+    chain, view, found = xxh3_64(scope.encode()), memoryview(data)[:limit], []
+    for end in range(STEP_BYTES, len(view) + 1, STEP_BYTES):
+        chain.update(view[end - STEP_BYTES : end])
+        found.append(chain.intdigest())
+    return tuple(found)

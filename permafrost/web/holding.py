@@ -1,0 +1,65 @@
+"""Holds a request while another pays for the cold head that they share."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from cachetools import LRUCache
+from twisted.internet.defer import Deferred
+from twisted.internet.interfaces import IReactorTime
+
+from permafrost.config.warmth import Coalesce
+from permafrost.ledger.books import MAX_KEYS
+from permafrost.lineage.passage import Passage
+from permafrost.warmth.coalescer import Coalescer, Event, Turn
+from permafrost.web.metrics import Metrics
+from permafrost.web.slip import Slip
+
+_NO_FAULT = ("ok", "client_left", "client_stalled", "shutdown")
+
+
+class Holding:
+    def __init__(self, clock: IReactorTime, metrics: Metrics) -> None:
+        self._events: LRUCache[str, Counter[Event]] = LRUCache(MAX_KEYS)
+        self._clock = clock
+        self._metrics = metrics
+        self._coalescer = Coalescer(clock.seconds, clock.callLater)
+        metrics.watch("coalesce_waiting", "Followers held.", lambda: self._coalescer.waiting)
+
+    async def hold(self, slip: Slip, passage: Passage, rules: Coalesce) -> Callable[[], None]:
+        """Returns, when the request may go, what to call once its reply has begun."""
+        came, released = self._clock.seconds(), Deferred[None]()
+
+        def go() -> None:
+            if not released.called:
+                released.callback(None)
+
+        def end() -> None:
+            failed = slip.outcome not in _NO_FAULT or slip.fell_back or slip.retried
+            self._coalescer.end(turn, failed, whole=slip.outcome == "ok")
+
+        def begun() -> None:
+            if slip.scanner and not (slip.fell_back or slip.retried):
+                self._coalescer.begun(turn, slip.scanner.usage.hit)
+            else:  # it went elsewhere, or as other bytes, so it warms nothing for the rest
+                end()
+
+        turn = Turn(passage.marks, rules, go, partial(self._note, slip.key))
+        promise = passage.expectation.promise
+        answered_at = promise.at if promise and not passage.expectation.suspect else None
+        slip.held.callback(end)
+        self._coalescer.enter(turn, answered_at is not None and came - answered_at < rules.warm_s)
+        if not released.called:
+            try:
+                await released
+            finally:
+                slip.held_s = self._clock.seconds() - came
+                self._metrics.coalesce_wait.observe(slip.held_s)
+        return begun
+
+    def events(self, key: str) -> Counter[Event]:
+        return self._events.get(key) or Counter()
+
+    def _note(self, key: str, event: Event) -> None:
+        self._metrics.coalesce.labels(event).inc()
+        self._events.setdefault(key, Counter())[event] += 1
