@@ -70,7 +70,7 @@ coalesce: # requests that share a cold head wait while one of them pays for it
 keepalive: # replays an idle conversation's last request, which spends money
   enabled: false
   interval_s: # empty: the provider's default, 1800
-  idle_stop_s: # empty: the provider's default, 7200
+  idle_stop_s: # empty: the provider's default, 7200, or 4 intervals
   lifetime_s: # how long an unused entry lasts, if you know
   memory_mib: 64
 

@@ -8,6 +8,7 @@ from twisted.internet.task import Clock
 
 from permafrost.config.warmth import Coalesce
 from permafrost.emulator.cache import CacheRule
+from permafrost.ledger.usage import Usage
 from permafrost.warmth.coalescer import Coalescer, Turn
 from tests.rig import END, KEY, ask, event, until
 
@@ -205,7 +206,7 @@ async def test_followers_are_told_when_the_service_has_to_stop(rig):
 @ensureDeferred
 async def test_a_head_that_turns_out_to_be_warm_is_not_waited_on_to_settle(rig):
     wire, call, followers = await fan_out(rig.start())
-    warm = {"input_tokens": 99, "cache_read_input_tokens": 20_000}
+    warm = {"input_tokens": 99, "cache_read_input_tokens": 12_000}  # a sparser tokeniser
     await begin(wire, call, event("message_start", message={"usage": warm}))
     await all_answered(rig, followers)
 
@@ -272,7 +273,7 @@ def test_whatever_happens_each_goes_at_most_once_and_nothing_is_left(release, mo
         elif move == "t":
             clock.advance(n * n)
         elif turn and move == "b" and (turn, False) in gone and not turn.begun:
-            subject.begun(turn, 0)
+            subject.begun(turn, Usage(miss=9999))
         elif turn and move != "b":
             subject.end(turn, failed=move == "f", whole=move == "w")
     clock.advance(rules.timeout_s)

@@ -6,7 +6,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from permafrost.config.warmth import Keepalive
-from permafrost.emulator.agent import text
+from permafrost.emulator.agent import text, tool
 from permafrost.emulator.cache import CacheRule
 from tests.offline import session
 from tests.rig import END, KEY, ORG_KEY, ask, event, until
@@ -213,6 +213,7 @@ async def test_compaction_and_calls_with_effects_end_the_replays_and_are_not_rep
         (later("aside"), {"x-claude-code-agent-id": "helper"}),
         (later("aside"), {"x-claude-code-request-class": "auxiliary"}),
         (later("aside"), {"user-agent": "claude-cli/2.1.358"}),
+        (later("aside", tools=[{"type": "web_search_20250305"}]), {"user-agent": "claude-cli/2"}),
         (later("<system-reminder>This is a side question from the user. aside"), {}),
     ],
 )
@@ -225,14 +226,49 @@ async def test_subagents_and_side_requests_are_skipped_and_the_main_line_goes_on
     assert ((await replayed(rig)).body, len(scheduled(rig))) == (first.body, 1)
 
 
+@pytest.mark.parametrize(("who_ends_it", "is_held"), [("user", True), ("upstream", False)])
 @ensureDeferred
-async def test_a_request_that_did_not_end_well_is_not_held(rig):
+async def test_a_turn_that_the_user_interrupts_is_held_and_one_that_breaks_is_not(
+    rig, who_ends_it, is_held
+):
     wire = await rig.start_for_org(ON).send()
-    (await rig.call()).begin(start(0))
-    await until(lambda: wire.data)
-    wire.transport.abortConnection()
+    call = await rig.call()
+    call.begin(start(0, 20_000))
+    await until(lambda: b"message_start" in wire.data)
+    wire.transport.abortConnection() if who_ends_it == "user" else call.request.loseConnection()
     await rig.settled()
-    assert (scheduled(rig), await rig.metric("keepalive_held_bytes")) == ([], 0)
+    assert len(scheduled(rig)) == bool(await rig.metric("keepalive_held_bytes")) == is_held
+
+
+@ensureDeferred
+async def test_a_newer_turn_that_is_refused_ends_nothing_and_its_retry_counts_the_saving(rig):
+    first = await turn(rig.start_for_org(ON))
+    await replayed(rig)
+    wire = await rig.send(later("next"), headers=MAIN)
+    call = await rig.call()
+    assert scheduled(rig) == []
+    call.error(529)
+    await wire.reply()
+    assert (await replayed(rig)).body == first.body
+    await rig.exchange(later("next"), headers=MAIN)
+    assert (await rig.admin("report"))[0]["keepalive_saved_usd"] > 0
+
+
+@ensureDeferred
+async def test_another_clients_title_request_does_not_displace_its_conversation(rig):
+    first = await turn(rig.start_for_org(ON), body=later("work", tools=[tool("t")]))
+    await turn(rig, body=ask(messages=[{"role": "user", "content": "Give it a title."}]))
+    assert (await replayed(rig)).body == first.body
+
+
+@ensureDeferred
+async def test_switching_it_on_covers_what_is_held_and_a_long_interval_is_not_cut_short(rig):
+    await turn(rig.start_for_org())
+    rig.write_config("keepalive: {enabled: true, interval_s: 9000}")
+    await rig.admin("reload", {})
+    rig.clock.advance(10)
+    rig.clock.advance(8900)
+    assert (await replayed(rig)).closed
 
 
 @ensureDeferred

@@ -1,6 +1,7 @@
 """`probe` reports the settings of emulators that are set up each way."""
 
 import json
+import signal
 from decimal import Decimal
 from functools import partial
 
@@ -13,20 +14,29 @@ from permafrost.config.sources import load
 from permafrost.config.upstream import Upstream
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.reader import read
+from permafrost.emulator.render import Rejected
 from permafrost.probe.findings import Findings, LateTool, config_lines
 from permafrost.probe.line import TIMEOUTS, Line
 from permafrost.probe.run import investigate
 from permafrost.profiles import DEEPSEEK
 from permafrost.web.upstream import Connector
 from tests.offline import FLASH, PRO
-from tests.processes import BIN, emulator, run, service
+from tests.processes import BIN, emulator, run, service, started
 from tests.test_operator import CONFIG, operator
 
 WORKS = LateTool(True, True, True)
 
 
 async def probed(
-    rig, model=FLASH, lifetime=None, cap="0.05", lacks=(), split_by=(), stores=True, **rule
+    rig,
+    model=FLASH,
+    lifetime=None,
+    cap="0.05",
+    lacks=(),
+    split_by=(),
+    stores=True,
+    troubles=(),
+    **rule,
 ):
     """The findings, and the config that their lines make."""
     upstream = rig.emulate(CacheRule(**rule), script=partial(read, lacks), split_by=split_by)
@@ -35,6 +45,17 @@ async def probed(
         upstream._clock = type(
             "Paced", (), {"seconds": rig.clock.seconds, "callLater": reactor.callLater}
         )
+
+    begin = upstream.provider.begin
+
+    def moody(body, now, caller):
+        if caller["key"] == "Bearer b" and "second key" in troubles:
+            raise Rejected(401, "Authentication Fails")
+        if "slow start" in troubles and not upstream.books:
+            rig.clock.advance(3)
+        return begin(body, now, caller)
+
+    upstream.provider.begin = moody
 
     async def sleep(seconds):
         await deferLater(reactor, 0)
@@ -194,3 +215,33 @@ def test_the_command_asks_first_shows_progress_and_books_what_it_spent(tmp_path)
             [BIN / "permafrost", "warm"], tmp_path, PERMAFROST_URL=base, ANTHROPIC_API_KEY="k"
         )
         assert (warmed.returncode, "No request of this key" in warmed.stderr) == (1, True)
+
+
+@ensureDeferred
+async def test_a_slow_first_reply_and_a_wrong_second_key_spoil_no_other_finding(rig):
+    found, _ = await probed(rig, write_delay_s=3.5, troubles=["slow start", "second key"])
+    assert (found.write_delay_s, found.unit_interval, found.stopped) == ((3, 4), 2048, None)
+    assert found.split_by == {"user_id": False, "headers": False}
+
+
+def test_the_advised_keepalive_outlasts_the_entry(tmp_path):
+    lines = config_lines(Findings(caches=True, lifetime_s=(10_800, 21_600)), "deepseek")
+    (tmp_path / "c.yaml").write_text("\n".join(lines))
+    advised = load({"config": str(tmp_path / "c.yaml")}, {}).keepalive
+    assert advised.interval_s < advised.lifetime_s < advised.idle_stop_s
+
+
+def test_a_probe_that_is_interrupted_shows_what_it_found_and_books_what_it_spent(tmp_path):
+    (tmp_path / "c.yaml").write_text(CONFIG)
+    with emulator(tmp_path) as url, service(tmp_path, url, "--config", "c.yaml") as (_, base):
+        command = [BIN / "permafrost", "probe", "--upstream", url, "--config", "c.yaml", "-y"]
+        with started([*command, "--lifetime"], tmp_path, PERMAFROST_URL=base) as (process, _):
+            next(line for line in process.stdout if "Whether an entry lasts" in line)
+            process.send_signal(signal.SIGINT)
+            shown = process.stdout.read()
+        assert ("2,048 tokens" in shown, "interrupted" in shown, "Traceback" in shown) == (
+            True,
+            True,
+            False,
+        )
+        assert len(operator(tmp_path, base)("ledger", "--format", "json")) > 20

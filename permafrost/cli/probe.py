@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from decimal import ROUND_UP, Decimal
 from functools import partial
 from typing import Any
 
 import click
+from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.task import deferLater
 
 from permafrost.cli import network
@@ -87,14 +89,27 @@ def probe(
         connector = Connector(reactor, reactor, upstream, TIMEOUTS, os.environ)
         url, sleep = upstream.url_of("messages", "/v1/messages"), partial(deferLater, reactor)
         lines.append(line := Line(connector, url, (key, second), price.peak, cap, reactor, sleep))
-        await investigate(line, model, upstream.profile, lifetime, found, _progress)
-        if own:
-            await _book(reactor, line, config.upstream_name, model, second in own)
+        experiments = Deferred.fromCoroutine(
+            investigate(line, model, upstream.profile, lifetime, found, _progress)
+        )
+        reactor.addSystemEventTrigger("before", "shutdown", interrupt, reactor, experiments)
+        try:
+            await experiments
+        except CancelledError:
+            found.stopped = "it was interrupted"
+        finally:
+            if own and line.replies:
+                await _book(reactor, line, config.upstream_name, model, second in own)
+            booked.callback(None)
 
-    try:
+    def interrupt(reactor: Any, experiments: Deferred[None]) -> Deferred[None]:
+        """After Ctrl-C the reactor runs on until what was spent has been booked."""
+        reactor.callLater(0, experiments.cancel)
+        return booked
+
+    booked: Deferred[None] = Deferred()
+    with suppress(click.Abort):
         network.run(work)
-    except click.Abort:
-        found.stopped = "it was interrupted"
     settings, spent = config_lines(found, config.upstream_name), lines[0].spent
     if form == "json":
         print_json(
@@ -104,13 +119,13 @@ def probe(
         table(["Question", "Answer"], _answers(found), names=2)
         say("For your config:" if settings else "No setting follows from this.", "bold")
         say("\n".join(settings), indent=2)
-        say(f"\nIt cost at most {dollars(spent)}. Each question was asked of the model once.")
+        say(f"\nIt cost at most {dollars(spent)}. The model was asked no question twice.")
     if found.stopped:
         raise click.ClickException(f"The probe stopped early: {printable(found.stopped)}")
 
 
 def _progress(step: str) -> None:
-    click.echo(f"{time.strftime('%H:%M:%S')} {step} ...", err=True)
+    click.echo(f"{time.strftime('%H:%M:%S')} {printable(step)} ...", err=True)
 
 
 async def _book(reactor: Any, line: Line, upstream: str, model: str, both_keys: bool) -> None:

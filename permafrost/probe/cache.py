@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
 from permafrost.probe.findings import LONGEST_INTERVAL, Findings
-from permafrost.probe.line import Line, Reply
+from permafrost.probe.line import Line, ProbeStopped, Reply
 
 GRAIN = 128
 SMALL = 700  # words, each of which is one token
@@ -55,11 +56,16 @@ class CacheProbe:
         self._model = model
         self._found = found
         self._say = say
+        self._patience_s = 0.0
 
     async def run(self) -> None:
         self._say("Whether it caches, and how soon")
-        text = words(SMALL)
-        first = await self._write_delay(text)
+        # Twice, since a first reply is often slow, and then its write has had a head start.
+        for _ in range(2):
+            text = words(SMALL)
+            first = await self._write_delay(text)
+            if not self._found.caches:
+                break
         if self._found.caches:
             self._say("What splits the cache")
             await self._splits(text)
@@ -72,14 +78,12 @@ class CacheProbe:
 
     async def settled(self, reply: Reply) -> None:
         """Waits until what that request wrote can be read."""
-        delay = self._found.write_delay_s
-        await self._line.until(reply.begun_at + (1.25 * delay[1] + 0.5 if delay else 0))
+        await self._line.until(reply.begun_at + self._patience_s)
 
     async def lifetime(self, longest: float) -> None:
         """Entries are written together, and each is read once, twice as late as the one before."""
-        written = (self._found.write_delay_s or (0, 0))[1]
         ages = [longest / 2**n for n in reversed(range(LIFETIME_STEPS))]
-        bodies = {age: self._small() for age in ages if age > 2 * written or age == longest}
+        bodies = {age: self._small() for age in ages if age >= self._patience_s or age == longest}
         begun = {age: (await self._line.ask(body)).begun_at for age, body in bodies.items()}
         alive = 0.0
         for age, body in bodies.items():
@@ -112,19 +116,32 @@ class CacheProbe:
             reply = await self._line.ask(body)
             age = round(reply.sent_at - first.begun_at, 2)
             if hit(reply):
-                self._found.caches, self._found.write_delay_s = True, (missed_at, age)
+                self._found.caches = True
+                self._found.write_delay_s = max(
+                    self._found.write_delay_s or (0, 0), (missed_at, age)
+                )
+                # The write may have begun as soon as the request came.
+                longest = reply.begun_at - first.sent_at
+                self._patience_s = max(self._patience_s, 1.25 * longest + 0.5)
                 return first
             missed_at = age
-        self._found.caches = False
+        self._found.caches = bool(self._found.caches)
         return first
 
     async def _splits(self, text: list[str]) -> None:
-        body, ask, split = request(self._model, text), self._line.ask, self._found.split_by
-        split["user_id"] = not hit(await ask(request(self._model, text, "permafrost-probe-2")))
-        other = {"user-agent": "permafrost-probe/2", "anthropic-beta": "permafrost-probe"}
-        split["headers"] = not hit(await ask(body, other))
+        body = request(self._model, text)
+        other = {"user-agent": "permafrost-probe/2", "anthropic-beta": "claude-code-20250219"}
+        attempts = {
+            "user_id": partial(self._line.ask, request(self._model, text, "permafrost-probe-2")),
+            "headers": partial(self._line.ask, body, other),
+        }
         if self._line.has_second_key:
-            split["key"] = not hit(await ask(body, second_key=True))
+            attempts["key"] = partial(self._line.ask, body, second_key=True)
+        for name, attempt in attempts.items():
+            try:
+                self._found.split_by[name] = not hit(await attempt())
+            except ProbeStopped as stop:  # no later experiment depends on this one
+                self._say(f"The request with another {name} failed, so that is not tested: {stop}")
 
     async def _interval(self, small: Reply) -> None:
         """A prompt that parts from a long one hits the last unit before that place. One that parts

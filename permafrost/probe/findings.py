@@ -49,7 +49,11 @@ def config_lines(found: Findings, upstream: str) -> list[str]:
     elif turn:
         lines.append("late_tools: system_turn # the model keeps its first system prompt")
     if steps:
-        lines += ["upstreams:", f"  {upstream}:", f"    steps: {{{', '.join(steps)}}} # not obeyed"]
+        lines += [
+            "upstreams:",
+            f"  {upstream}:",
+            f"    steps: {{{', '.join(steps)}}} # did not work",
+        ]
     return lines
 
 
@@ -73,5 +77,6 @@ def _keepalive(found: Findings) -> list[str]:
         return [f"keepalive: {{enabled: false}} # an entry outlasted {alive:g} s by itself"]
     if not alive:
         return [f"# An entry lasted under {gone:g} s. Run again with --lifetime {gone:g}."]
-    times = f"interval_s: {0.8 * alive:g}, lifetime_s: {gone:g}"
+    stop = min(4 * gone, 30 * 86_400)
+    times = f"interval_s: {0.8 * alive:g}, lifetime_s: {gone:g}, idle_stop_s: {stop:g}"
     return [f"keepalive: {{enabled: true, {times}}} # this spends money"]

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from permafrost.config.warmth import Coalesce
+from permafrost.ledger.usage import Usage
 from permafrost.warmth.prefixes import STEP_TOKENS, Marks
 from permafrost.warmth.timers import Schedule, Timer, cancel
 
@@ -58,14 +59,15 @@ class Coalescer:
         else:
             turn.go()
 
-    def begun(self, turn: Turn, hit_tokens: int) -> None:
+    def begun(self, turn: Turn, usage: Usage) -> None:
         """The provider has read the prompt, and says how much of it was cached already."""
         turn.begun = True
         if turn.led_at is None:
             self._warm(turn)
             return
         # Another key, or the time before a restart, may have left the head warm after all.
-        stored = hit_tokens // STEP_TOKENS
+        little_missed = usage.hit > 0 and usage.prompt - usage.hit < turn.rules.min_tokens
+        stored = len(turn.marks) if little_missed else usage.hit // STEP_TOKENS
         self._warm(turn, stored)
         for follower in [f for f in turn.followers if not _worth_it(f.shared - stored, f)]:
             self._free(follower, "released")

@@ -6,7 +6,7 @@ from typing import Literal
 from permafrost.align import wording
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
-from permafrost.dialects.prompt import Prompt, text_of
+from permafrost.dialects.prompt import Prompt, Tool, text_of
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
 
@@ -17,9 +17,9 @@ _EFFECTS = ("container", "mcp_servers", "thread")
 
 
 def _is_main(prompt: Prompt, client: Client) -> bool:
-    """Claude Code's titles and checks come under the conversation's session, with no tools."""
-    toolless_aside = client.is_claude_code and not prompt.tools
-    aside = client.side_request or toolless_aside or _ends_with(prompt, wording.ASIDES)
+    """Claude Code's titles, checks and searches come under the conversation's session."""
+    own_aside = client.is_claude_code and all(map(_is_server_tool, prompt.tools))
+    aside = client.side_request or own_aside or _ends_with(prompt, wording.ASIDES)
     return not (client.agent or aside or _is_compaction(prompt, client))
 
 
@@ -44,10 +44,12 @@ def role(prompt: Prompt, client: Client) -> Role:
 
 
 def _is_harmless(prompt: Prompt) -> bool:
-    server_tools = (
-        rawjson.string_at(tool.fields, "type") not in ("", "custom") for tool in prompt.tools
-    )
-    return not (any(server_tools) or any(name in prompt.fields for name in _EFFECTS))
+    has_effects = any(name in prompt.fields for name in _EFFECTS)
+    return not (has_effects or any(map(_is_server_tool, prompt.tools)))
+
+
+def _is_server_tool(tool: Tool) -> bool:
+    return rawjson.string_at(tool.fields, "type") not in ("", "custom")
 
 
 def missed(usage: Usage, tokens: int, grain: int) -> bool:

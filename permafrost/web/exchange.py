@@ -50,6 +50,7 @@ class Exchange:
         self._plan = setup.config.plan("off" if off else caller.policy.mode, self._upstream)
         self._parts = parts
         self._parser: Worker | None = parts.slow_parser
+        self._replayable = False
         self._forgotten = False
         self._interrupted = False
         self._work: Deferred[None] | None = None
@@ -196,8 +197,7 @@ class Exchange:
 
     async def _send_aligned(self, arrival: Arrival, outgoing: Outgoing, terms: Terms) -> IResponse:
         slip, parts = self.slip, self._parts
-        if slip.passage and slip.passage.role != "aside":
-            parts.keepalive.supersede(slip)
+        self._replayable = slip.passage is not None and parts.keepalive.arrive(slip, slip.passage)
         if slip.passage and self._config.coalesce.enabled:
             rules = self._config.coalesce
             self._delivery.on_begun = await parts.holding.hold(slip, slip.passage, rules)
@@ -223,8 +223,7 @@ class Exchange:
         return self._kept(response, plain)
 
     def _kept(self, response: IResponse, outgoing: Outgoing) -> IResponse:
-        way = self.slip.passage
-        if response.code < 300 and way and way.role == "replayable" and not self._forgotten:
+        if response.code < 300 and self._replayable and not self._forgotten:
             self._parts.keepalive.hold(self.slip, self._envelope, outgoing)
         return response
 

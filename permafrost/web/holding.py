@@ -40,7 +40,7 @@ class Holding:
 
         def begun() -> None:
             if slip.scanner and not (slip.fell_back or slip.retried):
-                self._coalescer.begun(turn, slip.scanner.usage.hit)
+                self._coalescer.begun(turn, slip.scanner.usage)
             else:  # it went elsewhere, or as other bytes, so it warms nothing for the rest
                 end()
 

@@ -13,7 +13,7 @@ from permafrost.config.settings import MIB, Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
-from permafrost.lineage.passage import Outgoing
+from permafrost.lineage.passage import Outgoing, Passage
 from permafrost.warmth import replays
 from permafrost.warmth.replays import Stop
 from permafrost.warmth.timers import Timer, cancel
@@ -45,6 +45,10 @@ class Held:
     idle_since: float = 0.0
     spent: Decimal = Decimal(0)
     replays: int = 0
+    has_tools: bool = False
+    due: float = 0.0
+    paused_by: Slip | None = None
+    in_flight: bool = False
     stopped: bool = False
     timer: Timer | None = None
 
@@ -73,17 +77,29 @@ class Keepalive:
         """Oldest first."""
         return list(self._sessions.get(key, {}).values())
 
-    def supersede(self, slip: Slip) -> None:
-        """A newer turn of the session has come. Its slip learns if replays bridged the pause."""
+    def arrive(self, slip: Slip, passage: Passage) -> bool:
+        """Puts off the session's replays for a newer turn. True if that turn should be held.
+
+        The old request stays until the new one is accepted, since this one may yet fail.
+        """
         held = self._held.get((slip.key, slip.session))
+        has_tools = bool(passage.counts["tools_count"])
+        aside = held and held.has_tools and not has_tools and held.slip.lineage != slip.lineage
+        if aside or passage.role == "aside":
+            return False
         if held:
             lifetime = self._config().keepalive.lifetime_s or 0
             slip.kept_alive = held.replays > 0 and slip.started - held.idle_since > lifetime
-            self._drop(held, "newer_turn")
+            held.paused_by = slip
+            cancel(held.timer)
+            if passage.role == "supersedes":
+                self._drop(held, "newer_turn")
+        return passage.role == "replayable"
 
     def hold(self, slip: Slip, envelope: Envelope, outgoing: Outgoing) -> None:
         """With keepalive off only a key's last request is held, for `warm`."""
         settings, held = self._config().keepalive, Held(slip, envelope, outgoing)
+        held.has_tools = bool(slip.passage and slip.passage.counts["tools_count"])
         if earlier := self._held.get((slip.key, slip.session)):
             self._drop(earlier, "newer_turn")
         if self._closed or held.size > settings.memory_mib * MIB:
@@ -98,13 +114,14 @@ class Keepalive:
 
     def answered(self, slip: Slip) -> None:
         held = self._held.get((slip.key, slip.session))
+        if held and held.paused_by is slip:
+            held.paused_by = None
+            self._plan(held, max(held.due - self._clock.seconds(), 0))
         if held is None or held.slip is not slip:
             return
-        if (
-            slip.outcome != "ok"
-            or slip.fell_back
-            or not (slip.scanner and slip.scanner.usage.prompt)
-        ):
+        # A turn that the user interrupted is in the provider's cache all the same.
+        was_read = slip.outcome in ("ok", "client_left") and not slip.fell_back
+        if not (was_read and slip.scanner and slip.scanner.usage.prompt):
             self._drop(held, "refused")
             return
         held.usage, held.idle_since = slip.scanner.usage, self._clock.seconds()
@@ -123,6 +140,8 @@ class Keepalive:
                 self._drop(held, "refused")
             elif held.usage and now - held.idle_since > self._times(held)[1]:
                 self._drop(held, "idle")
+            elif held.timer is None:  # keepalive may have been switched on since
+                self._plan(held)
 
     def close(self) -> None:
         self._closed = True
@@ -144,14 +163,17 @@ class Keepalive:
     def _times(self, held: Held) -> tuple[float, float]:
         config = self._config()
         profile = config.upstreams.get(held.slip.upstream, config.upstream).profile
-        return (
-            config.keepalive.interval_s or profile.keepalive_interval_s,
-            config.keepalive.idle_stop_s or profile.keepalive_idle_stop_s,
+        interval = config.keepalive.interval_s or profile.keepalive_interval_s
+        return interval, config.keepalive.idle_stop_s or max(
+            profile.keepalive_idle_stop_s, 4 * interval
         )
 
     def _plan(self, held: Held, delay: float | None = None) -> None:
-        if self._config().keepalive.enabled and not held.stopped:
-            delay = delay or self._times(held)[0] * random.uniform(1 - JITTER, 1)
+        if held.stopped or held.in_flight or not (held.usage and self._config().keepalive.enabled):
+            return
+        delay = self._times(held)[0] * random.uniform(1 - JITTER, 1) if delay is None else delay
+        held.due = self._clock.seconds() + delay
+        if not held.paused_by:
             held.timer = self._clock.callLater(delay, self._fire, held)
 
     def _fire(self, held: Held) -> None:
@@ -181,9 +203,14 @@ class Keepalive:
         if not (self.replay and held.usage):
             return
         grain = self._config().upstreams[held.slip.upstream].profile.grain
+        held.in_flight = True
         try:
             slip = await self.replay(held, True)
         except Busy:
+            slip = None
+        finally:
+            held.in_flight = False
+        if slip is None:
             self._defer(held)
             return
         held.spent += slip.cost
