@@ -270,3 +270,15 @@ def test_the_queue_is_never_over_its_limit_and_never_idle_while_one_waits(limit,
         elif tickets:
             queue.leave(tickets.pop(move % len(tickets)))
         assert sum(ticket.admitted for ticket in tickets) == min(limit, len(tickets))
+
+
+@ensureDeferred
+async def test_a_restart_tells_todays_spend_from_the_rest_of_the_months(rig):
+    key = await rig.start_for_org().issue(daily_usd=9, monthly_usd=9)
+    await spend_a_dollar(rig, key)
+    await rig.stop()
+    rig.clock.advance(86_400)
+    await spend_a_dollar(rig.start_for_org(), key)
+    await rig.stop()
+    budgets = await rig.start_for_org().admin("budgets")
+    assert [(b["period"], round(b["spent_usd"])) for b in budgets] == [("daily", 1), ("monthly", 2)]

@@ -13,7 +13,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.ledger import report
 from permafrost.ledger.reconcile import Balance, NoRate, Reading, reconcile
-from permafrost.ledger.rows import MEASURES, Row, pico
+from permafrost.ledger.rows import Row, pico
 from permafrost.profiles import DEEPSEEK
 from permafrost.store.accounts import SqliteAccounts, back_up
 from permafrost.web import ledger
@@ -259,14 +259,18 @@ async def test_reports_group_filter_and_add_up_and_survive_the_roll_up(rig):
     assert await rig.admin("report") == []
 
 
-def test_a_report_with_too_many_rows_folds_the_cheapest_into_one():
-    blank = dict.fromkeys([*MEASURES, "estimated", "own_cost", "keepalive_cost"], 0) | {
-        "requests": 1
-    }
-    sums = [blank | {"client": str(n), "cost": n} for n in range(report.MAX_ROWS + 5)]
-    rows = report.rows(report.Query("client"), sums, None)
-    assert (len(rows), rows[-1]["client"], rows[-1]["requests"]) == (report.MAX_ROWS, "(others)", 6)
-    assert sum(pico(r["cost_usd"]) for r in rows) == sum(s["cost"] for s in sums)
+def test_a_report_with_too_many_rows_folds_the_cheapest_into_one(tmp_path):
+    store, count = SqliteAccounts(tmp_path), report.MAX_ROWS + 5
+    store.write([row(n, session=str(n), cost=n) for n in range(count)], [])
+    rows = report.rows(
+        report.Query("session"), lambda by, most: store.sums(by, EVER, {}, most), None
+    )
+    assert (len(rows), rows[-1]["session"], rows[-1]["requests"]) == (
+        report.MAX_ROWS,
+        "(others)",
+        6,
+    )
+    assert (rows[0]["session"], pico(rows[-1]["cost_usd"])) == (str(count - 1), sum(range(6)))
 
 
 def test_one_bad_row_loses_no_other(tmp_path):

@@ -1,7 +1,7 @@
 """Turns the ledger's sums into the rows of a report."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, tzinfo
 from operator import itemgetter
@@ -50,23 +50,29 @@ class Query:
         return {"day": ("bucket",), "session": ("session", "developer")}.get(self.by, (self.by,))
 
 
-def rows(query: Query, sums: Iterable[Sums], zone: tzinfo | None) -> list[dict[str, Any]]:
-    """Days in their order, and anything else with the dearest first."""
+def rows(
+    query: Query, read: Callable[[Sequence[str], int | None], list[Sums]], zone: tzinfo | None
+) -> list[dict[str, Any]]:
+    """Days in their order, and anything else with the dearest first.
+
+    `read` gives the sums grouped by some columns: all of them, or only so many of the dearest.
+    """
     names = ("day",) if query.by == "day" else query.columns
+    groups: dict[str, list[Sums]] = defaultdict(list)
     if query.by == "day":
-        days: dict[str, list[Sums]] = defaultdict(list)
-        for found in sums:
-            days[str(periods.day_of(found["bucket"] * BUCKET_S, zone))].append(found)
-        ordered = [_added(days[day]) | {"day": day} for day in sorted(days)]
-    else:
-        if query.by in ("developer", "team"):  # the config may have changed a name's case
-            spellings: dict[str, list[Sums]] = defaultdict(list)
-            for found in sums:
-                spellings[found[query.by].casefold()].append(found)
-            sums = [same[0] | _added(same) for same in spellings.values()]
-        ordered = sorted(sums, key=lambda found: -found["cost"])
-    if len(ordered) > MAX_ROWS:
-        ordered[MAX_ROWS - 1 :] = [_added(ordered[MAX_ROWS - 1 :]) | dict.fromkeys(names, OTHERS)]
+        for found in read(query.columns, None):
+            groups[str(periods.day_of(found["bucket"] * BUCKET_S, zone))].append(found)
+        ordered = [_added(groups[day]) | {"day": day} for day in sorted(groups)]
+    elif query.by in ("developer", "team"):  # the config may have changed a name's case
+        for found in read(query.columns, None):
+            groups[found[query.by].casefold()].append(found)
+        ordered = sorted((g[0] | _added(g) for g in groups.values()), key=lambda g: -g["cost"])
+    else:  # clients choose these values, so there is no end to them
+        ordered = read(query.columns, MAX_ROWS + 1)
+        if len(ordered) > MAX_ROWS:
+            shown, whole = _added(ordered[: MAX_ROWS - 1]), _added(read(["kind"], None))
+            rest = {name: amount - shown[name] for name, amount in whole.items()}
+            ordered[MAX_ROWS - 1 :] = [rest | dict.fromkeys(names, OTHERS)]
     return [{name: found[name] for name in names} | figures(found) for found in ordered]
 
 

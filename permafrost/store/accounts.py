@@ -112,7 +112,11 @@ class SqliteAccounts:
             db.execute("INSERT INTO balances VALUES (?, ?, ?)", (upstream, at, record))
 
     def sums(
-        self, columns: Sequence[str], span: tuple[float, float], filters: Mapping[str, str]
+        self,
+        columns: Sequence[str],
+        span: tuple[float, float],
+        filters: Mapping[str, str],
+        dearest: int | None = None,
     ) -> list[dict[str, Any]]:
         group = ", ".join(columns)
         measures = ", ".join(f"sum({name}) AS {name}" for name in _COUNTED)
@@ -122,6 +126,7 @@ class SqliteAccounts:
             f" WHERE bucket >= ? AND bucket < ?{_matching(filters)}"
             f" GROUP BY {group} HAVING sum(requests) > 0"
         )
+        query += f" ORDER BY sum(cost) DESC LIMIT {dearest:d}" if dearest else ""
         with self._reader.transaction() as db:
             found = db.execute(query, (*(at // BUCKET_S for at in span), *filters.values()))
             names = [column[0] for column in found.description]

@@ -62,9 +62,16 @@ class AccountStore(Protocol):
     def close(self) -> None: ...
 
     def sums(
-        self, columns: Sequence[str], span: tuple[float, float], filters: Mapping[str, str]
+        self,
+        columns: Sequence[str],
+        span: tuple[float, float],
+        filters: Mapping[str, str],
+        dearest: int | None = None,
     ) -> list[dict[str, Any]]:
-        """This and the calls below are the reader's. Column names must never be a user's text."""
+        """This and the calls below are the reader's. Column names must never be a user's text.
+
+        With `dearest`, only that many groups are given, the dearest first.
+        """
 
     def rows(self, span: tuple[float, float], filters: Mapping[str, str], limit: int) -> list[Row]:
         """The newest, in order."""

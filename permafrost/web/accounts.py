@@ -13,7 +13,7 @@ from twisted.logger import LogLevel
 
 from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
-from permafrost.ledger.rows import BUCKET_S, dollars
+from permafrost.ledger.rows import dollars
 from permafrost.store.interface import AccountStore, StoreError
 from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin
@@ -28,7 +28,8 @@ from permafrost.web.worker import Backlog, Worker
 T = TypeVar("T")
 
 PATIENT_S = 30
-SESSION_DAYS = 14  # how far back a session's spend is read at the start
+# At the start, the spend of this many of the dearest sessions is read, from this far back.
+SESSIONS, SESSION_DAYS = 10_000, 14
 
 _DAY_S = 86_400
 
@@ -37,7 +38,7 @@ _DAY_S = 86_400
 class Loaded:
     salt: bytes
     registry: Registry
-    spent: list[dict[str, Any]]
+    spent: dict[float, list[dict[str, Any]]]  # since the month began, and since midnight
     sessions: list[dict[str, Any]]
 
 
@@ -79,22 +80,25 @@ class Accounts:
     def load(self) -> Loaded:
         """Blocks. Raises StoreError."""
         now, zone = self._clock.seconds(), self.directory.config.time_zone
-        month = periods.start_of(periods.first_day("monthly", periods.day_of(now, zone)), zone)
+        today = periods.day_of(now, zone)
+        month, day = (
+            periods.start_of(d, zone) for d in (periods.first_day("monthly", today), today)
+        )
         salt, registry = self.store.open()
+        spent = {
+            span[0]: self.store.sums(("developer", "team"), span, {"payer": "org"})
+            for span in ((month, day), (day, periods.end_of(today, zone)))
+        }
+        recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
         return Loaded(
-            salt,
-            registry,
-            self.store.sums(
-                ("bucket", "developer", "team"), (month, now + _DAY_S), {"payer": "org"}
-            ),
-            self.store.sums(("key", "session"), (now - SESSION_DAYS * _DAY_S, now + _DAY_S), {}),
+            salt, registry, spent, self.store.sums(("key", "session"), recent, {}, SESSIONS)
         )
 
     def adopt(self, loaded: Loaded) -> None:
         self._salt, self._registry = loaded.salt, loaded.registry
-        for row in loaded.spent:
-            at = row["bucket"] * BUCKET_S
-            self.spending.add(row["developer"], row["team"], dollars(row["cost"]), at)
+        for at, rows in loaded.spent.items():
+            for row in rows:
+                self.spending.add(row["developer"], row["team"], dollars(row["cost"]), at)
         for row in loaded.sessions:
             self.spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
         self.configure(self.directory.config)

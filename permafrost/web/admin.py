@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -150,10 +150,11 @@ class AdminViews:
         query, store = self._query(Query, request), self._accounts.store
         zone = self._live.config.time_zone
         span = query.span(self._seconds(), zone)
-        await self._answer(
-            request,
-            lambda: report.rows(query, store.sums(query.columns, span, query.filters), zone),
-        )
+
+        def read(columns: Sequence[str], dearest: int | None) -> list[report.Sums]:
+            return store.sums(columns, span, query.filters, dearest)
+
+        await self._answer(request, lambda: report.rows(query, read, zone))
 
     async def _ledger(self, request: Request) -> None:
         query, store = self._query(_RowsQuery, request), self._accounts.store

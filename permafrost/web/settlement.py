@@ -8,7 +8,7 @@ from twisted.internet.defer import Deferred, succeed
 from permafrost.config.settings import Config
 from permafrost.ledger.books import Charge
 from permafrost.ledger.pricing import priced
-from permafrost.ledger.rows import Row, State, dollars, pico
+from permafrost.ledger.rows import Row, State, dollars, label, pico
 from permafrost.ledger.tally import usd
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.advice import EXPECTED
@@ -145,7 +145,7 @@ def _row(
         kind=slip.kind,
         cause=miss.reason.cause if miss else "",
         client=slip.client.product,
-        session=slip.session,
+        session=label(slip.client.session),
         lineage=slip.lineage,
         avoidable_tokens=miss.tokens if miss and avoidable else 0,
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,
