@@ -1,5 +1,5 @@
 PYTHON ?= python3
-CLAUDE_CODE = 2.1.358
+CLIENTS = @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
 
 .PHONY: run demo test lint clients
 
@@ -11,16 +11,16 @@ demo: .venv/.emulator
 	@.venv/bin/permafrost demo
 
 test: .venv/.dev
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict permafrost twisted/plugins/permafrost_plugin.py
 
-# The real Claude Code, for the tests that drive it.
+# The real agents, for the tests that drive them.
 clients:
-	npm install --no-audit --no-fund --prefix .clients @anthropic-ai/claude-code@$(CLAUDE_CODE)
+	npm install --no-audit --no-fund --prefix .clients $(CLIENTS)
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -30,7 +30,7 @@ pin_instructions: false
 # true: a developer may record their own prompts with `permafrost record`.
 recording: false
 
-# false: only issued keys work. true: a developer's own DeepSeek key is forwarded too.
+# false: only issued keys work. true: a developer's own key is forwarded too.
 own_keys: true
 
 # time_zone: Asia/Tokyo # for budgets, expiry and reports; the default is the machine's
@@ -46,9 +46,9 @@ ledger_days: 90 # how long single rows are kept; their totals are kept for good
 # keys:
 #   ci: {developer: build-bot, key: "${CI_KEY}", concurrency: 4}
 
-upstreams: # each is one account at a provider; the first is the default
+upstreams: # each is one account at a provider; the first that serves a dialect is its default
   deepseek:
-    provider: deepseek
+    provider: deepseek # deepseek | anthropic | openai | gemini | compatible; see docs/providers.md
     url: https://api.deepseek.com # the provider's root
     # api_key: ${DEEPSEEK_API_KEY} # what issued keys spend; for several, api_keys: {name: key}
     # concurrency: 500            # the account's limit, if it is not DeepSeek's usual one

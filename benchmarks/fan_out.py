@@ -19,8 +19,7 @@ from twisted.internet.threads import deferToThread
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.server import Emulator
-from tests.processes import run, service
-from tests.test_clients import CLAUDE
+from tests.processes import CLIENTS, run, service
 from tests.test_coalescing import task
 from tests.test_process import post
 
@@ -51,7 +50,7 @@ def synthetic(folder, base):
 
 def claude_code(folder, base):
     result = run(
-        [CLAUDE, "-p", "Split the review.", "--allowedTools", "Agent"],
+        [CLIENTS / "claude", "-p", "Split the review.", "--allowedTools", "Agent"],
         folder,
         PATH=os.environ["PATH"],
         ANTHROPIC_AUTH_TOKEN="sk-dummy",

@@ -19,9 +19,11 @@ from permafrost.store.accounts import SqliteAccounts
 from permafrost.store.interface import AccountStore, LineageStore
 from permafrost.store.lineages import SqliteLineages
 from permafrost.store.recordings import Recordings
+from permafrost.warmth.habits import Habits
 from permafrost.web.accounts import Accounts
 from permafrost.web.admin import AdminViews
 from permafrost.web.balances import Balances
+from permafrost.web.cache_objects import CacheObjects
 from permafrost.web.exchange import Exchange
 from permafrost.web.gate import Gate
 from permafrost.web.holding import Holding
@@ -29,6 +31,7 @@ from permafrost.web.keepalive import Keepalive
 from permafrost.web.lineages import Lineages
 from permafrost.web.live import Live
 from permafrost.web.metrics import Metrics
+from permafrost.web.ownership import Ownership
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Recorder
 from permafrost.web.replay import replay
@@ -116,6 +119,9 @@ def build(
     )
     recordings = Recordings(folder / "recordings", kept.retention_s)
     live = Live(config, read, connect, accounts, worker("config", 4), clock, metrics)
+    books = Books()
+    cache_objects = CacheObjects(live, accounts, books, clock, metrics)
+    accounts.on_load = cache_objects.adopt
     parts = Parts(
         clock,
         live,
@@ -123,8 +129,11 @@ def build(
         Gate(accounts, clock, metrics),
         Holding(clock, metrics),
         Keepalive(lambda: live.config, clock, metrics),
+        Habits(),
+        cache_objects,
+        Ownership(accounts, clock),
         lineages,
-        Books(),
+        books,
         metrics,
         Recorder(recordings, worker("recorder", 16), clock, metrics),
         worker("parser", config.limits.connections),

@@ -1,13 +1,19 @@
 """Starts the real programs, with an empty environment, and ends only those that it started."""
 
+import json
+import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[1]
+CLIENTS = ROOT / ".clients/node_modules/.bin"
 NOWHERE = "http://127.0.0.1:1"
 
 
@@ -53,3 +59,23 @@ def run(command, folder, timeout=120, **environ):
         timeout=timeout,
         stdin=subprocess.DEVNULL,
     )
+
+
+def need_client(name):
+    if not (CLIENTS / name).exists():
+        pytest.skip(f"needs the real {name}: run `make clients`")
+
+
+def in_a_namespace(module, *arguments, timeout=300, **environ):
+    """Runs a module in a network namespace that has only loopback. Returns the JSON it prints."""
+    tools = [shutil.which(name, path=os.environ["PATH"] + ":/sbin") for name in ("unshare", "ip")]
+    if not all(tools):
+        pytest.skip("needs Linux network namespaces: install util-linux and iproute2")
+    unshare = [tools[0], "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*unshare, tools[1], "link"], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace: run as root, or allow user namespaces")
+    inside = [sys.executable, "-m", module, *arguments]
+    command = [*unshare, "/bin/sh", "-c", '"$0" link set lo up && exec "$@"', tools[1], *inside]
+    result = run(command, ROOT, timeout, PATH=os.environ["PATH"], **environ)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return json.loads(result.stdout)

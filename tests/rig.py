@@ -21,6 +21,7 @@ from permafrost import tap
 from permafrost.config.settings import Config
 from permafrost.config.sources import load
 from permafrost.config.upstream import Upstream
+from permafrost.dialects.names import DIALECT_NAMES
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.server import Emulator
@@ -187,6 +188,9 @@ class Rig:
 
     def start_for_org(self, text="", upstream="", stores=()):
         self.write_config(text, upstream)
+        return self.start_from_file(stores)
+
+    def start_from_file(self, stores=()):
         return self._start(lambda: load({"config": str(self.folder / "c.yaml")}, {}), {}, stores)
 
     def upstream_url(self):
@@ -289,7 +293,7 @@ class Rig:
         """The log line of the latest proxied request, once there are that many."""
 
         def lines():
-            return [line for line in self.logged() if line["route"] == "messages"]
+            return [line for line in self.logged() if line["route"] in DIALECT_NAMES]
 
         await until(lambda: len(lines()) >= count)
         assert len(lines()) == count

@@ -1,47 +1,53 @@
 """Real clients finish a task with tool calls through the service and the emulator."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-
 import pytest
 
-from tests.processes import ROOT, run
-
-CLAUDE = ROOT / ".clients/node_modules/.bin/claude"
+from tests.processes import in_a_namespace, need_client
 
 
-def isolated(client, folder, *arguments):
-    tools = [shutil.which(name, path=os.environ["PATH"] + ":/sbin") for name in ("unshare", "ip")]
-    if not all(tools):
-        pytest.skip("needs Linux network namespaces: install util-linux and iproute2")
-    unshare = [tools[0], "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    if subprocess.run([*unshare, tools[1], "link"], capture_output=True).returncode:
-        pytest.skip("cannot make a network namespace: run as root, or allow user namespaces")
-    inside = [sys.executable, "-m", "tests.isolated", client, folder, *arguments]
-    command = [*unshare, "/bin/sh", "-c", '"$0" link set lo up && exec "$@"', tools[1], *inside]
-    result = run(command, ROOT, timeout=300, HOME=str(folder))
-    assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    assert all("outcome=ok" in line and "retried" not in line for line in found["log"])
+def isolated(client, provider, folder):
+    found = in_a_namespace("tests.isolated", client, provider, folder, HOME=str(folder))
+    assert len(found["log"]) >= 4
+    assert all("outcome=ok" in line for line in found["log"])
+    assert not any("retried" in line or "estimated" in line for line in found["log"])
     assert [cause["cause"] for cause in found["doctor"]["causes"]] == ["cold_start"]
     return found
 
 
 def test_claude_code_finishes_a_task_and_a_second_developer_starts_warm(tmp_path):
-    if not CLAUDE.exists():
-        pytest.skip("needs Claude Code: run `make clients`")
-    found = isolated("claude", tmp_path, CLAUDE, os.environ["PATH"])
+    need_client("claude")
+    found = isolated("claude_code", "deepseek", tmp_path)
     assert found["results"] == [["Rounded.", "total = round(cents)\n"]] * 2
     first, second = [miss for miss in found["doctor"]["misses"] if miss["missed_tokens"] > 300][-2:]
     assert first["session"] != second["session"]
     assert second["missed_tokens"] < first["missed_tokens"] / 4
 
 
-def test_the_anthropic_sdk_runs_a_tool_conversation_streamed_and_not(tmp_path):
-    whole, streamed, tokens, models = isolated("sdk", tmp_path)["results"]
+@pytest.mark.parametrize(
+    ("client", "provider"), [("opencode", "deepseek"), ("codex", "deepseek"), ("gemini", "gemini")]
+)
+def test_the_other_agents_finish_a_task(tmp_path, client, provider):
+    need_client(client)
+    assert isolated(client, provider, tmp_path)["results"] == ["total = round(cents)\n"]
+
+
+@pytest.mark.parametrize(
+    ("provider", "model"), [("deepseek", "deepseek-flash"), ("anthropic", "claude-sonnet-5-5")]
+)
+def test_the_anthropic_sdk_runs_a_tool_conversation_streamed_and_not(tmp_path, provider, model):
+    whole, streamed, tokens, models = isolated("anthropic_sdk", provider, tmp_path)["results"]
     assert whole == streamed == ["Rounded.", 8]
     assert tokens > 1200
-    assert models == ["deepseek-flash", "deepseek-v4-pro"]
+    assert model in models
+
+
+def test_the_openai_sdk_runs_chat_and_responses_streamed_and_not(tmp_path):
+    results = isolated("openai_sdk", "openai", tmp_path)["results"]
+    assert results == [["Rounded.", 9], ["Rounded.", 12]] * 2 + [True]
+
+
+def test_the_genai_sdk_runs_a_tool_conversation_streamed_and_not(tmp_path):
+    assert (
+        isolated("genai_sdk", "gemini", tmp_path)["results"]
+        == [["Rounded.", True]] * 2 + [True] * 2
+    )

@@ -1,6 +1,5 @@
 """The emulator keeps DeepSeek's documented rules, since every other figure rests on it."""
 
-import json
 from array import array
 
 import pytest
@@ -9,10 +8,10 @@ from pytest_twisted import ensureDeferred
 from twisted.web.client import ResponseFailed, ResponseNeverReceived
 
 from permafrost.dialects import trace
-from permafrost.emulator import wire
+from permafrost.emulator import wire, wire_messages
+from permafrost.emulator.base import Rejected
 from permafrost.emulator.cache import Cache, CacheRule
 from permafrost.emulator.provider import Provider
-from permafrost.emulator.render import Rejected
 from tests.offline import session
 from tests.rig import ask
 
@@ -86,8 +85,9 @@ def test_what_deepseek_refuses_is_refused(body):
 def test_a_streamed_reply_assembles_to_the_whole_one():
     record = session().step(0)
     answer = Provider(CacheRule(), lambda request: record.reply).answer(record.body.encode(), 0)
-    assert trace.content_of(b"".join(wire.stream(answer, "id")), streamed=True) == record.reply
-    assert json.loads(wire.whole(answer, "id"))["content"] == record.reply
+    reply = wire.Reply(answer, "id", "deepseek")
+    assert trace.content_of(b"".join(wire_messages.stream(reply)), streamed=True) == record.reply
+    assert wire_messages.whole(reply)["content"] == record.reply
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.config.settings import Lineages
 from permafrost.emulator.agent import text, tool
-from permafrost.emulator.render import Rejected
+from permafrost.emulator.base import Rejected
 from permafrost.store.interface import StoreError
 from permafrost.store.lineages import SqliteLineages
 from tests.offline import session

@@ -8,12 +8,14 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from permafrost.config.upstream import Upstream
-from permafrost.dialects.reply import WINDOW, StreamScanner, WholeScanner
+from permafrost.dialects.messages import MESSAGES
+from permafrost.dialects.reply import StreamScanner, WholeScanner
 from permafrost.ledger.tally import MAX_BUCKETS, Entry, Tally
 from permafrost.ledger.usage import Usage
 from tests.offline import session
 from tests.rig import COUNTS, DELTA, END, KEY, START, STREAM, ask, event, key_of
 
+WINDOW = MESSAGES.window
 FULL = Usage(hit=1280, miss=100, output=7)
 
 
@@ -62,7 +64,7 @@ def test_a_line_with_no_end_is_not_kept():
     scanner = StreamScanner()
     for _ in range(100):
         scanner.feed(b"x" * 50_000)
-    assert len(scanner._partial) == WINDOW
+    assert len(scanner._partial.kept) <= 3 * WINDOW
     scanner.feed(b"\n" + STREAM)
     assert scanner.usage == FULL
 

@@ -7,10 +7,10 @@ import pytest
 
 from permafrost.align import pipeline
 from permafrost.align.head import head_of
-from permafrost.align.plan import STEP_NAMES, plan_for
+from permafrost.align.plan import PREFIX_STEPS, plan_for
 from permafrost.align.state import Context
 from permafrost.align.wording import reminder
-from permafrost.dialects import messages
+from permafrost.dialects import bodies
 from permafrost.dialects.client import Client
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.render import render
@@ -26,10 +26,10 @@ NUDGE = (
 
 
 def aligned(body, mode="aggressive", off=()):
-    read = messages.read(body)
+    read = bodies.read(body)
     context = Context(plan_for(mode, off), OTHER, Client(), "group", [])
     result = pipeline.align(read.prompt, head_of(read.prompt), context)
-    return messages.write(result.draft.prompt, read), result.draft
+    return bodies.write(result.draft.prompt, read), result.draft
 
 
 def sent(mode="aggressive", **fields):
@@ -203,10 +203,10 @@ def test_each_step_can_be_switched_off():
     agent.history.append({"role": "system", "content": [text(NUDGE)]})
     body = json.dumps(agent.body()).encode()
     applied = aligned(body)[1].applied
-    assert applied == set(STEP_NAMES) - {"sticky_beta", "pins", "late_tools"}
+    assert applied == PREFIX_STEPS - {"sticky_beta", "pins", "late_tools"}
     for step in applied:
         assert aligned(body, off=[step])[1].applied == applied - {step}
-    assert aligned(body, off=STEP_NAMES)[0] == body
+    assert aligned(body, off=PREFIX_STEPS)[0] == body
 
 
 def test_a_step_that_fails_is_reported_and_the_others_still_run():

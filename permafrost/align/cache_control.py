@@ -3,17 +3,20 @@
 from dataclasses import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import MARKER, Turn, results_of, unmarked
+from permafrost.dialects.prompt import MARKER, Prompt, Turn, results_of, unmarked
 
 _HINT = MARKER.encode()
 
 
-def strip(draft: Draft, context: Context) -> Draft:
-    prompt = draft.prompt
+def markers_in(prompt: Prompt) -> int:
     blocks = [block for turn in prompt.turns if _HINT in turn.json for block in turn.blocks]
     results = [result for block in blocks for result in results_of(block)]
     holders = [prompt.fields, *prompt.system, *(tool.fields for tool in prompt.tools)]
-    found = sum(MARKER in holder for holder in holders + blocks + results)
+    return sum(MARKER in holder for holder in holders + blocks + results)
+
+
+def strip(draft: Draft, context: Context) -> Draft:
+    prompt, found = draft.prompt, markers_in(draft.prompt)
     if not found:
         return draft
     stripped = replace(

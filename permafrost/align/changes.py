@@ -14,9 +14,11 @@ from permafrost.align.wording import Rule
 EXCERPT = 70  # characters on either side of a difference
 
 _FILE_HEADER = re.compile(wording.FILE_HEADER)
+_FILE_FOOTER = re.compile(wording.FILE_FOOTER)
+_BRANCH = re.compile(r"[ \u2502]*[\u251c\u2514]\u2500+")
 _HEADING = re.compile(r"(#{1,6}) ")
 _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
-_GIT_HEADINGS = ("Status:", "Recent commits:")
+_GIT_HEADINGS = ("Status:", "Recent commits:", "git: Status:", "git: Recent commits:")
 _MAX_DEPTH = 12
 _SYSTEM = Rule("system prompt", "", "instruction")
 _OPENING = Rule("opening context", "", "instruction")
@@ -84,9 +86,16 @@ def _read(system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line
 
 def _lines(rule: Rule, section: str) -> Iterator[Line]:
     above: list[tuple[int, str]] = []
+    if rule.entry:
+        section = "</".join(" ".join(part.split()) for part in section.split("</"))
+        section = section.replace(f"<{rule.entry}>", f"\n<{rule.entry}>").replace(
+            f"</{rule.entry}>", f"</{rule.entry}>\n"
+        )
     for text in section.split("\n"):
         text = text.rstrip()
-        if text and text not in (wording.OPEN, wording.CLOSE):
+        if branch := _BRANCH.match(text):  # how a tree is drawn changes with an entry's neighbours
+            text = " " * branch.end() + text[branch.end() :]
+        if text and text not in (wording.OPEN, wording.CLOSE) and not _FILE_FOOTER.fullmatch(text):
             level = _level(text) if rule.nested else -int(text in _GIT_HEADINGS)
             while above and above[-1][0] >= level:
                 above.pop()
@@ -110,7 +119,7 @@ def _compare(was: dict[Rule, list[Line]], now: dict[Rule, list[Line]]) -> list[C
         old, current = was.get(rule, []), now.get(rule, [])
         differ = _as_sets if rule.change in ("fact", "data") else _in_order
         gone, new = differ(old, current)
-        if gone or new:
+        if new or (gone and not rule.lapses):
             texts = ("\n".join(line.text for line in lines) for lines in (old, current))
             changes.append(Change(rule, gone, new, *texts))
     return changes

@@ -46,14 +46,16 @@ class Head(msgspec.Struct, frozen=True):
 
 def billing_blocks(prompt: Prompt) -> list[Block]:
     """Claude Code's billing block, if it stands where the provider drops it unread."""
-    first = prompt.system[:1]
+    first = prompt.system[:1] if prompt.dialect == "messages" else []
     listed = bool(first) and rawjson.is_array(prompt.fields["system"])
     return first if listed and text_of(first[0]).startswith("x-anthropic-billing-header:") else []
 
 
 def is_context(turn: Turn, block: Block) -> bool:
     """Whether a block of the opening was put there by the client, not written by the user."""
-    return is_text(block) and (turn.role == "system" or wording.is_reminder(text_of(block)))
+    if not is_text(block):
+        return False
+    return turn.role in ("system", "developer") or wording.is_context(text_of(block))
 
 
 def task_of(prompt: Prompt) -> Iterator[Block]:

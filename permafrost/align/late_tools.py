@@ -152,7 +152,7 @@ def _obstacle(found: Difference, context: Context) -> Break | None:
 
 
 def _only_reworded(was: Tool, now: Tool) -> bool:
-    rest = [Tool.of({**tool.fields, "description": rawjson.raw("")}) for tool in (was, now)]
+    rest = [tool.undescribed() for tool in (was, now)]
     return was.description != now.description and rest[0].canonical == rest[1].canonical
 
 

@@ -81,7 +81,7 @@ def _schema(tool: Tool) -> str:
     schema: dict[str, object] = {
         "name": tool.name,
         "description": tool.description,
-        "parameters": tool.fields.get("input_schema", {}),
+        "parameters": tool.parameters,
     }
     return _TAG.sub(r"\\u003c", msgspec.json.format(rawjson.encode(schema), indent=0).decode())
 

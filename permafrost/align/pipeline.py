@@ -7,7 +7,9 @@ import msgspec
 
 from permafrost.align import (
     billing_block,
+    breakpoints,
     cache_control,
+    cache_key,
     pins,
     shared_head,
     stable_bytes,
@@ -31,6 +33,14 @@ HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("sticky_beta", sticky_beta.stick),
     ("shared_head", shared_head.share),
 )
+# These run on the prompt as it will be sent.
+LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
+    ("todo_reminder", todo_reminder.drop),
+    ("cache_key", cache_key.name),
+    ("breakpoints", breakpoints.mark),
+)
+# With none of these, the parent's head serves only to name what changed.
+_KEEP_THE_HEAD: frozenset[StepName] = frozenset({"tool_order", "pins", "late_tools"})
 
 
 @dataclass(frozen=True)
@@ -47,7 +57,7 @@ class Aligned:
 
 
 def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
-    """`head` is the prompt's own. Pins and late tools follow the head's steps, then the nudge."""
+    """`head` is the prompt's own. Pins and late tools follow the head's steps."""
     draft = Draft(prompt, context.client.betas)
     for name, step in HEAD_STEPS:
         draft = _run(name, step, draft, context)
@@ -61,7 +71,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
             draft = replace(draft, failed=draft.failed | {"pins"})
             outcome = Break("rewrite_dropped", "the pinned head could not be used")
     suspects = draft.applied
-    if isinstance(outcome, pins.Carried) and context.plan.mode != "off":
+    if isinstance(outcome, pins.Carried) and context.plan.steps & _KEEP_THE_HEAD:
         sent, additions = outcome.sent, outcome.additions.encode()
         counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}
         draft = replace(
@@ -71,7 +81,10 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         suspects = outcome.by or suspects
     else:
         sent, additions = head_of(draft.prompt), NO_ADDITIONS
-    draft = _run("todo_reminder", todo_reminder.drop, draft, context)
+    before = draft.applied
+    for name, step in LAST_STEPS:
+        draft = _run(name, step, draft, context)
+    suspects |= draft.applied - before - {"todo_reminder"}
 
     state = Pins(
         context.plan,

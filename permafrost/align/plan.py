@@ -13,6 +13,8 @@ StepName = Literal[
     "billing_block",
     "stable_bytes",
     "sticky_beta",
+    "cache_key",
+    "breakpoints",
     "shared_head",
     "todo_reminder",
     "pins",
@@ -20,6 +22,8 @@ StepName = Literal[
 ]
 
 STEP_NAMES: tuple[StepName, ...] = get_args(StepName)
+# For an automatic cache that has no routing hint, as DeepSeek's is.
+PREFIX_STEPS = frozenset(STEP_NAMES) - {"cache_key", "breakpoints"}
 _ALLOWED: Mapping[Mode, tuple[StepName, ...]] = {
     "off": (),
     "safe": STEP_NAMES[: STEP_NAMES.index("shared_head")],
@@ -49,5 +53,7 @@ def plan_for(
     switched_off: Collection[StepName] = (),
     late_tools: LateTools = "auto",
     pin_instructions: bool = False,
+    offered: frozenset[StepName] = PREFIX_STEPS,
 ) -> Plan:
-    return Plan(mode, frozenset(_ALLOWED[mode]), late_tools, pin_instructions).without(switched_off)
+    steps = offered.intersection(_ALLOWED[mode]).difference(switched_off)
+    return Plan(mode, steps, late_tools, pin_instructions)

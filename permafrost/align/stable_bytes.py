@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects import rawjson
 from permafrost.dialects.prompt import Prompt, Tool, parse_tools
+from permafrost.dialects.targets import DIALECTS
 
 
 def stabilise(draft: Draft, context: Context) -> Draft:
@@ -17,8 +17,9 @@ def stabilise(draft: Draft, context: Context) -> Draft:
 
 
 def with_user_id(prompt: Prompt, user_id: str) -> Prompt:
-    metadata = {**rawjson.object_at(prompt.fields, "metadata"), "user_id": rawjson.raw(user_id)}
-    return replace(prompt, fields={**prompt.fields, "metadata": rawjson.raw(metadata)})
+    if not user_id:
+        return prompt
+    return replace(prompt, fields=DIALECTS[prompt.dialect].with_user(prompt.fields, user_id))
 
 
 def _as_first_seen(tool: Tool, earlier: Tool | None) -> Tool:

@@ -27,6 +27,7 @@ Cause = Literal[
     "client_version_changed",
     "upstream_changed",
     "rewrite_dropped",
+    "no_marker",
     "lapsed_while_idle",
     "provider_miss",
 ]
@@ -96,10 +97,23 @@ class Pins(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class Marking:
+    """Where a write is likely to be read: after the tools, some system blocks, the last turn.
+
+    `system` counts blocks, without the billing block.
+    """
+
+    tools: bool = False
+    system: tuple[int, ...] = ()
+    last_turn: bool = False
+
+
+@dataclass(frozen=True)
 class Context:
     """Everything beside the request that a step may depend on.
 
-    `places` gives the turn and block of each position in the client's history.
+    `places` gives the turn and block of each position in the client's history. `user_id` and
+    `cache_key` are empty where the provider has no use for them.
     """
 
     plan: Plan
@@ -110,6 +124,8 @@ class Context:
     parent: Pins | None = None
     earlier_betas: tuple[str, ...] = ()
     latest_tools: bytes = b"[]"
+    cache_key: str = ""
+    marking: Marking = field(default_factory=Marking)
 
 
 @dataclass(frozen=True)
@@ -125,4 +141,5 @@ class Draft:
 
 def tools_hidden(prompt: Prompt) -> bool:
     """`tool_choice: none` takes the whole tool section out of the rendered prompt."""
-    return rawjson.string_at(rawjson.object_at(prompt.fields, "tool_choice"), "type") == "none"
+    choice = rawjson.string_at(rawjson.object_at(prompt.fields, "tool_choice"), "type")
+    return (choice or rawjson.string_at(prompt.fields, "tool_choice")) == "none"

@@ -34,7 +34,8 @@ class Rule:
 
     `moves_from` is where the shared head takes the text from. `pointer` leaves a line in its place,
     for text that the prose around it leans on. In `nested` text, a line means what it does only
-    under its headings and lead-ins.
+    under its headings and lead-ins. `entry` is a tag whose whole content counts as one line. Text
+    that `lapses` is dropped by the client without having become false.
     """
 
     source: str
@@ -43,6 +44,8 @@ class Rule:
     moves_from: Literal["system", "opening"] | None = None
     pointer: bool = False
     nested: bool = False
+    entry: str = ""
+    lapses: bool = False
 
 
 _PARAGRAPH = r"(?:\n(?!</system-reminder>).+)*"
@@ -57,9 +60,13 @@ _LIST = (
     rf"{_PARAGRAPH}(?:\n(?:\n(?!{_NOT_A_DESCRIPTION}).*){{0,60}}?"
     rf"\n(?!{_NOT_A_DESCRIPTION}|#).*[^:\n]\n{_ENTRY}.*{_PARAGRAPH})*"
 )
-FILE_HEADER = r"Contents of .{1,1024} \([^()\n]{0,99}(?:instructions|memory)[^()\n]{0,99}\):"
+_CLAUDE_FILE = r"Contents of .{1,1024} \([^()\n]{0,99}(?:instructions|memory)[^()\n]{0,99}\):"
+_OPENCODE_FILE = r"Instructions from: .{1,1024}"
+_GEMINI_FILE = r"--- Context from: .{1,1024} ---"  # Qwen Code's too
+FILE_HEADER = f"(?:{_CLAUDE_FILE}|{_OPENCODE_FILE}|{_GEMINI_FILE})"
+FILE_FOOTER = r"--- End of Context from: .{1,1024} ---"
 _FILE_BODY = (
-    rf"(?:\n(?!{FILE_HEADER}$|# (?:currentDate|gitStatus|userEmail)$|</system-reminder>"
+    rf"(?:\n(?!{_CLAUDE_FILE}$|# (?:currentDate|gitStatus|userEmail)$|</system-reminder>"
     r"| *IMPORTANT: this context may or may not be relevant).*)*"
 )
 
@@ -100,10 +107,28 @@ RULES = (
     ),
     Rule(
         "codebase and user instructions (CLAUDE.md)",
-        rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{FILE_HEADER}$"
+        rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{_CLAUDE_FILE}$"
         + _FILE_BODY,
         change="rules",
         nested=True,
+    ),
+    Rule(
+        "project's instruction files",
+        rf"{_OPENCODE_FILE}$"
+        r"(?:\n(?!Skills provide specialized instructions|<available_skills>).*)*"
+        rf"|{_GEMINI_FILE}$(?:\n(?!{FILE_FOOTER}$|{_GEMINI_FILE}$).*)*+\n{FILE_FOOTER}$",
+        change="rules",
+        nested=True,
+    ),
+    Rule(
+        "list of available skills",
+        r"<available_skills>$(?:\n(?!</?available_skills>).*)*+\n</available_skills>$",
+        entry="skill",
+    ),
+    Rule(
+        "list of searchable tools",
+        r'- "[\w.:-]+": ".*"$(?:\n- "[\w.:-]+": ".*"$)*(?=\n</system-reminder>|\n\n### )',
+        change="data",
     ),
     Rule(
         "memory directory",
@@ -117,14 +142,33 @@ RULES = (
         r"(?=(?:\n.*){0,8}?\n *(?:- )?Is (?:a git repository|directory a git repo): \w+$)"
         r"(?:\n *(?:- )?(?:Is a git repository:|Is directory a git repo:|Platform:|Shell:"
         r"|OS Version:|Today's date:|This is a git worktree|Scratchpad directory:"
+        r"|Workspace root folder:"
         r"|Additional working directories:(?:\n {2,}- .*)*).*)*",
         moves_from="system",
         pointer=True,
     ),
+    Rule(
+        "workspace",
+        r"My operating system is: \w+$(?:\n(?:The project's temporary directory is: "
+        r"|I'm currently working in the (?:directory: |following directories:)"
+        r"|- \*\*Workspace Directories:\*\*|  - (?:/|[A-Z]:\\)).*)*",
+    ),
+    Rule(
+        "folder structure",
+        r"Showing up to \d+ items.*\n\n.+[/\\]$(?:\n[ \u2502]*[\u251c\u2514]\u2500.*)*",
+        change="data",
+        nested=True,
+    ),
     Rule("model's name", r"(?: - )?You are powered by the model .*"),
     Rule(
+        "current date",
+        r"The current date is: (?=.*\d{4})[\w ,/-]{6,40}\. Note: This is the authoritative .*",
+        lapses=True,
+    ),
+    Rule(
         "date",
-        r"(?:# currentDate\n)?Today's date(?: is|:) (?=.*\d{4})[\w ,/-]{6,32}\.?$",
+        r"(?:# currentDate\n)?Today's date(?: is|:) (?=.*\d{4})(?:[\w ,/-]{6,32}"
+        r"|.{6,48} \(formatted according to the user's locale\))\.?$",
         moves_from="system",
     ),
     Rule(
@@ -135,6 +179,11 @@ RULES = (
         r"|Recent commits:(?:\n[0-9a-f]{4,64}(?: .*)?$)*))*",
         change="data",
         moves_from="system",
+    ),
+    Rule(
+        "git snapshot",
+        r"Git snapshot at conversation start\..*\n```text(?:\ngit:.*)*\n```$",
+        change="data",
     ),
     Rule(
         "framing of the context",
@@ -164,6 +213,13 @@ def sections(text: str) -> Iterator[tuple[Rule | None, str]]:
 
 def reminder(text: str) -> str:
     return f"{OPEN}\n{text}\n{CLOSE}"
+
+
+def is_context(text: str) -> bool:
+    """Whether a block of a user's turn is the client's own."""
+    return is_reminder(text) or (
+        text.startswith("<session_context>") and text.rstrip().endswith("</session_context>")
+    )
 
 
 def is_reminder(text: str) -> bool:

@@ -15,10 +15,18 @@ from permafrost.cli.network import run
 from permafrost.cli.output import need_emulator
 
 if TYPE_CHECKING:
-    from permafrost.emulator.provider import Split
+    from permafrost.emulator.base import Split
 
 
 @click.command()
+@click.option(
+    "--provider",
+    type=click.Choice(["deepseek", "anthropic", "openai", "gemini"], case_sensitive=False),
+    default="deepseek",
+    show_default=True,
+    help="The options for intervals, delays, lifetimes and splits are DeepSeek's alone.",
+)
+@click.option("--no-implicit", is_flag=True, help="Switch Gemini's automatic cache off.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8788, help="0 takes a free one.")
 @click.option(
     "--interval",
@@ -51,6 +59,8 @@ if TYPE_CHECKING:
     "assistant turns gets reply N, counted from 0.",
 )
 def emulator(
+    provider: str,
+    no_implicit: bool,
     port: int,
     interval: int,
     write_delay: float,
@@ -61,10 +71,14 @@ def emulator(
     model_lacks: tuple[str, ...],
     script: Path | None,
 ) -> None:
-    """Serve an emulated DeepSeek on loopback, to try the service without a key."""
+    """Serve an emulated provider on loopback, to try the service without a key."""
     need_emulator()
+    from permafrost.emulator.anthropic import Anthropic
+    from permafrost.emulator.base import Content, replies_in
     from permafrost.emulator.cache import GRAIN, CacheRule
-    from permafrost.emulator.provider import Content, Provider
+    from permafrost.emulator.gemini import Gemini
+    from permafrost.emulator.openai import OpenAI
+    from permafrost.emulator.provider import Provider
     from permafrost.emulator.reader import read
     from permafrost.emulator.server import Emulator
 
@@ -76,7 +90,7 @@ def emulator(
         raise click.BadParameter(str(error), param_hint="--script") from None
 
     def scripted(request: dict[str, Any]) -> Content:
-        turn = sum(message["role"] == "assistant" for message in request["messages"])
+        turn = replies_in(request)
         return (
             replies[turn]
             if request.get("tools") and turn < len(replies)
@@ -86,16 +100,24 @@ def emulator(
     async def serve(reactor: Any) -> None:
         rule = CacheRule(interval, write_delay, math.inf if lifetime is None else lifetime)
         pause = pace or 0.02 * forget_unfinished  # or no request could be closed in time
-        site = Emulator(
-            Provider(rule, scripted, split_by), reactor, pause, not forget_unfinished
-        ).site()
+        account = {
+            "deepseek": Provider(rule, scripted, split_by),
+            "anthropic": Anthropic(scripted),
+            "openai": OpenAI(scripted),
+            "gemini": Gemini(scripted, not no_implicit),
+        }[provider]
+        site = Emulator(account, reactor, pause, not forget_unfinished).site()
         try:
             listening = reactor.listenTCP(port, site, backlog=1024, interface="127.0.0.1")
         except CannotListenError as error:
             raise click.ClickException(str(error)) from None
-        click.echo(
-            f"An emulated DeepSeek is at http://127.0.0.1:{listening.getHost().port}/anthropic"
-        )
+        url = f"http://127.0.0.1:{listening.getHost().port}"
+        if provider == "deepseek":
+            click.echo(
+                f"An emulated DeepSeek is at {url}, and its Messages base URL is {url}/anthropic"
+            )
+        else:
+            click.echo(f"The emulator of {provider} is at {url}")
         await Deferred()
 
     with suppress(click.Abort):

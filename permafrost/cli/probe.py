@@ -67,6 +67,8 @@ def probe(
         raise click.ClickException(str(error)) from None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--max-usd") from None
+    if config.upstream.provider != "deepseek":
+        raise click.ClickException("The probe is for DeepSeek, and the first upstream is another.")
     upstream, own = config.upstream, list(config.upstream.credentials.values())
     key = next(iter(own), None) or os.environ.get("DEEPSEEK_API_KEY", "").strip()
     if not key:

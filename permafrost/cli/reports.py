@@ -98,7 +98,10 @@ def report(by: str, form: str, **query: Any) -> None:
             f"Keepalive cost {dollars(total['keepalive_cost_usd'])} of it, "
             f"and saved at most {dollars(total['keepalive_saved_usd'])}.",
         ),
-        ("other_cost_usd", f"Web search cost {dollars(total['other_cost_usd'])} of it."),
+        (
+            "other_cost_usd",
+            f"Web search and cache storage cost {dollars(total['other_cost_usd'])} of it.",
+        ),
         ("estimated_requests", f"Requests booked as estimates: {total['estimated_requests']:,}."),
         ("unpriced_requests", f"Requests with no price, at $0: {total['unpriced_requests']:,}."),
     ):

@@ -12,6 +12,7 @@ from permafrost.config.tenants import Developer, Group, KeySetting, Policy
 from permafrost.config.upstream import Upstream
 from permafrost.config.values import Count, Endpoint, Id, Name, Seconds, between
 from permafrost.config.warmth import Coalesce, Keepalive
+from permafrost.dialects.names import DialectName
 from permafrost.tenants.keys import Share
 
 MIB = 1024 * 1024
@@ -85,6 +86,10 @@ class Config:
         for path, level in self._levels():
             for name in ("upstream", "fallback"):
                 _check_name([*path, name], getattr(level, name), self.upstreams)
+            for name in level.upstreams or ():
+                _check_name([*path, "upstreams"], name, self.upstreams)
+            if level.upstream and level.upstreams is not None:
+                raise Invalid([*path, "upstreams"], "cannot stand beside upstream")
             if level.credential and not level.upstream and len(self.upstreams) > 1:
                 raise Invalid([*path, "credential"], "needs an upstream beside it")
             credentials = self.upstreams[level.upstream or self.upstream_name].credentials
@@ -102,16 +107,21 @@ class Config:
 
     @property
     def upstream_name(self) -> str:
-        """The default upstream, which is also the only one that a developer's own key goes to."""
+        """The first upstream."""
         return next(iter(self.upstreams))
 
     @property
     def upstream(self) -> Upstream:
         return self.upstreams[self.upstream_name]
 
-    def plan(self, mode: Mode | None = None, upstream: Upstream | None = None) -> Plan:
-        off = [step for step, on in (upstream or self.upstream).steps.items() if not on]
-        return plan_for(mode or self.mode, off, self.late_tools, self.pin_instructions)
+    def plan(
+        self,
+        mode: Mode | None = None,
+        upstream: Upstream | None = None,
+        dialect: DialectName = "messages",
+    ) -> Plan:
+        steps = (upstream or self.upstream).steps_for(dialect)
+        return plan_for(mode or self.mode, (), self.late_tools, self.pin_instructions, steps)
 
     def _levels(self) -> Iterator[tuple[list[str], Policy]]:
         """Each level, with its place in the file."""

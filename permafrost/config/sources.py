@@ -38,7 +38,12 @@ def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
     upstream = replace(
         upstream,
         messages_url=given(Url, "upstream", "UPSTREAM") or upstream.messages_url,
-        steps=upstream.steps | {step: on for step, on in switches.items() if on is not None},
+        steps=upstream.steps
+        | {
+            step: on
+            for step, on in switches.items()
+            if on is not None and step in upstream.profile.steps
+        },
     )
 
     def varied(settings: Any, **variables: str) -> Any:

@@ -13,6 +13,7 @@ class Policy:
     """Each is taken from the key, else its developer, else their team, else the organisation."""
 
     upstream: Id | None = None
+    upstreams: tuple[Id, ...] | None = None
     credential: Id | None = None
     fallback: Id | None = None
     models: tuple[Name, ...] | None = None
@@ -25,12 +26,15 @@ class Policy:
     requests_per_minute: Count | None = None
 
 
+_ROUTE = ("upstream", "upstreams", "credential")
+
+
 def merged(*levels: Policy | None) -> Policy:
     """The most specific level comes first. A credential goes only with its own upstream."""
     values: dict[str, object] = {}
     for level in filter(None, reversed(levels)):
-        if level.upstream:
-            values.pop("credential", None)
+        if level.upstream or level.upstreams:
+            values = {k: v for k, v in values.items() if k not in _ROUTE}
         given = {f.name: getattr(level, f.name) for f in fields(Policy)}
         values |= {name: value for name, value in given.items() if value is not None}
     return Policy(**values)  # type: ignore[arg-type]

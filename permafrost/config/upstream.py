@@ -1,17 +1,19 @@
 """The settings of one upstream, which is one account at a provider."""
 
 from dataclasses import dataclass, field, replace
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
 from permafrost.align.plan import StepName
 from permafrost.config.values import Count, Id, Name, Rate, Secret, Url, between
-from permafrost.ledger.prices import Price, Rates
-from permafrost.profiles import PROFILES, Model, Profile, Route
+from permafrost.dialects.names import DialectName, Route
+from permafrost.ledger.prices import ALWAYS, Price, Rates
+from permafrost.profiles import ANTHROPIC, PROFILES, Model, Profile
 
-_ALWAYS = datetime(1970, 1, 1, tzinfo=UTC)
+Provider = Literal["deepseek", "anthropic", "openai", "gemini", "compatible"]
+CacheObjects = Literal["auto", "always", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,19 +24,24 @@ class PriceSetting:
     hit: Rate
     miss: Rate
     output: Rate
-    peak_multiplier: Annotated[int, between(1, 10)]
+    peak_multiplier: Annotated[int, between(1, 10)] | None = None
     write: Rate | None = None
+    long_write: Rate | None = None
+    storage: Rate | None = None
     since: datetime | None = None
 
     def price(self) -> Price:
         rates = self.hit, self.miss, self.miss if self.write is None else self.write, self.output
-        peak = (rate * self.peak_multiplier for rate in rates)
-        return Price(self.since or _ALWAYS, Rates(*rates), Rates(*peak))
+        hit, miss, write, output = (rate * (self.peak_multiplier or 1) for rate in rates)
+        more = self.long_write, self.storage
+        return Price(
+            self.since or ALWAYS, Rates(*rates, *more), Rates(hit, miss, write, output, *more)
+        )
 
 
 @dataclass(frozen=True)
 class Upstream:
-    provider: Literal["deepseek"] = "deepseek"
+    provider: Provider = "deepseek"
     url: Url | None = None
     messages_url: Url | None = None
     api_key: Secret | None = field(default=None, repr=False)
@@ -45,41 +52,86 @@ class Upstream:
     holidays: tuple[date, ...] = ()
     prices: tuple[PriceSetting, ...] = ()
     search_usd_per_1000: Rate | None = None
+    dialects: tuple[DialectName, ...] | None = None
+    cache: Literal["prefix", "ephemeral"] | None = None
+    prompt_cache_key: bool | None = None
+    ask_usage: bool | None = None
+    cache_objects: CacheObjects = "auto"
 
     def __post_init__(self) -> None:
+        base, described = PROFILES[self.provider], self.provider == "compatible"
         if self.api_key and self.api_keys:
             raise ValueError("give api_key or api_keys, not both")
+        if described and not self.url:
+            raise ValueError("a compatible server needs a url, such as http://127.0.0.1:8000/v1")
+        if not described and (self.url or "").endswith(("/v1", "/v1beta")):
+            raise ValueError("url is the provider's root, so leave out the version at its end")
+        if self.cache and not described:
+            raise ValueError(f"the cache of {self.provider} is known; `cache` is for `compatible`")
+        possible = ("messages", "chat", "responses") if described else base.dialects
+        if self.dialects is not None and not (self.dialects and set(self.dialects) <= {*possible}):
+            raise ValueError(f"dialects must be some of: {', '.join(possible)}")
+        if self.cache == "ephemeral" and self.dialects != ("messages",):
+            raise ValueError("`cache: ephemeral` needs `dialects: [messages]`")
+        if base.peak.hours and any(price.peak_multiplier is None for price in self.prices):
+            raise ValueError(f"a price lacks peak_multiplier, which is 2 at {self.provider} today")
+        suited = self.profile.steps | self.profile.optional_steps
+        if unsuited := [step for step, on in self.steps.items() if on and step not in suited]:
+            raise ValueError(f"the step {unsuited[0]} does not suit this provider's cache")
 
     @cached_property
     def profile(self) -> Profile:
-        """The provider's profile, with the operator's prices and holidays."""
+        """The provider's profile, with all that the operator has said of it."""
         base = PROFILES[self.provider]
-        models = {model.name: model for model in base.models}
-        for setting in sorted(self.prices, key=lambda setting: setting.since or _ALWAYS):
+        if self.cache == "ephemeral":
+            base = replace(ANTHROPIC, name=base.name, roots=base.roots, key_header=base.key_header)
+        models = {model.name: model for model in PROFILES[self.provider].models}
+        for setting in sorted(self.prices, key=lambda setting: setting.since or ALWAYS):
             model = models.get(setting.model) or Model(setting.model)
             kept = [p for p in model.prices if setting.since and p.since != setting.since]
             models[model.name] = replace(model, prices=(*kept, setting.price()))
-        searches = base.searches
-        if self.search_usd_per_1000 is not None:
-            searches = _ALWAYS, self.search_usd_per_1000
-        peak = replace(base.peak, holidays=frozenset(self.holidays))
-        return replace(base, models=tuple(models.values()), peak=peak, searches=searches)
+        searches = self.search_usd_per_1000
+        return replace(
+            base,
+            models=tuple(models.values()),
+            peak=replace(base.peak, holidays=frozenset(self.holidays)),
+            searches=base.searches if searches is None else (ALWAYS, searches),
+            dialects=self.dialects or base.dialects,
+            routed_by_key=self.prompt_cache_key,
+            must_ask_usage=base.must_ask_usage if self.ask_usage is None else self.ask_usage,
+        )
+
+    def steps_for(self, dialect: DialectName) -> frozenset[StepName]:
+        usual = self.profile.steps
+        return frozenset(
+            s for s in self.profile.steps_for(dialect) if self.steps.get(s, s in usual)
+        )
 
     @property
     def credentials(self) -> dict[str, str]:
         return {"default": self.api_key} if self.api_key else self.api_keys
 
     def url_of(self, route: Route, path: str) -> str:
-        if self.messages_url:
+        """`path` is the client's."""
+        if self.messages_url and (
+            route not in ("chat", "responses") or self.root == self.messages_url
+        ):
             return self.messages_url + path
-        return (self.url or self.profile.url) + self.profile.paths[route]
+        root = self.profile.roots.get(route)
+        return self.root + (path if root is None else root + path.removeprefix("/v1"))
+
+    @property
+    def root(self) -> str:
+        """With `messages_url`, it is beside that, so that the key goes to no other host."""
+        if not self.messages_url:
+            return self.url or self.profile.url
+        return self.messages_url.removesuffix(
+            self.profile.roots.get("messages", "").removesuffix("/v1")
+        )
 
     @property
     def base_url(self) -> str:
-        return self.url_of("messages", "/v1/messages").removesuffix("/v1/messages")
-
-    @property
-    def balance_url(self) -> str:
-        """Beside the Messages base URL, so that the key goes to no other host."""
-        messages_path = self.profile.paths["messages"].removesuffix("/v1/messages")
-        return self.base_url.removesuffix(messages_path) + self.profile.balance_path
+        """What a client of its first dialect would be given."""
+        return self.messages_url or self.root + self.profile.roots.get("messages", "").removesuffix(
+            "/v1"
+        )

@@ -12,6 +12,7 @@ from permafrost.dialects.prompt import Prompt
 
 MAX_LABEL = 128
 _PRODUCT = re.compile(r"[\w.-]{1,40}(?:/[\w.-]{1,40})?(?: \d[\w.-]{0,20})?", re.ASCII)
+_SESSION_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id")
 _SIDE_CLASSES = ("auxiliary", "compaction")
 
 
@@ -41,12 +42,14 @@ class Client:
 def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
     """`headers` has lower-case names, and repeated values joined by commas."""
     product = _PRODUCT.match(headers.get("user-agent", ""))
-    session = headers.get("x-claude-code-session-id") or headers.get("x-session-id")
+    session = next(filter(None, map(headers.get, _SESSION_HEADERS)), "")
+    thread = headers.get("thread-id", session)  # Codex gives each subagent its own
+    agent = headers.get("x-claude-code-agent-id", "" if thread == session else thread)
     flags = (flag.strip(" \t") for flag in headers.get("anthropic-beta", "").split(","))
     return Client(
         product=product[0] if product else "",
         session=(session or (_session_in(prompt) if prompt else ""))[:MAX_LABEL],
-        agent=headers.get("x-claude-code-agent-id", "")[:MAX_LABEL],
+        agent=agent[:MAX_LABEL],
         side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
         compacting=headers.get("x-claude-code-request-class") == "compaction",
         compacted="x-claude-code-context-compacted" in headers,

@@ -1,21 +1,23 @@
-"""The request side of Anthropic's Messages format, and its errors."""
+"""Anthropic's Messages format."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import replace
 
-import msgspec
 from msgspec import Raw
 
 from permafrost.dialects import rawjson
+from permafrost.dialects.dialect import Dialect, Json, Progress, count, is_count, named
 from permafrost.dialects.prompt import Prompt, blocks_of, join, parse_tools, parse_turns
-from permafrost.dialects.rawjson import Object
-from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.rawjson import NULL, Object
+from permafrost.ledger.usage import Usage
 
-# Splitting makes an object per value. No prompt that fits a context window has this many.
-MAX_COMMAS = 1_000_000
-
-_NULL = Raw(b"null")
-_NO_LIMIT = 10**9
-_SPACE = b" \t\r\n"
+_INPUTS = {
+    "hit": "cache_read_input_tokens",
+    "miss": "input_tokens",
+    "write": "cache_creation_input_tokens",
+}
+# DeepSeek bills by the second, which despite its name counts the web searches that succeeded.
+_SEARCHES = ("tool_search", "web_search_requests")
 _ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -29,105 +31,131 @@ _ERROR_TYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Body:
-    """A request as it came. `prompt` is None if its shape is one that only the provider can judge.
+class Messages(Dialect):
+    name = "messages"
+    telling = re.compile(rb'"(?:usage|message_stop|error)"')
+    delta = b'"content_block_delta"'
 
-    `mended` is the body with any half emoji replaced, which is what `prompt` was read from.
-    """
-
-    original: bytes
-    mended: bytes
-    model: str
-    max_tokens: int
-    fields: Object | None  # None if there are too many values to split
-    prompt: Prompt | None
-
-    @property
-    def streamed(self) -> bool:
-        return self.fields is not None and self.fields.get("stream") == Raw(b"true")
-
-
-class _Envelope(msgspec.Struct):
-    model: Raw = _NULL
-
-
-def read(body: bytes) -> Body:
-    """Split a request body, or refuse one that is not a JSON object."""
-    try:
-        try:
-            return _read(body, body)
-        except msgspec.DecodeError:
-            return _read(body, rawjson.mend_surrogates(body))
-    except RecursionError:
-        raise Refusal(400, "The request body is nested too deeply.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refusal(400, f"The request body is not a JSON object: {error}") from None
-
-
-def _read(original: bytes, body: bytes) -> Body:
-    if len(body) > MAX_COMMAS and body.count(b",") > MAX_COMMAS:
-        named = {"model": msgspec.json.decode(body, type=_Envelope).model}
-        return Body(original, body, rawjson.string_at(named, "model"), _NO_LIMIT, None, None)
-    fields = rawjson.split_object(body)
-    limit = bytes(fields.get("max_tokens", _NULL))
-    max_tokens = int(limit) if limit.isdigit() and len(limit) < 10 else _NO_LIMIT
-    model = rawjson.string_at(fields, "model")
-    return Body(original, body, model, max_tokens, fields, _split(fields))
-
-
-def for_model(body: Body, model: str) -> Body:
-    """The body with this model, and with no repeated field that a provider might read instead."""
-    if body.fields is None:
-        raise Refusal(400, f"The request body has more than {MAX_COMMAS:,} commas.")
-    fields = body.fields if model == body.model else {**body.fields, "model": rawjson.raw(model)}
-    data = rawjson.encode(fields)
-    if model == body.model and (
-        data == body.mended or data.translate(None, _SPACE) == body.mended.translate(None, _SPACE)
-    ):
-        return body
-    prompt = body.prompt and replace(body.prompt, fields=fields)
-    return Body(data, data, model, body.max_tokens, fields, prompt)
-
-
-def _split(fields: Object) -> Prompt | None:
-    system, tools = fields.get("system", _NULL), fields.get("tools", _NULL)
-    try:
-        turns = parse_turns(fields.get("messages", _NULL))
-        first = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        return Prompt(
+    def split(self, fields: Object) -> Prompt:
+        system, tools = fields.get("system", NULL), fields.get("tools", NULL)
+        return Prompt.of(
+            self.name,
             fields,
-            system=[] if system == _NULL else blocks_of(system),
-            tools=[] if tools == _NULL else parse_tools(tools),
-            opening=turns[:first],
-            history=turns[first:],
+            [] if system == NULL else blocks_of(system),
+            [] if tools == NULL else parse_tools(tools),
+            parse_turns(fields.get("messages", NULL)),
         )
-    except msgspec.ValidationError:
-        return None
+
+    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+        fields = dict(prompt.fields)
+        if prompt.system != asked.system:
+            fields["system"] = rawjson.raw(prompt.system)
+            if not prompt.system:
+                del fields["system"]
+        if prompt.tools != asked.tools:
+            fields["tools"] = Raw(join(prompt.tools))
+        if prompt.turns != asked.turns:
+            fields["messages"] = Raw(join(prompt.turns))
+        return fields
+
+    def max_tokens(self, fields: Object) -> int | None:
+        return rawjson.count_at(fields, "max_tokens")
+
+    def effort(self, fields: Object) -> str:
+        thinking = rawjson.string_at(rawjson.object_at(fields, "thinking"), "type")
+        effort = rawjson.string_at(rawjson.object_at(fields, "output_config"), "effort")
+        if thinking == "disabled":
+            return "none"
+        return "" if thinking and effort == "none" else effort
+
+    def with_user(self, fields: Object, user_id: str) -> Object:
+        metadata = {**rawjson.object_at(fields, "metadata"), "user_id": rawjson.raw(user_id)}
+        return {**fields, "metadata": rawjson.raw(metadata)}
+
+    def is_stateful(self, fields: Object) -> bool:
+        return rawjson.is_given(fields, "thread")
+
+    def stores(self, fields: Object) -> bool:
+        return self.is_stateful(fields)
+
+    def references(self, fields: Object) -> list[str]:
+        thread, container = (rawjson.object_at(fields, name) for name in ("thread", "container"))
+        ids = [
+            i
+            for name in thread
+            if name == "id" or name.endswith("_id")
+            for i in named(thread, name)
+        ]
+        return ids + (named(container, "id") if container else named(fields, "container"))
+
+    def prewarming(self, fields: Object) -> Object | None:
+        """The request in the form that only renews the cache, unless that would be refused."""
+        if (
+            rawjson.string_at(rawjson.object_at(fields, "thinking"), "type") == "enabled"
+            or rawjson.is_given(rawjson.object_at(fields, "output_config"), "format")
+            or rawjson.string_at(rawjson.object_at(fields, "tool_choice"), "type")
+            in ("any", "tool")
+        ):
+            return None
+        return {**rawjson.without(fields, "stream"), "max_tokens": rawjson.raw(0)}
+
+    def counts(self, found: Json, earlier: Usage) -> Usage:
+        given = {name: found[key] for name, key in _INPUTS.items() if is_count(found.get(key))}
+        usage = replace(earlier, **given) if any(given.values()) else earlier
+        searches = (count(found, "server_tool_use", name) for name in _SEARCHES)
+        long_write = count(found, "cache_creation", "ephemeral_1h_input_tokens")
+        return replace(
+            usage,
+            output=count(found, "output_tokens") or usage.output,
+            searches=next(filter(None, searches), usage.searches),
+            long_write=long_write or usage.long_write,
+            fast=usage.fast or found.get("speed") == "fast",
+            us_only=usage.us_only or found.get("inference_geo") == "us",
+        )
+
+    def read_event(self, event: Json, progress: Progress) -> None:
+        match event:
+            case {"type": "message_start", "message": dict(message)}:
+                self.merge(message.get("usage"), progress)
+                _note_stored(message, progress)
+            case {"type": "message_delta"}:
+                progress.final |= self.merge(event.get("usage"), progress)
+                self._add_compactions(event.get("usage"), progress)
+                _note_stored(event.get("delta"), progress)
+            case {"type": "message_stop"}:
+                progress.complete = True
+            case {"type": "error"} | {"error": dict()}:
+                progress.failed = True
+
+    def read_whole(self, reply: Json, progress: Progress) -> None:
+        super().read_whole(reply, progress)
+        self._add_compactions(reply.get("usage"), progress)
+        _note_stored(reply, progress)
+
+    def _add_compactions(self, found: object, progress: Progress) -> None:
+        """A summary that the provider wrote on the way is billed, and is not in its totals."""
+        match found:
+            case {"iterations": list(steps)}:
+                for step in steps:
+                    if isinstance(step, dict) and step.get("type") == "compaction":
+                        was = progress.usage
+                        total = was + self.counts(step, Usage())
+                        progress.usage = replace(total, fast=was.fast, us_only=was.us_only)
+
+    def error_body(self, status: int, message: str) -> bytes:
+        kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        error = {"type": kind, "message": f"Permafrost: {message}"}
+        return rawjson.encode({"type": "error", "error": error})
+
+    def error_event(self, status: int, message: str) -> bytes:
+        return b"event: error\n" + super().error_event(status, message)
 
 
-def write(prompt: Prompt, body: Body) -> bytes:
-    """The bytes for a rewritten prompt. Whatever equals the client's own is left as it came."""
-    asked = body.prompt
-    if asked is None or prompt == asked:
-        return body.mended
-    fields = dict(prompt.fields)
-    if prompt.system != asked.system:
-        fields["system"] = rawjson.raw(prompt.system)
-        if not prompt.system:
-            del fields["system"]
-    if prompt.tools != asked.tools:
-        fields["tools"] = Raw(join(prompt.tools))
-    if prompt.turns != asked.turns:
-        fields["messages"] = Raw(join(prompt.turns))
-    return rawjson.encode(fields)
+def _note_stored(message: object, progress: Progress) -> None:
+    if isinstance(message, dict):
+        progress.note_id(message.get("id"))
+        if isinstance(container := message.get("container"), dict):
+            progress.note_container(container.get("id"))
 
 
-def error_body(status: int, message: str) -> bytes:
-    kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    error = {"type": kind, "message": f"Permafrost: {message}"}
-    return rawjson.encode({"type": "error", "error": error})
-
-
-def error_event(status: int, message: str) -> bytes:
-    return b"event: error\ndata: " + error_body(status, message) + b"\n\n"
+MESSAGES = Messages()

@@ -1,4 +1,8 @@
-"""A request body as alignment sees it: system blocks, tools and turns, each still in its bytes."""
+"""A request body as alignment sees it: system blocks, tools and turns, each still in its bytes.
+
+Every dialect is read into the shapes of Messages, with two more roles: `developer`, and `tool` for
+a turn that holds only results.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,6 +11,7 @@ from functools import cached_property
 from msgspec import Raw
 
 from permafrost.dialects import rawjson
+from permafrost.dialects.names import DialectName
 from permafrost.dialects.rawjson import Object
 
 Block = Object
@@ -14,7 +19,7 @@ Block = Object
 MARKER = "cache_control"
 _TEXT = Raw(b'"text"')
 _TOOL_RESULT = Raw(b'"tool_result"')
-_TRUE = Raw(b"true")
+_SCHEMAS = ("input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 
 
 def text_block(text: str) -> Block:
@@ -60,10 +65,13 @@ def unmarked(block: Block) -> Block:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """If it is `foreign`, `json` is as another dialect spells it. An edited turn never is."""
+
     role: str
     blocks: list[Block]
     fields: Object
     json: bytes
+    foreign: bool = False
 
     @classmethod
     def parse(cls, json: bytes) -> "Turn":
@@ -75,6 +83,11 @@ class Turn:
     @classmethod
     def new(cls, role: str, blocks: list[Block]) -> "Turn":
         return cls.parse(rawjson.encode({"role": role, "content": blocks}))
+
+    @classmethod
+    def of_dialect(cls, role: str, blocks: list[Block], extras: Object, json: Raw) -> "Turn":
+        fields = {"role": rawjson.raw(role), "content": rawjson.NULL, **extras}
+        return cls(role, blocks, fields, bytes(json), foreign=True)
 
     @property
     def extras(self) -> Object:
@@ -96,7 +109,8 @@ class Tool:
     @classmethod
     def parse(cls, json: bytes) -> "Tool":
         fields = rawjson.split_object(json)
-        return cls(rawjson.string_at(fields, "name"), fields, json)
+        name = rawjson.string_at(_definition(fields), "name") or rawjson.string_at(fields, "type")
+        return cls(name, fields, json)
 
     @classmethod
     def of(cls, fields: Object) -> "Tool":
@@ -104,11 +118,27 @@ class Tool:
 
     @property
     def deferred(self) -> bool:
-        return self.fields.get("defer_loading") == _TRUE
+        return self.fields.get("defer_loading") == rawjson.TRUE
 
     @property
     def description(self) -> str:
-        return rawjson.string_at(self.fields, "description")
+        return rawjson.string_at(_definition(self.fields), "description")
+
+    @property
+    def parameters(self) -> Raw:
+        definition = _definition(self.fields)
+        return next((definition[name] for name in _SCHEMAS if name in definition), Raw(b"{}"))
+
+    @property
+    def runs_at_the_provider(self) -> bool:
+        return rawjson.string_at(self.fields, "type") not in ("", "custom", "function", "namespace")
+
+    def undescribed(self) -> "Tool":
+        definition = rawjson.without(_definition(self.fields), "description")
+        nested = "function" in self.fields
+        return self.of(
+            {**self.fields, "function": rawjson.raw(definition)} if nested else definition
+        )
 
     @cached_property
     def canonical(self) -> str:
@@ -116,6 +146,11 @@ class Tool:
 
     def unmarked(self) -> "Tool":
         return self.of(unmarked(self.fields)) if MARKER in self.fields else self
+
+
+def _definition(tool: Object) -> Object:
+    """Chat keeps a tool's name and schema one level down."""
+    return rawjson.object_at(tool, "function") or tool
 
 
 def join(parts: Iterable[Turn | Tool]) -> bytes:
@@ -139,6 +174,19 @@ class Prompt:
     tools: list[Tool]
     opening: list[Turn]
     history: list[Turn]
+    dialect: DialectName = "messages"
+
+    @classmethod
+    def of(
+        cls,
+        dialect: DialectName,
+        fields: Object,
+        system: list[Block],
+        tools: list[Tool],
+        turns: list[Turn],
+    ) -> "Prompt":
+        first = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
+        return cls(fields, system, tools, turns[:first], turns[first:], dialect)
 
     @property
     def turns(self) -> list[Turn]:

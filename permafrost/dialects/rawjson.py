@@ -8,6 +8,8 @@ from msgspec import Raw
 
 Object = dict[str, Raw]
 
+NULL, TRUE, FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
+
 split_object = msgspec.json.Decoder(Object).decode
 split_array = msgspec.json.Decoder(list[Raw]).decode
 split_objects = msgspec.json.Decoder(list[Object]).decode
@@ -36,6 +38,30 @@ def is_array(value: Raw) -> bool:
     return _opens_with(value, b"[")
 
 
+def is_object(value: Raw) -> bool:
+    return _opens_with(value, b"{")
+
+
+def is_given(fields: Object, name: str) -> bool:
+    return fields.get(name, NULL) != NULL
+
+
+def count_at(fields: Object, *names: str) -> int | None:
+    """The whole number under the first of the names that has one."""
+    texts = (bytes(fields.get(name, NULL)) for name in names)
+    return next((int(text) for text in texts if text.isdigit() and len(text) < 10), None)
+
+
+def objects_at(fields: Object, name: str) -> list[Object]:
+    """The objects in the array under `name`, without whatever else is there."""
+    value = fields.get(name, NULL)
+    return [split_object(v) for v in split_array(value) if is_object(v)] if is_array(value) else []
+
+
+def without(fields: Object, *names: str) -> Object:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
 def string_at(fields: Object, name: str) -> str:
     """The string under `name`, or an empty one if something else or nothing is there."""
     value = fields.get(name)
@@ -45,7 +71,7 @@ def string_at(fields: Object, name: str) -> str:
 def object_at(fields: Object, name: str) -> Object:
     """The object under `name`, or an empty one if something else or nothing is there."""
     value = fields.get(name)
-    return split_object(value) if value is not None and _opens_with(value, b"{") else {}
+    return split_object(value) if value is not None and is_object(value) else {}
 
 
 def mend_surrogates(body: bytes) -> bytes:

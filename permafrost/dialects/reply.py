@@ -1,4 +1,4 @@
-"""Reads usage from a Messages reply as its bytes pass, holding only a small window of them.
+"""Reads usage from a reply as its bytes pass, holding only a window of them.
 
 A stream is searched for the few lines that matter, not parsed event by event. Inside a JSON string
 every quote is escaped, so a marker that is wrapped in quotes is rarely found in the model's text,
@@ -7,36 +7,53 @@ and a line that has one is parsed before it is believed.
 
 import json
 import re
-from dataclasses import replace
 from typing import Any
 
-from permafrost.ledger.usage import Usage
+from permafrost.dialects.dialect import Dialect, Progress, is_count
+from permafrost.dialects.messages import MESSAGES
 
-WINDOW = 64 * 1024
-
-_MARKER = re.compile(rb'"(?:usage|message_stop|error)"')
-_USAGE = re.compile(r'"usage"\s*:\s*(?=\{)')
-_INPUTS = {
-    "hit": "cache_read_input_tokens",
-    "miss": "input_tokens",
-    "write": "cache_creation_input_tokens",
-}
-# DeepSeek bills by the second, which despite its name counts the web searches that succeeded.
-_SEARCHES = ("web_search_requests", "tool_search")
 _BYTES_PER_TOKEN = 4
+_LINE_END = re.compile(rb"[\r\n]")
+_FIRST_ID = re.compile(r'"id"\s*:\s*"([^"]+)"')
 
 
-class Scanner:
-    """`complete`: the reply reached its end. `failed`: it held an error, whatever its status.
+class _Ends:
+    """Bytes of any length, of which the first and the last `window` are kept."""
 
-    `final`: the provider's closing counts were seen, so `usage` is no estimate.
-    """
+    def __init__(self, window: int) -> None:
+        self.size = 0
+        self.kept = bytearray()
+        self._window = window
 
-    def __init__(self) -> None:
-        self.usage = Usage()
-        self.complete = False
-        self.failed = False
-        self.final = False
+    @property
+    def whole(self) -> bool:
+        return len(self.kept) == self.size
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self.kept += data
+        if len(self.kept) > 3 * self._window:
+            del self.kept[self._window : -self._window]
+
+    def take(self) -> tuple[bytes, bool]:
+        """What is kept, whatever the pieces that it came in, and whether that is all of it."""
+        del self.kept[self._window : -self._window]
+        result = bytes(self.kept), self.whole
+        self.size, self.kept = 0, bytearray()
+        return result
+
+
+class Scanner(Progress):
+    def __init__(self, dialect: Dialect = MESSAGES) -> None:
+        super().__init__()
+        self._dialect = dialect
+        self._partial = _Ends(dialect.window)
+        self._output = 0
+
+    @property
+    def begun(self) -> bool:
+        """Whether the provider has read the prompt. Pings do not show that."""
+        return self.usage.prompt > 0
 
     def feed(self, data: bytes) -> None:
         raise NotImplementedError
@@ -47,116 +64,100 @@ class Scanner:
 
     def output_seen(self) -> int:
         """A guess at the output tokens so far, for a reply that ended without its counts."""
-        raise NotImplementedError
-
-    def _merge(self, counts: Any) -> bool:
-        """Later values replace earlier ones, but missing or all-zero input counts erase nothing."""
-        if not isinstance(counts, dict):
-            return False
-        found = {name: counts[key] for name, key in _INPUTS.items() if _is_count(counts.get(key))}
-        if not any(found.values()):
-            found = {}
-        if _is_count(counts.get("output_tokens")):
-            found["output"] = counts["output_tokens"]
-        tools: Any = counts.get("server_tool_use")
-        for name in _SEARCHES if isinstance(tools, dict) else ():
-            if _is_count(tools.get(name)) and tools[name]:
-                found["searches"] = tools[name]
-        self.usage = replace(self.usage, **found)
-        return bool(found)
+        return self._output
 
 
 class StreamScanner(Scanner):
-    def __init__(self) -> None:
-        super().__init__()
-        self._partial = bytearray()
-        self._deltas = 0
+    @property
+    def begun(self) -> bool:
+        return self._output > 0 or self.usage.prompt > 0
 
     def feed(self, data: bytes) -> None:
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if end:
-            self._scan(bytes(self._partial) + data[:end])
-            self._partial.clear()
-        # The rest of a line longer than the window is dropped: none that matters is that long.
-        self._partial += data[end : end + WINDOW - len(self._partial)]
+        if end and self._partial.size:
+            first = min(at for at in (data.find(b"\n"), data.find(b"\r")) if at >= 0)
+            self._partial.add(data[:first])
+            self._scan_partial()
+            self._scan(data[first:end])
+        elif end:
+            self._scan(data[:end])
+        if end < len(data):
+            self._partial.add(data[end:])
 
     def close(self) -> None:
         self.feed(b"\n")
+        self.complete |= self.finished
 
-    def output_seen(self) -> int:
-        return self._deltas
+    def _scan_partial(self) -> None:
+        line, whole = self._partial.take()
+        if whole:
+            self._scan(line)
+        elif line.startswith(b"data:"):
+            text = line.decode(errors="replace")
+            self._output += self._dialect.delta in line
+            self._dialect.read_ends(text, _last_usage(text, self._dialect), self)
 
     def _scan(self, lines: bytes) -> None:
-        self._deltas += lines.count(b'"content_block_delta"')
-        if _MARKER.search(lines):
-            for line in lines.splitlines():  # on bytes this splits at CR and LF alone
-                if line.startswith(b"data:") and _MARKER.search(line):
-                    self._read(_parse(line[5:]))
+        dialect = self._dialect
+        self._output += lines.count(dialect.delta)
+        done = 0
+        while found := dialect.telling.search(lines, done):
+            start = max(lines.rfind(b"\n", 0, found.start()), lines.rfind(b"\r", 0, found.start()))
+            end = _LINE_END.search(lines, found.end())
+            done = end.start() if end else len(lines)
+            if lines.startswith(b"data:", start + 1):
+                self._read(lines[start + 6 : done])
 
-    def _read(self, event: dict[str, Any]) -> None:
-        match event:
-            case {"type": "message_start", "message": {"usage": counts}}:
-                self._merge(counts)
-            case {"type": "message_delta", "usage": counts}:
-                self.final |= self._merge(counts)
-            case {"type": "message_stop"}:
-                self.complete = True
-            case {"type": "error"} | {"error": dict()}:
-                self.failed = True
+    def _read(self, data: bytes) -> None:
+        if data.strip() == b"[DONE]":
+            self.complete, self.final = True, self.usage.prompt > 0
+        elif isinstance(event := _parse(data), dict):
+            self._dialect.read_event(event, self)
 
 
 class WholeScanner(Scanner):
-    """For a reply that is one JSON object. Of a long one, only the two ends are kept."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._start = bytearray()
-        self._end = bytearray()
-        self._size = 0
+    """For a reply that is one JSON value: an object, or Gemini's stream as an array of them."""
 
     def feed(self, data: bytes) -> None:
-        if not self._size:
-            data = data.lstrip()  # a queued request is kept alive with blank lines
-        self._size += len(data)
-        room = WINDOW - len(self._start)
-        self._start += data[:room]
-        self._end += data[room:]
-        del self._end[:-WINDOW]
+        # A queued request is kept alive with blank lines.
+        self._partial.add(data if self._partial.size else data.lstrip())
+        self._output = self._partial.size // _BYTES_PER_TOKEN
 
     def close(self) -> None:
-        kept = bytes(self._start + self._end)
-        if len(kept) == self._size:
+        if not self._partial.size:
+            return
+        kept, whole = self._partial.take()
+        if whole:
             reply = _parse(kept)
-            self.complete = bool(reply)
-            self.failed = isinstance(reply.get("error"), dict)
-            self.final = self._merge(reply.get("usage"))
+        elif kept.rstrip().endswith((b"}", b"]")):
+            text = kept.decode(errors="replace")
+            name = found[1] if (found := _FIRST_ID.search(text)) else None
+            reply = {"id": name, self._dialect.usage_field: _last_usage(text, self._dialect)}
         else:
-            self.complete = kept.rstrip().endswith(b"}")
-            self.final = self.complete and self._merge(_last_usage(kept))
-
-    def output_seen(self) -> int:
-        return self._size // _BYTES_PER_TOKEN
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 10**8
+            return
+        for part in reply if isinstance(reply, list) else [reply]:
+            if part and isinstance(part, dict):
+                self.complete = True
+                self._dialect.read_whole(part, self)
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def scanner_for(dialect: Dialect, streamed: bool) -> Scanner:
+    return StreamScanner(dialect) if streamed else WholeScanner(dialect)
+
+
+def _parse(data: bytes) -> Any:
     try:
-        value = json.loads(data.decode(errors="replace"))
+        return json.loads(data.decode(errors="replace"))
     except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+        return None
 
 
-def _last_usage(data: bytes) -> Any:
-    text = data.decode(errors="replace")
-    for match in reversed(list(_USAGE.finditer(text))):
+def _last_usage(text: str, dialect: Dialect) -> Any:
+    for match in list(re.finditer(rf'"{dialect.usage_field}"\s*:\s*(?=\{{)', text))[:-9:-1]:
         try:
             counts, _ = json.JSONDecoder().raw_decode(text, match.end())
         except (ValueError, RecursionError):
             continue
-        if "input_tokens" in counts:
+        if any(map(is_count, counts.values())):
             return counts
     return None

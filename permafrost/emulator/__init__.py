@@ -1,1 +1,1 @@
-"""Internal. An offline DeepSeek, and synthetic traffic to send to it."""
+"""Internal. Offline providers, and synthetic traffic to send to them."""

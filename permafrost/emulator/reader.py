@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from permafrost.emulator.provider import Content, acknowledge
+from permafrost.emulator.base import Content, acknowledge
 
 
 def read(lacks: Collection[str], request: dict[str, Any]) -> Content:
-    turns = request["messages"]
-    users = [json.dumps(turn["content"]) for turn in turns if turn["role"] == "user"]
+    turns = request.get("messages", [])
+    users = [json.dumps(turn.get("content")) for turn in turns if turn["role"] == "user"]
     question, everything = "".join(users[-1:]), json.dumps([request.get("system"), turns])
     late_system_turn = any(turn["role"] == "system" for turn in turns[2:])
     if "What is today's date" in question:

@@ -10,27 +10,20 @@ from typing import Any
 
 import deepseek_recipe as recipe
 
+from permafrost.dialects.names import DialectName
+from permafrost.emulator.base import Rejected
 from permafrost.profiles import DEEPSEEK
 
 _END_OF_TURN = "<\uff5cend\u2581of\u2581sentence\uff5c>"
+_READERS: dict[str, Any] = {
+    "messages": recipe.MessagesRequest,
+    "chat": recipe.ChatCompletionRequest,
+    "responses": recipe.ResponsesRequest,
+}
 _RENDERERS: dict[str, tuple[recipe.ModelVersion, Any]] = {
     "deepseek-v4-pro": (recipe.ModelVersion.DeepseekV4Pro, recipe.DeepseekV4Encoding),
     "deepseek-flash": (recipe.ModelVersion.DeepseekV41Flash, recipe.DeepseekV41Encoding),
 }
-
-
-class Rejected(Exception):
-    """DeepSeek would answer with this error."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-    @property
-    def body(self) -> bytes:
-        kind = "authentication_error" if self.status == 401 else "invalid_request_error"
-        error = {"message": str(self), "type": kind, "param": None, "code": kind}
-        return json.dumps({"error": error}).encode()
 
 
 @dataclass(frozen=True)
@@ -40,8 +33,8 @@ class Rendered:
     tokens: "array[int]"
 
 
-def render(body: bytes) -> Rendered:
-    return _joined(*_pieces(body))
+def render(body: bytes, dialect: DialectName = "messages") -> Rendered:
+    return _joined(*_pieces(body, dialect))
 
 
 def render_answered(request: dict[str, Any], reply: list[dict[str, Any]]) -> Rendered:
@@ -57,15 +50,19 @@ def render_answered(request: dict[str, Any], reply: list[dict[str, Any]]) -> Ren
     return _joined(model, pieces)
 
 
-def _pieces(body: bytes) -> tuple[str, list[str]]:
+def _pieces(body: bytes, dialect: DialectName = "messages") -> tuple[str, list[str]]:
     """The prompt cut at its special tokens, so that an unchanged turn is tokenised only once."""
     try:
-        request = recipe.MessagesRequest(body)
+        request = _READERS[dialect](body)
         name, model = request.model, DEEPSEEK.model(request.model).name
         if model not in _RENDERERS:
             raise Rejected(400, "Model Not Exist")
         version, encoding = _RENDERERS[model]
         options = recipe.ConversionOptions(messages_web_search=recipe.WebSearchBehavior.Drop)
+        if dialect == "chat":
+            options = options.with_reasoning_content_behavior(
+                recipe.ReasoningContentBehavior.Reject
+            )
         converted = request.convert(options.with_model_alias(name, version))
     except (recipe.ConversionError, ValueError) as error:
         raise Rejected(getattr(error, "status_code", 400), str(error)) from None
@@ -78,12 +75,12 @@ def _pieces(body: bytes) -> tuple[str, list[str]]:
 def _joined(model: str, pieces: list[str]) -> Rendered:
     tokens = array("I")
     for piece in pieces:
-        tokens.extend(_tokens(piece))
+        tokens.extend(tokens_of(piece))
     return Rendered(model, "".join(pieces), tokens)
 
 
 @lru_cache(maxsize=4096)
-def _tokens(piece: str) -> "array[int]":
+def tokens_of(piece: str) -> "array[int]":
     return array("I", _tokenizer().encode(piece))
 
 

@@ -6,11 +6,11 @@ from decimal import Decimal
 from functools import partial
 
 from permafrost.align.plan import Plan
-from permafrost.dialects import client, messages
+from permafrost.dialects import bodies, client
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.trace import Record
-from permafrost.emulator.provider import Answer, Provider
-from permafrost.emulator.render import Rejected
+from permafrost.emulator.base import Answer, Rejected
+from permafrost.emulator.provider import Provider
 from permafrost.ledger.books import Books, Charge
 from permafrost.ledger.prices import FREE
 from permafrost.ledger.usage import Usage
@@ -75,7 +75,7 @@ class Replay:
         headers = {name.lower(): value for name, value in record.headers}
         secret = headers.get("authorization") or headers.get("x-api-key") or ""
         key = hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
-        body = messages.read(record.body.encode(errors="replace"))
+        body = bodies.read(record.body.encode(errors="replace"))
         caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
 
         data, way = body.mended, None

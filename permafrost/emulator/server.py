@@ -4,9 +4,8 @@ A fault is taken from the request's `x-emulator-fault` header, or else from the 
 """
 
 import gzip
-import json
 from collections import deque
-from dataclasses import asdict
+from dataclasses import replace
 from decimal import Decimal
 from itertools import count
 from typing import Any, Literal, get_args
@@ -18,16 +17,23 @@ from twisted.python.failure import Failure
 from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 
-from permafrost.emulator import wire
-from permafrost.emulator.provider import Answer, Provider, Split
-from permafrost.emulator.render import Rejected
+from permafrost.dialects.targets import Target, target_of
+from permafrost.emulator import wire, wire_chat, wire_gemini, wire_messages, wire_responses
+from permafrost.emulator.base import Account, Answer, Call, Json, Rejected, Split
+from permafrost.emulator.gemini import Gemini
 from permafrost.ledger.prices import FREE
-from permafrost.profiles import DEEPSEEK
 
 Fault = Literal["drop", "hang", "cut", "eof", "stall", "queue-timeout", "gzip"]
 
 MAX_BOOKED = 200_000
 
+_BOOKED = ("hit", "miss", "write", "output", "searches")
+_SPELLINGS = {
+    "messages": wire_messages,
+    "chat": wire_chat,
+    "responses": wire_responses,
+    "gemini": wire_gemini,
+}
 _QUEUE_TIMEOUT = b'{"error":{"message":"We were unable to start processing your request."}}'
 
 
@@ -36,7 +42,7 @@ class Emulator(Resource):
 
     def __init__(
         self,
-        provider: Provider,
+        provider: Account,
         clock: IReactorTime,
         pace_s: float = 0,
         stores_unfinished: bool = True,
@@ -61,35 +67,34 @@ class Emulator(Resource):
     def render(self, request: Any) -> Any:
         request.setHeader("content-type", "application/json")
         try:
-            if not (request.getHeader("authorization") or request.getHeader("x-api-key")):
-                raise Rejected(401, "Authentication Fails")
-            return self._route(
-                request, request.path.removeprefix(b"/anthropic").removeprefix(b"/v1")
-            )
+            found = self._route(request, request.path.decode("latin-1"))
         except Rejected as error:
             request.setResponseCode(error.status)
             if error.status in (429, 503):
                 request.setHeader("retry-after", "1")
-            return error.body
+            found = self.provider.error_body(error)
+        return wire.encoded(found) if isinstance(found, dict | list) else found
 
-    def _route(self, request: Any, path: bytes) -> Any:
-        if path == b"/emulator/books":
-            return json.dumps(list(self.books)).encode()
-        if path == b"/user/balance":
+    def _route(self, request: Any, path: str) -> Any:
+        provider, call = self.provider, self._call(request)
+        if provider.profile.name == "deepseek":
+            path = "/v1" + path.removeprefix("/anthropic").removeprefix("/v1")
+        if path.endswith("/emulator/books"):
+            return list(self.books)
+        if path == "/v1/user/balance":
             left = f"{self.balance:.2f}"
             info = {"currency": "USD", "total_balance": left, "topped_up_balance": left}
-            return json.dumps({"is_available": self.balance > 0, "balance_infos": [info]}).encode()
-        if path == b"/models":
-            models = [
-                {"id": m.name, "object": "model", "owned_by": "deepseek"} for m in DEEPSEEK.models
-            ]
-            return json.dumps({"object": "list", "data": models}).encode()
-        if path == b"/messages/count_tokens":
-            return json.dumps(
-                {"input_tokens": self.provider.count(request.content.read())}
-            ).encode()
-        if path != b"/messages":
+            return {"is_available": self.balance > 0, "balance_infos": [info]}
+        if isinstance(provider, Gemini) and path.startswith("/v1beta/cachedContents"):
+            return provider.manage(request.method.decode(), path.removeprefix("/v1beta/"), call)
+        target = target_of(path, request.getHeader)
+        if target and target.route == "models":
+            return provider.models()
+        if target is None or target.dialect.name not in provider.profile.dialects:
             raise Rejected(404, "Not Found")
+        call = replace(call, dialect=target.dialect.name, model=target.model or "")
+        if target.route == "count_tokens":
+            return {"totalTokens" if target.model else "input_tokens": provider.count(call)}
 
         fault = (
             request.getHeader("x-emulator-fault") or (self.faults and self.faults.popleft()) or ""
@@ -102,37 +107,49 @@ class Emulator(Resource):
             request.loseConnection()
         if fault in ("drop", "hang"):
             return NOT_DONE_YET
-        return self._reply(request, request.content.read(), fault)
+        return self._reply(request, target, call, fault)
 
-    def _reply(self, request: Any, body: bytes, fault: str) -> Any:
+    def _call(self, request: Any) -> Call:
+        """Each provider takes its key only where it says that it does."""
+        profile = self.provider.profile
+        places = [profile.key_header[0], *(["x-api-key"] if profile.name == "deepseek" else [])]
+        keys = [*map(request.getHeader, places), *request.args.get(b"key", [])]
+        keys += [request.getHeader("authorization")] if profile.name == "anthropic" else []
+        if not any(keys):
+            raise Rejected(401, "Authentication Fails")
+        caller: dict[Split, object] = {
+            "key": next(filter(None, keys)),
+            "headers": [request.getHeader(name) for name in ("user-agent", "anthropic-beta")],
+        }
+        name = f"emulated_{next(self._ids)}"
+        return Call(request.content.read(), self._clock.seconds(), caller=caller, id=name)
+
+    def _reply(self, request: Any, target: Target, call: Call, fault: str) -> Any:
         if fault == "queue-timeout":
-            if not json.loads(body).get("stream"):
+            if not call.parsed().get("stream"):
                 return b"\n\n" + _QUEUE_TIMEOUT
             request.setHeader("content-type", "text/event-stream")
             return b": keep-alive\n\ndata: " + _QUEUE_TIMEOUT + b"\n\n"
 
-        now, names = self._clock.seconds(), ("user-agent", "anthropic-beta")
-        caller: dict[Split, object] = {
-            "key": request.getHeader("authorization") or request.getHeader("x-api-key"),
-            "headers": [request.getHeader(name) for name in names],
-        }
-        answer = self.provider.begin(body, now, caller)
+        now, profile, answer = call.now, self.provider.profile, self.provider.begin(call)
         if self._stores_unfinished:
             answer.store(now)
         else:
             request.notifyFinish().addCallbacks(lambda _: answer.store(now), lambda _: None)
         self.answers.append(answer)
         session = request.getHeader("x-claude-code-session-id")
-        self.books.append({"session": session, "model": answer.model, **asdict(answer.usage)})
-        self.balance -= (DEEPSEEK.rates(DEEPSEEK.model(answer.model), now) or FREE).cost(
-            answer.usage
-        )
-        message_id = f"msg_emulated_{next(self._ids)}"
-        if answer.request.get("stream"):
+        counts = {name: getattr(answer.usage, name) for name in _BOOKED}
+        self.books.append({"session": session, "model": answer.model, **counts})
+        self.balance -= (profile.rates(profile.model(answer.model), now) or FREE).cost(answer.usage)
+        reply, spelling = wire.Reply(answer, call.id, profile.name), _SPELLINGS[call.dialect]
+        if answer.request.get("stream") or (target.streamed and b"alt" in request.args):
             request.setHeader("content-type", "text/event-stream")
-            chunks = wire.stream(answer, message_id)
+            chunks = spelling.stream(reply)
         else:
-            data = wire.whole(answer, message_id)
+            whole: Json | list[Json] = (
+                wire_gemini.chunks(reply) if target.streamed else spelling.whole(reply)
+            )
+            data = wire.encoded(whole)
             chunks = [data[: len(data) // 2], data[len(data) // 2 :]]
         if fault == "gzip":
             request.setHeader("content-encoding", "gzip")

@@ -1,6 +1,7 @@
 """Books an answered request: prices it, has the doctor judge it, and adds it to its totals."""
 
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 
 from cachetools import LRUCache
 
@@ -35,6 +36,7 @@ class Charge:
     passage: Passage | None
     is_replay: bool = False
     kept_alive: bool = False  # replays have bridged the pause before it
+    gained: int = 0  # of the tokens that hit, those that are put down to a cache object
 
 
 class Books:
@@ -57,6 +59,12 @@ class Books:
         """Drop the excerpts that the doctor holds. The totals have no text, and stay."""
         self.of(key).casebook = Casebook()
 
+    def book_upkeep(self, key: str, usage: Usage, cost: Decimal, at: float) -> Entry:
+        """What a cache object costs. It is no request."""
+        entry = Entry(at, "", usage, cost, Decimal(0), proxy_saved=-cost, is_upkeep=True)
+        self.of(key).tally.add(entry)
+        return entry
+
     def book(self, charge: Charge, now: float) -> tuple[Entry, Verdict | None]:
         account, usage, rates = self.of(charge.key), charge.usage, charge.rates or FREE
         entry = Entry(
@@ -72,6 +80,9 @@ class Books:
         verdict = None
         if charge.passage:
             verdict = judge(charge.passage, usage, rates, charge.profile, self._shadow, now)
+            if gained := min(charge.gained, usage.hit):
+                saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
+                verdict = replace(verdict, proxy_saved_usd=saved)
             account.casebook.record(charge.passage, verdict, usage)
             entry = replace(
                 entry,

@@ -3,11 +3,13 @@
 import secrets
 
 from msgspec.structs import replace
+from xxhash import xxh3_64_hexdigest
 
 from permafrost.ledger.prices import FREE
 from permafrost.ledger.rows import Row, label, pico
 from permafrost.ledger.usage import Usage
 from permafrost.profiles import OTHER, Profile
+from permafrost.warmth.cache_objects import CacheObject
 
 PROBE = "(probe)"
 
@@ -35,6 +37,30 @@ def priced(row: Row, usage: Usage, profile: Profile) -> Row:
         peak_cost=pico(cost - (profile.off_peak_rates(model, row.at) or FREE).cost(usage)),
         unpriced=int(rates is None),
     )
+
+
+def upkeep_row(held: CacheObject, usage: Usage, seconds: float, profile: Profile) -> Row:
+    """The making of a cache object, or its rent for the time that follows `booked_until`.
+
+    The id depends only on these, so a row that is made again after a crash replaces the first.
+    """
+    at = held.booked_until
+    row = Row(
+        id=f"{int(at * 1000):012x}{xxh3_64_hexdigest(f'{held.name} {usage.write}'.encode())}",
+        at=at,
+        state="final",
+        key=held.key,
+        developer=held.developer,
+        team=held.team,
+        payer=held.payer,
+        upstream=held.upstream,
+        model=held.model,
+        kind="cache",
+    )
+    row = priced(row, usage, profile)
+    rates = profile.rates(profile.model(held.model), at) or FREE
+    rent = pico(rates.storage_cost(held.tokens, seconds))
+    return replace(row, cost=row.cost + rent, other_cost=rent, proxy_saved=-row.cost - rent)
 
 
 def probe_row(

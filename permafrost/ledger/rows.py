@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-Kind = Literal["request", "keepalive", "probe"]
+Kind = Literal["request", "keepalive", "probe", "cache"]
 State = Literal["open", "estimate", "final"]
 
 BUCKET_S = 900  # every time zone's midnight falls on a quarter of an hour

@@ -32,6 +32,7 @@ class Entry:
     changed_prefix: bool = False
     is_replay: bool = False
     keepalive_saved: Decimal = Decimal(0)
+    is_upkeep: bool = False
 
 
 @dataclass
@@ -45,13 +46,13 @@ class _Bucket:
     last: Entry | None = None
 
     def add(self, entry: Entry) -> None:
-        self.requests += 1
+        self.requests += not entry.is_upkeep
         self.usage += entry.usage
         self.cost += entry.cost
         self.cost_if_all_miss += entry.cost_if_all_miss
         self.proxy_saved += entry.proxy_saved
         self.prefix_changes += entry.changed_prefix
-        self.last = entry
+        self.last = self.last if entry.is_upkeep else entry
 
     def report(self, started: float) -> dict[str, Any]:
         return {
@@ -87,6 +88,8 @@ class Tally:
             return
         self._keepalive_saved += entry.keepalive_saved
         self._whole.add(entry)
+        if entry.is_upkeep:
+            return
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced
         self._sessions.setdefault(entry.session or "(none)", _Bucket()).add(entry)
@@ -120,7 +123,9 @@ class Tally:
             "cost_usd": usd(whole.cost),
             "cost_usd_if_all_miss": usd(whole.cost_if_all_miss),
             "saved_usd": usd(saved),
-            "saved_pct": float(round(100 * saved / whole.cost_if_all_miss, 1)) if saved else 0.0,
+            "saved_pct": float(round(100 * saved / whole.cost_if_all_miss, 1))
+            if whole.cost_if_all_miss
+            else 0.0,
             "proxy_saved_usd": usd(whole.proxy_saved),
             "prefix_changes": whole.prefix_changes,
             "sessions": {name: b.report(started) for name, b in _by_age(self._sessions)},

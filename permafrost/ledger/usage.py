@@ -5,13 +5,20 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """`hit`, `miss` and `write` are disjoint, and add up to the prompt."""
+    """`hit`, `miss` and `write` are disjoint, and add up to the prompt.
+
+    `long_write` is the part of `write` that bought the longer lifetime. `fast` and `us_only` are
+    kinds of service that cost more.
+    """
 
     hit: int = 0
     miss: int = 0
     write: int = 0
     output: int = 0
     searches: int = 0
+    long_write: int = 0
+    fast: bool = False
+    us_only: bool = False
 
     @property
     def prompt(self) -> int:
@@ -28,4 +35,5 @@ class Usage:
             self.write + other.write,
             self.output + other.output,
             self.searches + other.searches,
+            self.long_write + other.long_write,
         )

@@ -25,6 +25,10 @@ _ADVICE: dict[Cause, str] = {
     "client_version_changed": "Finish long conversations before upgrading the client.",
     "upstream_changed": "Nothing, if it is rare: another upstream or key may have its own cache.",
     "rewrite_dropped": "Nothing, if it is rare: the conversation goes on from your own text.",
+    "no_marker": (
+        "The provider caches only up to a marker. Mark the last turn, or send no marker at all "
+        "and let `mode: safe` add them."
+    ),
     "lapsed_while_idle": "After a long pause, start afresh unless the history is needed.",
     "provider_miss": "Nothing, if it is rare: the provider's cache is best effort.",
 }

@@ -26,6 +26,7 @@ from permafrost.dialects.prompt import MARKER, Block, Prompt, is_text, results_o
 # How many of the newest links are searched. The first request is always looked for as well.
 MAX_LINKS = 4096
 
+_OPENAI_MARKER = "prompt_cache_breakpoint"
 _sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -61,7 +62,8 @@ class Ancestry:
 
 def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
     task = list(task_of(prompt))
-    chain = xxh3_128(b"\0".join(map(_spelling, task)))
+    dialect = [] if prompt.dialect == "messages" else [prompt.dialect.encode()]
+    chain = xxh3_128(b"\0".join([*dialect, *map(_spelling, task)]))
     root = chain.digest()
     scopes = [digest(b"opening", head.system, head.opening)]
     if client.session:
@@ -88,7 +90,8 @@ def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
             chain.update(b"\1%b\0%b" % (speaker, spellings[place]))
             links.append(handles())
             places.append((number, place))
-    replies = tuple(n for n, turn in enumerate(prompt.history) if turn.role == "assistant")
+    roles = [turn.role for turn in prompt.history]  # in Responses, one reply is several turns
+    replies = tuple(n for n, r in enumerate(roles) if r == "assistant" and roles[n - 1 : n] != [r])
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)
     return Ancestry(root, thread, links, places, tuple(turns), replies, compacted)
 
@@ -98,6 +101,8 @@ def digest(*parts: bytes) -> bytes:
 
 
 def _spelling(block: Block) -> bytes:
+    if _OPENAI_MARKER in block:
+        block = rawjson.without(block, _OPENAI_MARKER)
     if is_text(block) and len(block) - (MARKER in block) == 2:
         return bytes(block["text"])
     block = unmarked(block)

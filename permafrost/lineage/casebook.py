@@ -17,7 +17,7 @@ from permafrost.lineage.verdict import Verdict
 MAX_FINDINGS = 50
 MAX_PREFIX_CHANGES = 20
 
-_PREFIX_UNCHANGED = EXPECTED | {"lapsed_while_idle", "provider_miss"}
+_PREFIX_UNCHANGED = EXPECTED | {"lapsed_while_idle", "provider_miss", "no_marker"}
 
 
 @dataclass

@@ -9,6 +9,7 @@ from permafrost.profiles import Profile
 
 # A miss on an unchanged prefix is put down to eviction only after a pause this long.
 IDLE_S = 300
+SLACK = 128  # tokens
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def diagnose(
     shortfall = promised(expectation, usage, profile) - usage.hit
     if suspect:
         return Miss(suspect, shortfall) if shortfall > 0 else None
-    if shortfall <= (profile.unit_interval if expectation.loose else profile.grain):
+    if shortfall <= (profile.unit_interval if expectation.loose else SLACK):
         return None
     idle = sent_at - promise.at
     if idle >= IDLE_S:

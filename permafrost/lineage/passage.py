@@ -4,22 +4,23 @@ Nothing here does I/O, so the service and `permafrost analyze` run the very same
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from msgspec.structs import replace as changed
 
 from permafrost.align import pipeline, stable_bytes
+from permafrost.align.cache_control import markers_in
 from permafrost.align.head import Head, head_of
 from permafrost.align.plan import Plan, StepName
-from permafrost.align.state import NO_ADDITIONS, Break, Context, Pins
-from permafrost.dialects import messages, rawjson
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins
+from permafrost.dialects import bodies, rawjson
+from permafrost.dialects.bodies import Body
 from permafrost.dialects.client import Client
-from permafrost.dialects.messages import Body
 from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.usage import Usage
 from permafrost.lineage import ancestry, kin
 from permafrost.lineage.ancestry import Ancestry
-from permafrost.lineage.doctor import Expectation
+from permafrost.lineage.doctor import SLACK, Expectation
 from permafrost.lineage.kin import Kin
 from permafrost.lineage.patterns import volatile_lines
 from permafrost.lineage.shapes import Shape, Shapes, measure
@@ -53,6 +54,11 @@ class Terms:
     profile: Profile
     model: Model
     served_by: str = ""  # the upstream and the credential
+    marking: Marking = field(default_factory=Marking)
+
+    @property
+    def cache_user(self) -> str:
+        return self.user_id if self.profile.splits_by_user else ""
 
 
 @dataclass(frozen=True)
@@ -89,17 +95,21 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
     prompt, client, line = arrival.prompt, arrival.client, arrival.ancestry
     # A first request never inherits a pin, though it may repeat one that was answered.
     parent = family.parent if prompt.history else None
+    if parent and not parent.pins.plan.steps <= terms.profile.steps_for(prompt.dialect):
+        parent = None  # it has moved to a provider that its steps do not suit
     born = parent.pins.plan if parent else terms.plan
     plan = terms.plan if terms.plan.mode == "off" else born
     context = Context(
         plan,
         terms.model,
         client,
-        terms.user_id,
+        terms.cache_user,
         line.places,
         parent.pins if parent else None,
         family.parent.pins.betas if family.parent else (),
         family.latest.pins.told.tools if family.latest else b"[]",
+        terms.key if terms.profile.wants_cache_key(terms.model) else "",
+        terms.marking,
     )
     aligned = pipeline.align(prompt, arrival.head, context)
     draft, pins, broke = aligned.draft, aligned.pins, aligned.broke
@@ -108,9 +118,9 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         if parent.pins.sent != parent.pins.told or parent.pins.additions != NO_ADDITIONS:
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
-    effort = _effort(prompt, terms.profile)
+    effort = _effort(arrival.body, prompt, terms.profile)
     expectation = _expect(arrival, family, terms, effort, pins, broke)
-    setting = f"{terms.user_id} {terms.model.name} {effort}"
+    setting = f"{terms.cache_user} {terms.model.name} {effort}"
     before = parent.shape if parent else Shape()
     shapes = measure(prompt, arrival.head, draft.prompt, pins.sent, setting, terms.model, before)
     visit = Visit(
@@ -132,9 +142,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
     )
-    body = (
-        arrival.body.original if plan.mode == "off" else messages.write(draft.prompt, arrival.body)
-    )
+    body = arrival.body.original if plan.mode == "off" else bodies.write(draft.prompt, arrival.body)
     return Outgoing(body, draft.betas), Passage(
         visit,
         plan.mode,
@@ -146,7 +154,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         failed=draft.failed,
         suspects=aligned.suspects,
         counts={**draft.counts, "tools_count": len(prompt.tools)},
-        marks=marks(f"{terms.key} {terms.served_by} {setting}", pins.sent, draft.prompt.opening),
+        marks=_marks(draft.prompt, pins.sent, terms, setting),
         role=role(prompt, client),
         volatile=volatile_lines(pins.told) if not parent or broke else None,
     )
@@ -157,8 +165,8 @@ def unaligned(arrival: Arrival, passage: Passage, terms: Terms) -> Outgoing:
     body, prompt = arrival.body.original, arrival.prompt
     if passage.mode != "off":
         if "stable_bytes" in passage.visit.pins.plan.steps - passage.failed:
-            prompt = stable_bytes.with_user_id(prompt, terms.user_id)
-        body = messages.write(prompt, arrival.body)
+            prompt = stable_bytes.with_user_id(prompt, terms.cache_user)
+        body = bodies.write(prompt, arrival.body)
     return Outgoing(body, arrival.client.betas)
 
 
@@ -195,10 +203,15 @@ def refused(passage: Passage) -> Passage:
     )
 
 
-def answered(passage: Passage, usage: Usage, now: float) -> Visit:
+def answered(passage: Passage, usage: Usage, profile: Profile, now: float) -> Visit:
     density = passage.visit.tokens_per_byte or usage.prompt / max(1, passage.shapes.sent_bytes)
     added = round(passage.shapes.added_bytes * density)
-    promise = Promise(usage.prompt, usage.hit, added, now)
+    tokens = usage.prompt * (
+        usage.prompt >= profile.minimum(profile.model(passage.visit.pins.model))
+    )
+    unmarked = profile.cache == "ephemeral" and usage.miss > SLACK
+    pending = Break("no_marker", "the end of the last request") if unmarked else None
+    promise = Promise(tokens, usage.hit, added, now, pending)
     return changed(passage.visit, at=now, promise=promise, tokens_per_byte=density)
 
 
@@ -246,19 +259,26 @@ def _unpinned_break(arrival: Arrival, earlier: Visit, terms: Terms) -> Break | N
         terms.plan.without(["pins", "late_tools", "shared_head", "todo_reminder"]),
         terms.model,
         arrival.client,
-        terms.user_id,
+        terms.cache_user,
         [],
         changed(earlier.pins, additions=NO_ADDITIONS),
     )
     return pipeline.align(arrival.prompt, arrival.head, context).broke
 
 
-def _effort(prompt: Prompt, profile: Profile) -> str:
-    thinking = rawjson.string_at(rawjson.object_at(prompt.fields, "thinking"), "type")
-    effort = rawjson.string_at(rawjson.object_at(prompt.fields, "output_config"), "effort")[:32]
-    if thinking == "disabled" or (effort == "none" and not thinking):
-        return "thinking off"
-    return profile.efforts.get(effort, effort)
+def _effort(body: Body, prompt: Prompt, profile: Profile) -> str:
+    effort = body.dialect.effort(prompt.fields)[:32]
+    return "thinking off" if effort == "none" else profile.efforts.get(effort, effort)
+
+
+def _marks(prompt: Prompt, head: Head, terms: Terms, setting: str) -> Marks:
+    """Empty if no other request could gain by waiting for this one."""
+    scope = f"{terms.key} {terms.served_by} {setting}"
+    if terms.profile.cache == "ephemeral":  # it renders the tools first, and stores up to a marker
+        return marks(scope, [head.tools, head.system]) if markers_in(prompt) else ()
+    if terms.profile.cache != "prefix" or not terms.model.shares_heads:
+        return ()
+    return marks(scope, [head.system, head.tools, *(turn.json for turn in prompt.opening[:8])])
 
 
 def _visit_id(arrival: Arrival, model: Model, effort: str) -> bytes:

@@ -6,6 +6,8 @@ heads seen so far, says how far a direct request would have matched. Sizes are i
 tokens by the ratio that the provider reported for the lineage.
 """
 
+from dataclasses import replace
+
 from cachetools import LRUCache
 
 from permafrost.ledger.usage import Usage
@@ -55,7 +57,8 @@ class Shadow:
                 unexplained = usage.hit - proxied > profile.unit_interval
                 hit = usage.hit - (proxied - direct) if unexplained else min(usage.hit, direct)
         hit = max(0, min(hit, prompt))
-        return Usage(hit=hit, miss=prompt - hit, output=usage.output, searches=usage.searches)
+        write = max(0, prompt - hit - usage.miss) if usage.write else 0
+        return replace(usage, hit=hit, miss=prompt - hit - write, write=write)
 
 
 def _reach(seen: LRUCache[int, bool], head: Outline, density: float, profile: Profile) -> int:

@@ -13,7 +13,18 @@ from permafrost.profiles import Model
 
 MAX_SEGMENTS = 4096
 
-_READ_BY_THE_MODEL = frozenset({"text", "thinking", "input", "content"})
+_READ_BY_THE_MODEL = frozenset(
+    {
+        "text",
+        "thinking",
+        "input",
+        "content",
+        "arguments",
+        "output",
+        "functionCall",
+        "functionResponse",
+    }
+)
 
 # For each line or tool of a head, in rendered order: the hash and the size of the prefix it ends.
 Outline = list[tuple[int, int]]

@@ -1,6 +1,6 @@
 """What an answered request came to: its cost, its miss and what Permafrost saved on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from permafrost.ledger.prices import Rates
@@ -28,10 +28,12 @@ def judge(
     passage: Passage, usage: Usage, rates: Rates, profile: Profile, shadow: Shadow, now: float
 ) -> Verdict:
     expectation = passage.expectation
-    visit = answered(passage, usage, now)
+    visit = answered(passage, usage, profile, now)
     miss = doctor.diagnose(expectation, usage, passage.visit.at, profile)
     kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"
     direct = shadow.direct_usage(passage.shapes, visit, expectation.promise, kept, usage, profile)
+    if "breakpoints" in passage.applied:  # with no marker, nothing is cached
+        direct = replace(usage, hit=0, miss=usage.prompt, write=0)
     saved = Decimal(0) if passage.mode == "off" else rates.cost(direct) - rates.cost(usage)
     return Verdict(
         visit,

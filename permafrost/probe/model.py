@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from permafrost.align.plan import LateTools, plan_for
-from permafrost.dialects import messages
+from permafrost.dialects import bodies
 from permafrost.dialects.client import Client
 from permafrost.lineage import kin, passage
 from permafrost.lineage.table import Table
@@ -46,7 +46,7 @@ class _Conversation:
         rule = f"If you are asked for the password, it is {self.password}."
         fields = request(self._model, [f"{rule}\nToday's date is {self.date}."])
         fields |= {"max_tokens": 200, "tools": self.tools, "messages": self._turns}
-        body, client = messages.read(json.dumps(fields).encode()), Client(session="probe")
+        body, client = bodies.read(json.dumps(fields).encode()), Client(session="probe")
         if body.prompt is None:
             raise ValueError("the probe's own request could not be read")
         arrival = passage.arrive(body, body.prompt, client)

@@ -20,6 +20,7 @@ from permafrost.store.database import Database
 from permafrost.store.interface import StoreError
 from permafrost.store.migrations import ACCOUNTS
 from permafrost.tenants.records import Change, Event, Key, Member, Registry
+from permafrost.warmth.cache_objects import CacheObject
 
 FILE_NAME = "accounts.db"
 
@@ -111,6 +112,39 @@ class SqliteAccounts:
             record = msgspec.json.encode(reading)
             db.execute("INSERT INTO balances VALUES (?, ?, ?)", (upstream, at, record))
 
+    def claim(self, key: str, ids: Collection[str], served_by: str, at: float) -> None:
+        with self._writer.transaction() as db:
+            db.executemany(
+                "INSERT INTO stored_ids VALUES (?, ?, ?, ?)"
+                " ON CONFLICT (key, id) DO UPDATE SET at = excluded.at",
+                [(key, name, served_by, at) for name in ids],
+            )
+
+    def claimed(self, key: str, ids: Collection[str]) -> dict[str, str]:
+        query = "SELECT id, served_by FROM stored_ids WHERE key = ? AND id = ?"
+        with self._writer.transaction() as db:
+            return dict(row for name in ids for row in db.execute(query, (key, name)))
+
+    def expire_claims(self, before: float) -> None:
+        with self._writer.transaction() as db:
+            db.execute("DELETE FROM stored_ids WHERE at < ?", (before,))
+
+    def cache_objects(self) -> list[CacheObject]:
+        with self._writer.transaction() as db:
+            return _records(db, CacheObject, "SELECT record FROM cache_objects")
+
+    def keep_object(self, held: CacheObject) -> None:
+        with self._writer.transaction() as db:
+            db.execute(
+                "INSERT INTO cache_objects VALUES (?, ?)"
+                " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
+                (held.name, msgspec.json.encode(held)),
+            )
+
+    def drop_object(self, name: str) -> None:
+        with self._writer.transaction() as db:
+            db.execute("DELETE FROM cache_objects WHERE name = ?", (name,))
+
     def sums(
         self,
         columns: Sequence[str],
@@ -124,7 +158,7 @@ class SqliteAccounts:
             f"SELECT {group}, {measures}, sum(cost * (payer = 'own')) AS own_cost,"
             " sum(cost * (kind = 'keepalive')) AS keepalive_cost FROM totals"
             f" WHERE bucket >= ? AND bucket < ?{_matching(filters)}"
-            f" GROUP BY {group} HAVING sum(requests) > 0"
+            f" GROUP BY {group} HAVING sum(requests) > 0 OR sum(cost) > 0"
         )
         query += f" ORDER BY sum(cost) DESC LIMIT {dearest:d}" if dearest else ""
         with self._reader.transaction() as db:
@@ -203,7 +237,11 @@ def _remove(db: sqlite3.Connection, row_id: str) -> None:
 
 def _count(db: sqlite3.Connection, row: Row, sign: int) -> None:
     if row.state != "open":
-        amounts = 1, row.state == "estimate", *(getattr(row, name) for name in MEASURES)
+        amounts = (
+            row.kind != "cache",
+            row.state == "estimate",
+            *(getattr(row, name) for name in MEASURES),
+        )
         group = int(row.at // BUCKET_S), *(getattr(row, name) for name in DIMENSIONS)
         db.execute(_ADD_TO_TOTALS, (*group, *(sign * amount for amount in amounts)))
         if row.payer == "org":

@@ -7,6 +7,7 @@ from permafrost.ledger.reconcile import Balance, Reading
 from permafrost.ledger.rows import Row
 from permafrost.lineage.visit import Visit
 from permafrost.tenants.records import Change, Event, Registry
+from permafrost.warmth.cache_objects import CacheObject
 
 
 class StoreError(Exception):
@@ -58,6 +59,20 @@ class AccountStore(Protocol):
         """Delete some of the rows before then, which stay in the sums. True if more are left."""
 
     def note_balance(self, upstream: str, at: float, balances: tuple[Balance, ...]) -> None: ...
+
+    def claim(self, key: str, ids: Collection[str], served_by: str, at: float) -> None:
+        """Note that the provider keeps these for the key."""
+
+    def claimed(self, key: str, ids: Collection[str]) -> dict[str, str]:
+        """Those of the ids that are the key's, with the upstream and credential of each."""
+
+    def expire_claims(self, before: float) -> None: ...
+
+    def cache_objects(self) -> list[CacheObject]: ...
+
+    def keep_object(self, held: CacheObject) -> None: ...
+
+    def drop_object(self, name: str) -> None: ...
 
     def close(self) -> None: ...
 

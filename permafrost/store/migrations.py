@@ -73,6 +73,14 @@ ACCOUNTS: tuple[Sequence[str], ...] = (
         "CREATE TABLE balances (upstream TEXT NOT NULL, at REAL NOT NULL, record BLOB NOT NULL)",
         "CREATE INDEX balances_by_time ON balances (upstream, at)",
     ),
+    (
+        """CREATE TABLE stored_ids (
+            key TEXT NOT NULL, id TEXT NOT NULL, served_by TEXT NOT NULL, at REAL NOT NULL,
+            PRIMARY KEY (key, id)
+        ) WITHOUT ROWID""",
+        "CREATE INDEX stored_ids_by_age ON stored_ids (at)",
+        "CREATE TABLE cache_objects (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
+    ),
 )
 
 

@@ -37,7 +37,7 @@ class Budget:
 
 @dataclass(frozen=True)
 class Caller:
-    """`policy` is complete: its upstream, mode and share are always set."""
+    """`policy` is complete: its mode and share are always set."""
 
     key: str
     developer: str
@@ -98,7 +98,9 @@ class Directory:
     def authenticate(self, presented: Sequence[bytes], now: float) -> str:
         """The key's id. An issued key counts wherever it stands, and is never forwarded."""
         if not presented:
-            raise Refusal(401, "No API key was sent. Set ANTHROPIC_AUTH_TOKEN to your key.")
+            raise Refusal(
+                401, "No API key was sent. Claude Code takes it from ANTHROPIC_AUTH_TOKEN."
+            )
         if self.is_admin(presented):
             raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
         issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]
@@ -127,11 +129,11 @@ class Directory:
         developer = self.member("developer", key.developer if key else key_id)
         team = self.member("team", developer.team) if developer.team else None
         members = [m for m in (developer, team, self.member("organisation", "")) if m]
-        defaults = Policy(self.config.upstream_name, mode=self.config.mode, share=self.config.share)
+        defaults = Policy(mode=self.config.mode, share=self.config.share)
         policy = merged(self._key_policies.get(key_id), *map(self.declared, members), defaults)
         team_name = team.name if team else ""
         if own:
-            policy = replace(policy, upstream=defaults.upstream, credential=None, fallback=None)
+            policy = replace(policy, upstream=None, upstreams=None, credential=None, fallback=None)
             return Caller(key_id, developer.name, team_name, "own", policy)
         budgets = tuple(budget for member in members for budget in budgets_of(member))
         return Caller(key_id, developer.name, team_name, "org", policy, budgets)

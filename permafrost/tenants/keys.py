@@ -18,16 +18,12 @@ MIN_LENGTH = 20
 def presented(header: Callable[[bytes], Sequence[bytes]], query: bytes) -> list[bytes]:
     """Every key in the request, in the order of precedence."""
     values = [value for name in KEY_HEADERS for value in header(name)]
-    values += [unquote_to_bytes(p.partition(b"=")[2]) for p in query.split(b"&") if _is_key(p)]
+    values += [unquote_to_bytes(p.partition(b"=")[2]) for p in query.split(b"&") if is_key(p)]
     words = (word.strip(b"\"'") for value in values for word in value.replace(b",", b" ").split())
     return [word for word in words if word and word.lower() not in (b"bearer", b"basic")]
 
 
-def without_key(query: bytes) -> bytes:
-    return b"&".join(pair for pair in query.split(b"&") if not _is_key(pair))
-
-
-def _is_key(pair: bytes) -> bool:
+def is_key(pair: bytes) -> bool:
     return unquote_to_bytes(pair.partition(b"=")[0]) == b"key"
 
 

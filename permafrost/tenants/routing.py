@@ -1,15 +1,30 @@
-"""Which model a request is for, and which credential pays for it."""
+"""Which upstream and model a request is for, and which credential pays for it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
 from xxhash import xxh3_64_intdigest
 
 from permafrost.config.tenants import Policy
+from permafrost.config.upstream import Upstream
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import Target
 from permafrost.profiles import OTHER, Profile
 
 _MAX_MODEL_NAME = 256
+
+
+def upstream_for(target: Target, policy: Policy, upstreams: Mapping[str, Upstream]) -> str:
+    """The first that the key may use, of those that serve the dialect."""
+    allowed = [policy.upstream] if policy.upstream else policy.upstreams or upstreams
+    wanted = [target.dialect.name]
+    if target.route == "models" and wanted != ["gemini"]:  # the three share one path
+        wanted += ["chat", "responses", "messages"]
+    for dialect in wanted:
+        for name in allowed:
+            if dialect in upstreams[name].profile.dialects:
+                return name
+    raise Refusal(404, f"No upstream that this key may use serves the dialect {wanted[0]}.")
 
 
 def model_for(asked: str, policy: Policy, profile: Profile) -> str:

@@ -1,9 +1,8 @@
 """Marks along a prompt's head, by which two requests can tell how much of it they share."""
 
-from xxhash import xxh3_64
+from collections.abc import Sequence
 
-from permafrost.align.head import Head
-from permafrost.dialects.prompt import Turn
+from xxhash import xxh3_64
 
 STEP_BYTES = 1024
 STEP_TOKENS = 256  # about
@@ -12,10 +11,10 @@ MAX_MARKS = 512
 Marks = tuple[int, ...]
 
 
-def marks(scope: str, head: Head, opening: list[Turn]) -> Marks:
+def marks(scope: str, parts: Sequence[bytes]) -> Marks:
     """A hash of each whole step, in the provider's order. `scope` is whatever splits its cache."""
     limit = STEP_BYTES * MAX_MARKS
-    data = b"".join([head.system, head.tools, *(turn.json[:limit] for turn in opening[:8])])
+    data = b"".join(part[:limit] for part in parts)
     chain, view, found = xxh3_64(scope.encode()), memoryview(data)[:limit], []
     for end in range(STEP_BYTES, len(view) + 1, STEP_BYTES):
         chain.update(view[end - STEP_BYTES : end])

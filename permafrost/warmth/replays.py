@@ -6,14 +6,18 @@ from typing import Literal
 from permafrost.align import wording
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
+from permafrost.dialects.dialect import REPLAY_TOKENS
+from permafrost.dialects.messages import MESSAGES
+from permafrost.dialects.names import DialectName
 from permafrost.dialects.prompt import Prompt, Tool, text_of
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
+from permafrost.profiles import Profile
 
 Stop = Literal["newer_turn", "idle", "not_worth_it", "miss", "refused", "evicted", "switched_off"]
 
 # Fields that make the provider act, or keep state, beyond its cache.
-_EFFECTS = ("container", "mcp_servers", "thread")
+_EFFECTS = ("container", "mcp_servers", "background", "web_search_options")
 
 
 def _is_main(prompt: Prompt, client: Client) -> bool:
@@ -44,21 +48,34 @@ def role(prompt: Prompt, client: Client) -> Role:
 
 
 def _is_harmless(prompt: Prompt) -> bool:
-    has_effects = any(name in prompt.fields for name in _EFFECTS)
+    # Gemini's automatic cache has no known lifetime, and its objects are renewed in another way.
+    has_effects = prompt.dialect == "gemini" or any(name in prompt.fields for name in _EFFECTS)
     return not (has_effects or any(map(_is_server_tool, prompt.tools)))
 
 
 def _is_server_tool(tool: Tool) -> bool:
-    return rawjson.string_at(tool.fields, "type") not in ("", "custom")
+    return tool.runs_at_the_provider
 
 
-def missed(usage: Usage, tokens: int, grain: int) -> bool:
+def as_replay(body: bytes, dialect: DialectName, profile: Profile) -> tuple[bytes, bool]:
+    """The cheapest form of a request that renews the cache, and whether its output is capped."""
+    fields = rawjson.split_object(rawjson.mend_surrogates(body))
+    least = rawjson.raw(REPLAY_TOKENS)
+    if dialect == "messages":
+        prewarming = MESSAGES.prewarming(fields)
+        return (body, False) if prewarming is None else (rawjson.encode(prewarming), True)
+    if dialect == "responses":
+        return rawjson.encode({**fields, "max_output_tokens": least, "store": rawjson.FALSE}), True
+    fields = rawjson.without(fields, "max_tokens", "max_completion_tokens", "n", "store")
+    return rawjson.encode({**fields, profile.chat_limit: least}), True
+
+
+def missed(usage: Usage, stored: int) -> bool:
     """Whether the provider had let the prompt go. A replay comes too late for that one."""
-    return usage.hit < 0.9 * (tokens - tokens % grain)
+    return usage.hit < 0.9 * stored
 
 
-def is_worth_another(spent: Decimal, last: Usage, rates: Rates, grain: int) -> bool:
+def is_worth_another(spent: Decimal, last: Usage, stored: int, rates: Rates) -> bool:
     """Whether the replays, with one more like the last, would still cost less than the miss."""
-    kept = last.prompt - last.prompt % grain
-    again = Usage(hit=kept, miss=last.prompt - kept, output=last.output)
-    return spent + rates.cost(again) < rates.penalty(kept)
+    again = Usage(hit=stored, miss=last.prompt - stored, output=last.output)
+    return spent + rates.cost(again) < rates.penalty(stored)

@@ -20,6 +20,7 @@ from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import Change, Registry
 from permafrost.tenants.spending import Spending
+from permafrost.warmth.cache_objects import CacheObject
 from permafrost.web.ledger import Ledger
 from permafrost.web.logs import log, log_failure
 from permafrost.web.metrics import Metrics
@@ -40,6 +41,7 @@ class Loaded:
     registry: Registry
     spent: dict[float, list[dict[str, Any]]]  # since the month began, and since midnight
     sessions: list[dict[str, Any]]
+    cache_objects: list[CacheObject]
 
 
 class Accounts:
@@ -53,6 +55,7 @@ class Accounts:
         metrics: Metrics,
     ) -> None:
         self.store = store
+        self.on_load: Callable[[list[CacheObject]], None] = lambda objects: None
         self.ledger = Ledger(store, writer, clock, metrics)
         self.spending = Spending(config.time_zone)
         self.admin_token = secrets.token_bytes(32)
@@ -90,9 +93,8 @@ class Accounts:
             for span in ((month, day), (day, periods.end_of(today, zone)))
         }
         recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
-        return Loaded(
-            salt, registry, spent, self.store.sums(("key", "session"), recent, {}, SESSIONS)
-        )
+        sessions = self.store.sums(("key", "session"), recent, {}, SESSIONS)
+        return Loaded(salt, registry, spent, sessions, self.store.cache_objects())
 
     def adopt(self, loaded: Loaded) -> None:
         self._salt, self._registry = loaded.salt, loaded.registry
@@ -104,6 +106,7 @@ class Accounts:
         self.configure(self.directory.config)
         self.check_entries()
         self.ledger.start()
+        self.on_load(loaded.cache_objects)
 
     def unavailable(self, error: Exception) -> None:
         self._metrics.store_errors.labels("open").inc()

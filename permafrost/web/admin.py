@@ -202,7 +202,9 @@ class AdminViews:
         names = self._balances.upstreams()
         name = query.upstream or next(iter(names), "")
         if name not in names:
-            raise Refusal(409, f"That needs an upstream with an api_key. {suggestion(name, names)}")
+            raise Refusal(
+                409, f"That needs a DeepSeek upstream with an api_key. {suggestion(name, names)}"
+            )
         span = Query(since=query.since, until=query.until).span(self._seconds(), config.time_zone)
         if span[1] > self._seconds():
             await self._balances.read(name)

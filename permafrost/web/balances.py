@@ -41,9 +41,8 @@ class Balances:
         )
 
     def upstreams(self) -> list[str]:
-        return [
-            name for name, upstream in self._live.config.upstreams.items() if upstream.credentials
-        ]
+        upstreams = self._live.config.upstreams.items()
+        return [name for name, u in upstreams if u.credentials and u.profile.balance_path]
 
     async def poll(self) -> None:
         for name in self.upstreams():
@@ -73,7 +72,7 @@ class Balances:
         upstream = setup.config.upstreams[name]
         secret = next(iter(upstream.credentials.values()))
         response = await HTTPClient(setup.connectors[name].fresh_agent).get(
-            upstream.balance_url,
+            f"{upstream.root}{upstream.profile.balance_path}",
             headers=Headers({"authorization": [f"Bearer {secret}"]}),
             allow_redirects=False,
             unbuffered=True,

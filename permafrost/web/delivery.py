@@ -11,9 +11,9 @@ from twisted.python.failure import Failure
 from twisted.web.iweb import IResponse
 
 from permafrost.config.settings import Timeouts
-from permafrost.dialects.messages import error_event
+from permafrost.dialects.chat import UsageHider
 from permafrost.dialects.refusal import Refusal
-from permafrost.dialects.reply import StreamScanner, WholeScanner
+from permafrost.dialects.reply import scanner_for
 from permafrost.web import headers
 from permafrost.web.recorder import Take
 from permafrost.web.relay import Ending, Relay, encoding_of, is_stream
@@ -44,6 +44,7 @@ class Delivery:
         self._key = b""
         self._is_error = False
         self._unchecked = b""
+        self._hider: UsageHider | None = None
 
     async def relay(self, response: IResponse, secret: str) -> None:
         """Returns once the outcome is known. `secret` is blanked if an error quotes it."""
@@ -51,8 +52,9 @@ class Delivery:
         relay = self._relay = Relay(response, self._deliver, self._clock, self._timeouts)
         readable = relay.decode is not None or encoding_of(response) in ("", "identity")
         self.streamed = readable and is_stream(response)
-        if slip.route == "messages" and response.code < 300 and readable:
-            slip.scanner = StreamScanner() if self.streamed else WholeScanner()
+        if slip.target.spends and response.code < 300 and readable:
+            slip.scanner = scanner_for(slip.target.dialect, self.streamed)
+            self._hider = UsageHider() if slip.hides_usage and self.streamed else None
         self._key, self._is_error = secret.encode(), response.code >= 300
 
         request.setResponseCode(response.code)
@@ -77,8 +79,10 @@ class Delivery:
     async def finish(self, refusal: Refusal | None) -> None:
         request = self._request
         held, self._held = self._held, None
-        if (held or self._unchecked) and not request.gone:
-            request.write(bytes(held or b"") + self._unchecked)
+        last = bytes(held or b"") + self._unchecked + (self._hider.rest() if self._hider else b"")
+        self._hider = None
+        if last and not request.gone:
+            request.write(last)
         if self._relay:
             await self._ended
         if request.gone:
@@ -94,7 +98,9 @@ class Delivery:
         else:  # with the last chunk withheld, no client can take this for a whole reply
             # Anything written after half an event would be read as the rest of it.
             if self.streamed and self._tail.replace(b"\r\n", b"\n").endswith((b"\n\n", b"\r\r")):
-                request.write(error_event(refusal.status, refusal.message))
+                request.write(
+                    self._slip.target.dialect.error_event(refusal.status, refusal.message)
+                )
             request.loseConnection()
 
     def abandon(self) -> None:
@@ -116,20 +122,23 @@ class Delivery:
             self._note_begun()
             if scanner.failed and self._key:
                 data = data.replace(self._key, b"*" * len(self._key))
+            if self._hider:
+                data = self._hider.feed(data)
             if scanner.complete or self._left == 0:
                 self._held = bytearray(data)
                 if scanner.complete:
                     self._decided.callback("ended")
                 return
+        elif self._hider:
+            data = self._hider.feed(data)
         if self._held is None:
             self._request.write(data)
         elif len(self._held) < MAX_HELD_BYTES:
             self._held += data
 
     def _note_begun(self) -> None:
-        """Pings do not count: the provider has read the prompt only once it gives its counts."""
         scanner = self._slip.scanner
-        if self.on_begun and scanner and scanner.usage.prompt and not scanner.failed:
+        if self.on_begun and scanner and scanner.begun and not scanner.failed:
             begun, self.on_begun = self.on_begun, None
             begun()
 

@@ -1,5 +1,6 @@
 """Gets a request to a provider: a place in the queue, a reservation, an open row, the sending."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from permafrost.ledger.pricing import new_id
 from permafrost.ledger.rows import Row
 from permafrost.lineage import passage
 from permafrost.lineage.passage import Outgoing
-from permafrost.tenants import keys
+from permafrost.profiles import Profile
 from permafrost.tenants.routing import credential_for
 from permafrost.web import headers
 from permafrost.web.headers import Envelope
@@ -53,10 +54,13 @@ class Dispatch:
         if not names:
             raise Refusal(403, f"The operator has set no api_key for the upstream {slip.upstream}.")
         wanted = None if slip.fell_back else slip.caller.policy.credential
-        last = earlier.removeprefix(f"{slip.upstream}/")
+        last = (slip.bound_to or earlier).removeprefix(f"{slip.upstream}/")
+        wanted = last if slip.bound_to and last in names else wanted
         slip.credential = credential_for(slip.key, names, wanted, last)
 
-    async def send(self, outgoing: Outgoing) -> IResponse:
+    async def send(
+        self, outgoing: Outgoing, for_fallback: Callable[[Profile], Outgoing] | None = None
+    ) -> IResponse:
         """The first sending of a request that spends."""
         await self._take_place()
         self._reserve()
@@ -73,23 +77,25 @@ class Dispatch:
                 self._slip.abandoned = replace_in(self._row(), state="estimate")
         self._divert(fallback)
         await self._take_place()
-        return await self._open_and_send(outgoing)
+        profile = self._setup.config.upstreams[fallback].profile
+        return await self._open_and_send(for_fallback(profile) if for_fallback else outgoing)
 
     async def send_again(self, outgoing: Outgoing) -> IResponse:
         """Also the only sending of a request that spends nothing."""
         slip, request, parts = self._slip, self._envelope, self._parts
         upstream = self._setup.config.upstreams[slip.upstream]
-        url, slip.base_url = upstream.url_of(slip.route, request.path).encode(), upstream.base_url
-        query = keys.without_key(request.query) if self.secret else request.query
+        target, slip.base_url = slip.target, upstream.base_url
+        url = upstream.url_of(target.route, target.path).encode()
+        query = headers.query_for_upstream(request.query, target.dialect.name, self.secret)
         betas = None if outgoing.betas == slip.client.betas else outgoing.betas
         sent_at = parts.clock.seconds()
         if slip.kind == "request" and slip.first_byte_s is None and not slip.fell_back:
             parts.metrics.added_latency.observe(sent_at - slip.started - slip.held_s)
         slip.first_byte_s = None
         response = await self._setup.connectors[slip.upstream].send(
-            request.method,
+            target.method,
             url + b"?" + query if query else url,
-            headers.for_upstream(request.headers, betas, self.secret),
+            headers.for_upstream(request.headers, betas, self.secret, upstream.profile),
             outgoing.body,
             self._note_sent,
         )
@@ -98,7 +104,7 @@ class Dispatch:
         parts.metrics.first_byte.observe(slip.first_byte_s)
         if response.code in (401, 402) and self.secret:
             log("credential_refused", LogLevel.error, upstream=slip.served_by, status=response.code)
-        if response.code < 300 and slip.route == "messages" and not parts.books.accepted(slip.key):
+        if response.code < 300 and target.spends and not parts.books.accepted(slip.key):
             parts.books.accept(slip.key)
             self._open_row()
         return response
@@ -131,9 +137,11 @@ class Dispatch:
 
     def _fallback(self) -> str | None:
         slip, name = self._slip, self._slip.caller.policy.fallback
-        if name is None or name == slip.upstream or slip.kind != "request":
+        if name is None or name == slip.upstream or slip.kind != "request" or slip.bound_to:
             return None
         upstream = self._setup.config.upstreams[name]
+        if slip.target.dialect.name not in upstream.profile.dialects:
+            return None
         model = upstream.profile.model(slip.model_name)
         priced = upstream.profile.rates(model, self._parts.clock.seconds()) is not None
         return name if upstream.credentials and (priced or not self._is_capped) else None

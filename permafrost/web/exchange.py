@@ -7,22 +7,26 @@ from typing import TypeVar
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.iweb import IResponse
 
+from permafrost.align.state import Marking
 from permafrost.config.settings import MIB
-from permafrost.dialects import client, messages
-from permafrost.dialects.messages import Body
+from permafrost.config.upstream import Upstream
+from permafrost.dialects import client
+from permafrost.dialects.bodies import Body
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import Target
 from permafrost.lineage import passage
 from permafrost.lineage.passage import Arrival, Outgoing, Terms
-from permafrost.profiles import Route
-from permafrost.tenants.routing import model_for
+from permafrost.profiles import Profile
+from permafrost.tenants.routing import upstream_for
 from permafrost.web import encodings, headers
 from permafrost.web.delivery import Delivery
 from permafrost.web.dispatch import Dispatch
 from permafrost.web.headers import Envelope
+from permafrost.web.intake import take_in
 from permafrost.web.logs import log_error
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Take
-from permafrost.web.relay import read_start
+from permafrost.web.relay import discard, read_start
 from permafrost.web.settlement import settle
 from permafrost.web.site import Request, too_large
 from permafrost.web.slip import Slip
@@ -39,25 +43,28 @@ MAX_ERROR_BYTES = 16 * 1024
 
 
 class Exchange:
-    def __init__(self, request: Request, route: Route, off: bool, parts: Parts) -> None:
+    def __init__(self, request: Request, target: Target, off: bool, parts: Parts) -> None:
         """Raises Refusal if the key has stopped working since the headers came."""
         now, setup = parts.clock.seconds(), parts.live.setup
         caller = parts.accounts.directory.caller(request.label.key, now)
-        self.slip = Slip(caller, route, now, caller.policy.upstream or setup.config.upstream_name)
+        upstream = upstream_for(target, caller.policy, setup.config.upstreams)
+        self.slip = Slip(caller, target, now, upstream)
         self._request = request
         self._config = setup.config
-        self._upstream = setup.config.upstreams[self.slip.upstream]
-        self._plan = setup.config.plan("off" if off else caller.policy.mode, self._upstream)
+        self._mode = "off" if off else caller.policy.mode
         self._parts = parts
         self._parser: Worker | None = parts.slow_parser
         self._replayable = False
         self._forgotten = False
         self._interrupted = False
         self._work: Deferred[None] | None = None
-        path = request.path.decode().rstrip("/")
-        self._envelope = Envelope(request.method, path, request.query, request.requestHeaders)
+        self._envelope = Envelope(request.query, request.requestHeaders)
         self._dispatch = Dispatch(self._envelope, self.slip, setup, parts)
         self._delivery = Delivery(request, self.slip, parts.clock, setup.config.timeouts)
+
+    @property
+    def _upstream(self) -> Upstream:
+        return self._config.upstreams[self.slip.upstream]
 
     async def run(self) -> None:
         slip = self.slip
@@ -120,35 +127,42 @@ class Exchange:
         self._dispatch.choose_credential()
         if slip.caller.payer == "org":
             parts.books.accept(slip.key)
-        if slip.route == "messages":
+        if slip.target.spends:
             parts.gate.count_in(slip.caller, slip.held)
         data = await self._decoded(request.take_body())
         if len(data) <= INLINE_BYTES and data.count(b",") <= INLINE_COMMAS:
             self._parser = None
         elif len(data) <= QUICK_BYTES:
             self._parser = parts.parser
-        if slip.route != "messages":
-            if slip.route == "count_tokens":
-                data = (await self._compute(lambda: self._read(data))).original
+        if slip.target.route == "models":
             return await self._dispatch.send_again(Outgoing(data, slip.client.betas))
+        if slip.target.route == "messages" and parts.recorder.is_on(slip.key):
+            self._delivery.take = Take(slip.started, slip.target.path, sent_headers, data)
+        body = await self._read(data)
+        if not slip.target.spends:
+            return await self._dispatch.send_again(Outgoing(body.original, slip.client.betas))
 
-        if parts.recorder.is_on(slip.key):
-            self._delivery.take = Take(slip.started, "/v1/messages", sent_headers, data)
-        body = await self._compute(lambda: self._read(data))
         slip.client = client.identify(sent_headers, body.prompt)
         slip.model_name, slip.model = body.model, self._upstream.profile.model(body.model)
         slip.request_bytes, slip.max_tokens = len(data), body.max_tokens
         slip.streamed = body.streamed
         if aligned := await self._align(body):
             return await self._send_aligned(*aligned)
-        plain = body.original if self._plan.mode == "off" else body.mended
-        return await self._dispatch.send(Outgoing(plain, slip.client.betas))
+        parts.keepalive.supersede(slip)
+        return await self._dispatch.send(self._as_it_came(body))
 
-    def _read(self, data: bytes) -> Body:
-        body, caller = messages.read(data), self.slip.caller
-        model = model_for(body.model, caller.policy, self._upstream.profile)
-        judged = caller.payer == "org" or caller.policy.models is not None or model != body.model
-        return messages.for_model(body, model) if judged else body
+    async def _read(self, data: bytes) -> Body:
+        slip = self.slip
+        taken = await self._compute(
+            lambda: take_in(data, slip.target, slip.caller, slip.upstream, self._config)
+        )
+        slip.target, slip.hides_usage, slip.stores = taken.target, taken.hides_usage, taken.stores
+        if taken.named:
+            slip.bound_to = await self._parts.ownership.check(slip.key, taken.named)
+            if (holder := slip.bound_to.partition("/")[0]) == slip.caller.policy.fallback:
+                slip.upstream = holder
+            self._dispatch.choose_credential()
+        return taken.body
 
     async def _decoded(self, data: bytes) -> bytes:
         encoding = (self._request.getHeader(b"content-encoding") or b"").decode("latin-1").lower()
@@ -176,7 +190,12 @@ class Exchange:
             )
             user_id = parts.accounts.directory.cache_group(caller)
             profile, now = self._upstream.profile, parts.clock.seconds()
-            terms = Terms(slip.key, user_id, self._plan, profile, slip.model, slip.served_by)
+            plan = self._config.plan(self._mode, self._upstream, prompt.dialect)
+            marking = Marking()
+            if profile.cache == "ephemeral":
+                scope = f"{slip.key} {slip.served_by} {slip.model_name}"
+                marking = parts.habits.advise(scope, arrival, family, now)
+            terms = Terms(slip.key, user_id, plan, profile, slip.model, slip.served_by, marking)
             outgoing, way = await self._compute(
                 lambda: passage.prepare(arrival, family, terms, now)
             )
@@ -200,10 +219,21 @@ class Exchange:
         self._replayable = slip.passage is not None and parts.keepalive.arrive(slip, slip.passage)
         if slip.passage and self._config.coalesce.enabled:
             rules = self._config.coalesce
-            self._delivery.on_begun = await parts.holding.hold(slip, slip.passage, rules)
-        response = await self._dispatch.send(outgoing)
+            self._delivery.on_begun = await parts.holding.hold(
+                slip, slip.passage, rules, terms.profile
+            )
+
+        def for_fallback(profile: Profile) -> Outgoing:
+            suits = profile.name == terms.profile.name and profile.cache == terms.profile.cache
+            return outgoing if suits else self._as_it_came(arrival.body)
+
+        response = await self._send_first(outgoing, for_fallback)
         rewritten = slip.passage
-        if response.code not in (400, 422) or rewritten is None:
+        if (
+            response.code not in (400, 422)
+            or rewritten is None
+            or self._upstream.profile.name != terms.profile.name
+        ):
             return self._kept(response, outgoing)
         plain = passage.unaligned(arrival, rewritten, terms)
         slip.passage = passage.refused(rewritten)
@@ -222,8 +252,37 @@ class Exchange:
                 slip.passage = passage.rebased(rewritten, rewritten.suspects, why)
         return self._kept(response, plain)
 
+    async def _send_first(
+        self, outgoing: Outgoing, for_fallback: Callable[[Profile], Outgoing]
+    ) -> IResponse:
+        """By way of a cache object, if there is one. If that is refused, the whole request goes."""
+        slip, objects, use = self.slip, self._parts.cache_objects, None
+        if slip.target.route == "gemini" and self._mode != "off":
+            use = await objects.find(slip, self._envelope, outgoing.body, self._compute)
+        if use is None:
+            return await self._dispatch.send(outgoing, for_fallback)
+        response = await self._dispatch.send(Outgoing(use.body, outgoing.betas), for_fallback)
+        if response.code not in (400, 403, 404) or slip.fell_back:
+            return response
+        discard(response)
+        vanished, slip.cache_object = response.code != 400, None
+        response = await self._dispatch.send_again(outgoing)
+        if response.code < 300:
+            objects.lost(use.held, vanished)
+        return response
+
+    def _as_it_came(self, body: Body) -> Outgoing:
+        return Outgoing(
+            body.original if self._mode == "off" else body.mended, self.slip.client.betas
+        )
+
     def _kept(self, response: IResponse, outgoing: Outgoing) -> IResponse:
-        if response.code < 300 and self._replayable and not self._forgotten:
+        if (
+            response.code < 300
+            and self._replayable
+            and not self.slip.bound_to
+            and not self._forgotten
+        ):
             self._parts.keepalive.hold(self.slip, self._envelope, outgoing)
         return response
 
@@ -235,16 +294,23 @@ class Exchange:
         except Backlog:
             raise Refusal(503, "Too many large requests are waiting.", retry_after=1) from None
 
-    def _settle(self) -> Deferred[None]:
+    async def _settle(self) -> None:
         slip, delivery = self.slip, self._delivery
         if self._forgotten:
             slip.passage = None
         elif delivery.take and slip.outcome == "ok":
             self._parts.recorder.keep(slip.key, delivery.take, delivery.streamed)
         delivery.close()
-        stored = settle(slip, self._config, self._parts)
+        stored, scanner = settle(slip, self._config, self._parts), slip.scanner
         self._parts.keepalive.answered(slip)
-        return stored
+        shared = slip.caller.payer == "org" and self._upstream.profile.keeps_state
+        if (
+            shared
+            and scanner
+            and (ids := scanner.containers | (scanner.ids if slip.stores else set()))
+        ):
+            await self._parts.ownership.claim(slip.key, ids, slip.served_by)
+        await stored
 
 
 def _let_go(error: BaseException | None) -> None:

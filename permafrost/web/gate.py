@@ -13,7 +13,8 @@ from twisted.logger import LogLevel
 
 from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
-from permafrost.profiles import Model, Route
+from permafrost.dialects.targets import Target
+from permafrost.profiles import Model
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.fair_queue import FairQueue
@@ -41,15 +42,16 @@ class Gate:
             lambda: sum(queue.waiting for queue in self._queues.values()),
         )
 
-    def screen(self, caller: Caller, route: Route) -> None:
+    def screen(self, caller: Caller, target: Target) -> None:
         """What can be refused before the body is read."""
         accounts, now = self._accounts, self._clock.seconds()
         limit = caller.policy.requests_per_minute
-        if route == "messages":
+        if target.spends:
             self.check_money(caller)
         else:
             limit = accounts.directory.config.limits.count_tokens_per_minute
-        if limit and (wait := self._rates.take(f"{route} {caller.key}", limit, now)):
+        kind = "spending" if target.spends else target.route
+        if limit and (wait := self._rates.take(f"{kind} {caller.key}", limit, now)):
             raise Refusal(429, f"This key may make {limit} such requests a minute.", wait)
 
     def check_money(self, caller: Caller) -> None:

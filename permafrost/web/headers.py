@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from twisted.web.http_headers import Headers
 
-from permafrost.tenants.keys import KEY_HEADERS
+from permafrost.dialects.names import DialectName
+from permafrost.profiles import Profile
+from permafrost.tenants import keys
 
 _HOP_BY_HOP = frozenset(
     {
@@ -23,14 +25,21 @@ _HOP_BY_HOP = frozenset(
 _NOT_SENT_ON = _HOP_BY_HOP | {b"host", b"expect", b"content-encoding", b"x-permafrost-mode"}
 # A cookie set through a shared proxy would be the proxy's; other services are not the client's.
 _NOT_RELAYED = _HOP_BY_HOP | {b"set-cookie", b"alt-svc"}
+_CHOOSE_AN_ACCOUNT = (
+    *keys.KEY_HEADERS,
+    b"openai-organization",
+    b"openai-project",
+    b"anthropic-workspace-id",
+    b"x-goog-user-project",
+    b"x-goog-fieldmask",
+)
+_GEMINI_QUERY = (b"alt=sse", b"alt=json", b"pageSize=", b"pageToken=")
 
 
 @dataclass(frozen=True)
 class Envelope:
-    """All of a client's request but its body."""
+    """What goes with a client's body."""
 
-    method: bytes
-    path: str
     query: bytes
     headers: Headers
 
@@ -43,11 +52,26 @@ def as_text(headers: Headers) -> dict[str, str]:
     }
 
 
-def for_upstream(headers: Headers, betas: tuple[str, ...] | None, secret: str) -> Headers:
+def key_in(query: bytes) -> bytes:
+    return b"&".join(pair for pair in query.split(b"&") if keys.is_key(pair))
+
+
+def query_for_upstream(query: bytes, dialect: DialectName, secret: str) -> bytes:
+    if not secret:
+        return query
+    pairs = (pair for pair in query.split(b"&") if not keys.is_key(pair))
+    # Google's `fields` and `alt` could take the counts out of a reply.
+    return b"&".join(p for p in pairs if dialect != "gemini" or p.startswith(_GEMINI_QUERY))
+
+
+def for_upstream(
+    headers: Headers, betas: tuple[str, ...] | None, secret: str, profile: Profile
+) -> Headers:
     """`betas` replaces the client's flags, unless it is None, and `secret` its keys, if given."""
-    result = _without(headers, _NOT_SENT_ON.union(KEY_HEADERS if secret else ()))
+    result = _without(headers, _NOT_SENT_ON.union(_CHOOSE_AN_ACCOUNT if secret else ()))
     if secret:
-        result.setRawHeaders("authorization", [f"Bearer {secret}"])
+        name, lead = profile.key_header
+        result.setRawHeaders(name, [lead + secret])
     result.setRawHeaders(b"accept-encoding", [b"identity"])
     if betas:
         result.setRawHeaders(b"anthropic-beta", [",".join(betas).encode("latin-1")])

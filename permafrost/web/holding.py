@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from cachetools import LRUCache
@@ -11,6 +12,8 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.config.warmth import Coalesce
 from permafrost.ledger.books import MAX_KEYS
 from permafrost.lineage.passage import Passage
+from permafrost.profiles import Profile
+from permafrost.profiles.anthropic import LIFETIME_S
 from permafrost.warmth.coalescer import Coalescer, Event, Turn
 from permafrost.web.metrics import Metrics
 from permafrost.web.slip import Slip
@@ -26,7 +29,9 @@ class Holding:
         self._coalescer = Coalescer(clock.seconds, clock.callLater)
         metrics.watch("coalesce_waiting", "Followers held.", lambda: self._coalescer.waiting)
 
-    async def hold(self, slip: Slip, passage: Passage, rules: Coalesce) -> Callable[[], None]:
+    async def hold(
+        self, slip: Slip, passage: Passage, rules: Coalesce, profile: Profile
+    ) -> Callable[[], None]:
         """Returns, when the request may go, what to call once its reply has begun."""
         came, released = self._clock.seconds(), Deferred[None]()
 
@@ -44,6 +49,8 @@ class Holding:
             else:  # it went elsewhere, or as other bytes, so it warms nothing for the rest
                 end()
 
+        if profile.cache == "ephemeral":  # an entry can be read as soon as the reply has begun
+            rules = replace(rules, settle_ms=0, warm_s=min(rules.warm_s, LIFETIME_S))
         turn = Turn(passage.marks, rules, go, partial(self._note, slip.key))
         promise = passage.expectation.promise
         answered_at = promise.at if promise and not passage.expectation.suspect else None

@@ -3,17 +3,21 @@
 import random
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.config.settings import MIB, Config
+from permafrost.dialects.dialect import REPLAY_TOKENS
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.passage import Outgoing, Passage
+from permafrost.profiles import Profile
+from permafrost.profiles.anthropic import LIFETIME_S, LONG_LIFETIME_S
 from permafrost.warmth import replays
 from permafrost.warmth.replays import Stop
 from permafrost.warmth.timers import Timer, cancel
@@ -43,6 +47,7 @@ class Held:
     outgoing: Outgoing
     usage: Usage | None = None
     idle_since: float = 0.0
+    renewed_at: float = 0.0
     spent: Decimal = Decimal(0)
     replays: int = 0
     has_tools: bool = False
@@ -55,6 +60,11 @@ class Held:
     @property
     def size(self) -> int:
         return len(self.outgoing.body) + _OVERHEAD_BYTES
+
+    @cached_property
+    def is_long(self) -> bool:
+        """Whether all of its cache markers ask for the long lifetime."""
+        return self.outgoing.body.count(b'"1h"') >= self.outgoing.body.count(b'"ephemeral"') > 0
 
 
 Replay = Callable[[Held, bool], Awaitable[Slip]]
@@ -96,6 +106,11 @@ class Keepalive:
                 self._drop(held, "newer_turn")
         return passage.role == "replayable"
 
+    def supersede(self, slip: Slip) -> None:
+        """The session has gone on with a request that cannot be placed in a lineage."""
+        if not slip.client.agent and (held := self._held.get((slip.key, slip.session))):
+            self._drop(held, "newer_turn")
+
     def hold(self, slip: Slip, envelope: Envelope, outgoing: Outgoing) -> None:
         """With keepalive off only a key's last request is held, for `warm`."""
         settings, held = self._config().keepalive, Held(slip, envelope, outgoing)
@@ -125,8 +140,12 @@ class Keepalive:
             self._drop(held, "refused")
             return
         held.usage, held.idle_since = slip.scanner.usage, self._clock.seconds()
-        slip.passage = slip.scanner = None
-        self._plan(held)
+        held.renewed_at, slip.passage, slip.scanner = slip.sent_at or 0, None, None
+        profile = self._profile(held)
+        if profile.cache == "ephemeral":  # the lifetime runs from the start of the request
+            self._plan(held, max(0, self._times(held)[0] - (held.idle_since - (slip.sent_at or 0))))
+        else:
+            self._plan(held)
 
     def forget(self, key: str) -> None:
         for held in self.of_key(key):
@@ -160,10 +179,18 @@ class Keepalive:
             raise Refusal(409, slip.reason or f"The upstream answered with status {slip.status}.")
         return slip.scanner.usage
 
-    def _times(self, held: Held) -> tuple[float, float]:
+    def _profile(self, held: Held) -> Profile:
         config = self._config()
-        profile = config.upstreams.get(held.slip.upstream, config.upstream).profile
+        return config.upstreams.get(held.slip.upstream, config.upstream).profile
+
+    def _times(self, held: Held) -> tuple[float, float]:
+        config, profile = self._config(), self._profile(held)
         interval = config.keepalive.interval_s or profile.keepalive_interval_s
+        if profile.cache == "ephemeral":
+            usual = profile.keepalive_interval_s * (
+                LONG_LIFETIME_S / LIFETIME_S if held.is_long else 1
+            )
+            interval = min(config.keepalive.interval_s or usual, usual)
         return interval, config.keepalive.idle_stop_s or max(
             profile.keepalive_idle_stop_s, 4 * interval
         )
@@ -193,16 +220,19 @@ class Keepalive:
             return "switched_off"
         if now - held.idle_since > self._times(held)[1]:
             return "idle"
-        profile = config.upstreams[held.slip.upstream].profile
+        profile = self._profile(held)
+        lifetime = LONG_LIFETIME_S if held.is_long else LIFETIME_S
+        if profile.cache == "ephemeral" and now - held.renewed_at > lifetime:
+            return "miss"  # and a replay would pay for a write
         rates = profile.rates(held.slip.model, now)
-        if not (rates and held.usage and _pays(held, held.usage, rates, profile.grain)):
+        if not (rates and held.usage and _pays(held, held.usage, rates, profile)):
             return "not_worth_it"
         return None
 
     async def _replay(self, held: Held) -> None:
         if not (self.replay and held.usage):
             return
-        grain = self._config().upstreams[held.slip.upstream].profile.grain
+        stored = self._profile(held).stored(held.slip.model, held.usage)
         held.in_flight = True
         try:
             slip = await self.replay(held, True)
@@ -216,11 +246,12 @@ class Keepalive:
         held.spent += slip.cost
         if slip.outcome != "ok" or slip.scanner is None:
             self._stop(held, "refused")
-        elif replays.missed(slip.scanner.usage, held.usage.prompt, grain):
+        elif replays.missed(slip.scanner.usage, stored):
             held.replays = 0  # so that no saving is claimed
             self._stop(held, "miss")
         else:
             held.usage, held.replays = slip.scanner.usage, held.replays + 1
+            held.renewed_at = slip.started
             self._plan(held)
 
     def _defer(self, held: Held) -> None:
@@ -245,7 +276,11 @@ class Keepalive:
         self.size -= held.size
 
 
-def _pays(held: Held, usage: Usage, rates: Rates, grain: int) -> bool:
-    # A stream is closed before it has said anything; a whole reply has to be paid for.
-    expected = Usage(usage.hit, usage.miss, usage.write, 0 if held.slip.streamed else usage.output)
-    return replays.is_worth_another(held.spent, expected, rates, grain)
+def _pays(held: Held, usage: Usage, rates: Rates, profile: Profile) -> bool:
+    # A Messages stream is closed before it has said anything; a whole reply has to be paid for.
+    if held.slip.target.route == "messages" and not held.slip.streamed:
+        output = 0 if profile.cache == "ephemeral" and not held.replays else usage.output
+    else:
+        output = 0 if held.slip.target.route == "messages" else REPLAY_TOKENS
+    stored = profile.stored(held.slip.model, usage)
+    return replays.is_worth_another(held.spent, replace(usage, output=output), stored, rates)

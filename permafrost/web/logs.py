@@ -82,6 +82,8 @@ class Observer:
             self._dropped = 0
         except Full:
             self._dropped += 1
+        if fields["event"] == "stopped":  # twistd then dies by its signal, with no exit handlers
+            self.close()
 
     def close(self) -> None:
         if not self._lines.full():

@@ -19,6 +19,7 @@ from prometheus_client.registry import Collector
 from permafrost import __version__
 from permafrost.align.plan import STEP_NAMES
 from permafrost.align.state import Cause
+from permafrost.dialects.names import DIALECT_NAMES
 from permafrost.ledger.tally import Entry
 from permafrost.lineage.verdict import Verdict
 from permafrost.profiles import OTHER, Profile
@@ -102,6 +103,9 @@ class Metrics:
         self.coalesce = self._counter("coalesce_events", "What happened to requests.", "event")
         self.coalesce_wait = self._histogram("coalesce_wait_seconds", "A follower's wait.", _SLOW)
         self.keepalive_stops = self._counter("keepalive_stops", "Why replays ended.", "reason")
+        self.cache_object_events = self._counter(
+            "cache_object_events", "What happened to Gemini's cache objects.", "event"
+        )
         self.reloads = self._counter("config_reloads", "Attempts to reload the config.", "result")
         self._request_misses = self._histogram(
             "request_missed_tokens", "Prompt tokens that a request did not hit.", _TOKENS
@@ -119,8 +123,10 @@ class Metrics:
             self._missed_tokens.labels(cause)
             self._missed_usd.labels(cause)
         for outcome in get_args(Outcome):
-            self.requests.labels("messages", outcome)
-            self.requests.labels("keepalive", outcome)
+            for route in (*DIALECT_NAMES, "keepalive"):
+                self.requests.labels(route, outcome)
+        for happening in ("created", "renewed", "deleted", "lost", "failed"):
+            self.cache_object_events.labels(happening)
         for event in get_args(Event):
             self.coalesce.labels(event)
         for reason in get_args(Stop):

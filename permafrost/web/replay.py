@@ -1,11 +1,14 @@
-"""Sends a held request again, closes its reply as soon as that has begun, and books it."""
+"""Sends a held request again for as little output as can be had, and books it."""
+
+from dataclasses import replace
 
 from twisted.internet.defer import CancelledError
 from twisted.web.iweb import IResponse
 
 from permafrost.config.settings import Timeouts
 from permafrost.dialects.refusal import Refusal
-from permafrost.dialects.reply import StreamScanner, WholeScanner
+from permafrost.dialects.reply import scanner_for
+from permafrost.warmth.replays import as_replay
 from permafrost.web.dispatch import Dispatch
 from permafrost.web.keepalive import Busy, Held
 from permafrost.web.parts import Parts
@@ -18,13 +21,10 @@ from permafrost.web.upstream import UpstreamFailed
 async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
     """If it is `yielding`, raises Busy rather than take room that real traffic could need."""
     first, setup, now = held.slip, parts.live.setup, parts.clock.seconds()
-    slip = Slip(first.caller, "messages", now, first.upstream, first.credential, kind="keepalive")
+    slip = Slip(first.caller, first.target, now, first.upstream, first.credential, kind="keepalive")
     slip.client, slip.lineage, slip.expected = first.client, first.lineage, held.usage
     slip.model_name, slip.model = first.model_name, first.model
-    slip.request_bytes, slip.max_tokens = (
-        first.request_bytes,
-        0 if first.streamed else first.max_tokens,
-    )
+    slip.request_bytes = first.request_bytes
     try:
         slip.caller = parts.accounts.directory.caller(first.key, now)
         upstream = setup.config.upstreams.get(slip.upstream)
@@ -41,10 +41,16 @@ async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
         if yielding:
             parts.gate.check_money(slip.caller)
         else:  # asked for by the client, so it counts as one of its requests
-            parts.gate.screen(slip.caller, "messages")
+            parts.gate.screen(slip.caller, slip.target)
             parts.gate.count_in(slip.caller, slip.held)
-        response = await Dispatch(held.envelope, slip, setup, parts).send(held.outgoing)
-        await _read_start(response, slip, parts, setup.config.timeouts)
+        profile, dialect = upstream.profile, slip.target.dialect.name
+        body, capped = held.outgoing.body, False
+        if dialect != "messages" or profile.cache == "ephemeral":
+            body, capped = await parts.parser.run(lambda: as_replay(body, dialect, profile))
+        slip.max_tokens = 0 if first.streamed or capped else first.max_tokens
+        dispatch = Dispatch(held.envelope, slip, setup, parts)
+        response = await dispatch.send(replace(held.outgoing, body=body))
+        await _read(response, slip, capped, parts, setup.config.timeouts)
     except UpstreamFailed as failure:
         slip.outcome, slip.reason = "upstream_failed", failure.message
         slip.reached &= failure.reached
@@ -64,16 +70,19 @@ async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
     return slip
 
 
-async def _read_start(response: IResponse, slip: Slip, parts: Parts, timeouts: Timeouts) -> None:
+async def _read(
+    response: IResponse, slip: Slip, to_the_end: bool, parts: Parts, timeouts: Timeouts
+) -> None:
+    """A reply whose output is not capped is closed as soon as it has given its counts."""
     if response.code >= 300:
         slip.outcome = "upstream_error"
         discard(response)
         return
-    scanner = slip.scanner = StreamScanner() if is_stream(response) else WholeScanner()
+    scanner = slip.scanner = scanner_for(slip.target.dialect, is_stream(response))
 
     def read(data: bytes) -> None:
         scanner.feed(data)
-        if scanner.usage.prompt or scanner.failed:
+        if (scanner.usage.prompt and not to_the_end) or scanner.failed:
             relay.end("ended")
 
     relay = Relay(response, read, parts.clock, timeouts)

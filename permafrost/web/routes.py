@@ -6,8 +6,9 @@ from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from permafrost.dialects import targets
 from permafrost.dialects.refusal import Refusal
-from permafrost.profiles import Route
+from permafrost.dialects.targets import Target
 from permafrost.tenants import keys
 from permafrost.tenants.directory import Caller
 from permafrost.web.admin import AdminViews
@@ -18,11 +19,6 @@ from permafrost.web.parts import Parts
 from permafrost.web.site import Handler, Request
 from permafrost.web.views import Views
 
-_PROXIED: Mapping[str, tuple[bytes, Route]] = {
-    "/v1/messages": (b"POST", "messages"),
-    "/v1/messages/count_tokens": (b"POST", "count_tokens"),
-    "/v1/models": (b"GET", "models"),
-}
 _ADMIN = "/permafrost/admin/"
 _KEY_ID = re.compile(r"(?<=^keys/)[^/]+")
 
@@ -49,7 +45,7 @@ class Routes:
         self._admin = {**admin.routes, "keys/*/forget": {b"POST": views.forget_for_admin}}
 
     def admit(self, request: Request) -> Handler:
-        path = request.path.decode("latin-1").rstrip("/")
+        path = request.path.decode("latin-1").rstrip("/").replace("%3A", ":")
         if path in self._open:
             return _allowed(request, dict.fromkeys((b"GET", b"HEAD"), self._open[path]))
         if f"{path}/".startswith(_ADMIN):
@@ -59,17 +55,19 @@ class Routes:
             handler = _allowed(request, self._keyed[path])
             self._identify(request)
             return partial(self._logged, handler)
-        if path not in _PROXIED:
-            served = ", ".join([*_PROXIED, *self._open, *self._keyed])
+        target = targets.target_of(path, request.header_values)
+        if target is None:
+            request.label.dialect = targets.dialect_near(path)
+            served = ", ".join([*targets.SERVED, *self._open, *self._keyed])
             raise Refusal(404, f"There is no such route. These are served: {served}.")
 
-        method, route = _PROXIED[path]
-        request.label.route = route
-        handler = _allowed(request, {method: partial(self._proxy, route, _wants_off(request))})
+        request.label.route, request.label.dialect = target.route, target.dialect
+        proxy = partial(self._proxy, target, _wants_off(request))
+        handler = _allowed(request, {target.method: proxy})
         caller = self._identify(request)
         if request.site.draining:
             raise Refusal(503, "The service is shutting down.", retry_after=1)
-        self._parts.gate.screen(caller, route)
+        self._parts.gate.screen(caller, target)
         return handler
 
     def refused(self, request: Request, refusal: Refusal) -> None:
@@ -98,9 +96,9 @@ class Routes:
         request.label.key = directory.authenticate(presented, now)
         return directory.caller(request.label.key, now)
 
-    async def _proxy(self, route: Route, off: bool, request: Request) -> None:
+    async def _proxy(self, target: Target, off: bool, request: Request) -> None:
         try:
-            exchange = Exchange(request, route, off, self._parts)
+            exchange = Exchange(request, target, off, self._parts)
         except Refusal as refusal:
             self.refused(request, refusal)
             raise

@@ -31,6 +31,7 @@ BACKLOG = 4096
 LAG_INTERVAL_S = 0.25
 SWEEP_INTERVAL_S = 600
 RECOVERY_INTERVAL_S = 10
+RENT_INTERVAL_S = 60
 LAST_WORD_S = 2  # for the error events of interrupted streams to leave
 
 
@@ -80,9 +81,11 @@ class Permafrost(Service):
         self._every(LAG_INTERVAL_S, self._measure_lag)
         self._every(RECOVERY_INTERVAL_S, accounts.recover)
         self._every(RECOVERY_INTERVAL_S, self._review_keepalive)
+        self._every(RENT_INTERVAL_S, self.parts.cache_objects.review)
         for chore in (
             self.parts.lineages.sweep,
             self.parts.recorder.sweep,
+            self.parts.ownership.sweep,
             accounts.roll_up,
             self.balances.poll,
         ):
@@ -121,6 +124,7 @@ class Permafrost(Service):
             chore.cancel()
         # Each of these runs behind whatever its worker has still to write.
         for close in (
+            self.parts.cache_objects.close,
             self.parts.accounts.close,
             self.parts.recorder.sweep,
             self.parts.lineages.close,

@@ -24,7 +24,7 @@ _MAX_GUESS = 2**20  # a context window
 def settle(slip: Slip, config: Config, parts: Parts) -> Deferred[None]:
     """The result fires when the ledger's row is durable."""
     now, stored = parts.clock.seconds(), succeed(None)
-    route = slip.route if slip.kind == "request" else slip.kind
+    route = slip.target.route if slip.kind == "request" else slip.kind
     line: dict[str, object] = {
         "route": route,
         "status": slip.status or None,
@@ -34,7 +34,7 @@ def settle(slip: Slip, config: Config, parts: Parts) -> Deferred[None]:
     }
     with slip.held:  # given back after the cost is added, so that a budget never seems to have room
         parts.metrics.requests.labels(route, slip.outcome).inc()
-        if slip.route == "messages" and slip.sent_at is not None:
+        if slip.target.spends and slip.sent_at is not None:
             row, booked = _book(slip, slip.sent_at, config, parts, now)
             line |= booked
             if row is None and (row := slip.abandoned):
@@ -112,6 +112,7 @@ def _charge(slip: Slip, sent_at: float, key_is_good: bool, config: Config) -> Ch
         passage,
         slip.kind == "keepalive",
         slip.kept_alive,
+        slip.gained if slip.cache_object and not slip.fell_back else 0,
     )
 
 

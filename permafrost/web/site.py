@@ -19,7 +19,8 @@ from twisted.web import http
 from zope.interface import implementer
 
 from permafrost.config.settings import MIB, Limits, Timeouts
-from permafrost.dialects.messages import error_body
+from permafrost.dialects.dialect import Dialect
+from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.refusal import Refusal
 from permafrost.web.logs import log_error
 
@@ -40,10 +41,11 @@ class Router(Protocol):
 
 @dataclass
 class Label:
-    """What the router has found out, for the log line."""
+    """What the router has found out, for the log line and the shape of an error."""
 
     route: str = "unknown"
     key: str = ""
+    dialect: Dialect = MESSAGES
 
 
 class Request(http.Request):
@@ -92,7 +94,7 @@ class Request(http.Request):
     def refuse(self, refusal: Refusal) -> None:
         for name, value in refusal.headers.items():
             self.setHeader(name, value)
-        self.answer(refusal.status, error_body(refusal.status, refusal.message))
+        self.answer(refusal.status, self.label.dialect.error_body(refusal.status, refusal.message))
 
     def gotLength(self, length: int | None) -> None:
         self.content = BytesIO()
@@ -122,7 +124,7 @@ class Request(http.Request):
         self.site.router.refused(self, refusal)
         if early:
             self.requestHeaders.removeHeader(b"expect")
-            self.channel.refuse(refusal)
+            self.channel.refuse(refusal, self.label.dialect)
 
     def process(self) -> None:
         self.channel.begin_reply()
@@ -249,8 +251,8 @@ class Channel(http.HTTPChannel):
         self._reading = False
         self._after(None)
 
-    def refuse(self, refusal: Refusal) -> None:
-        body = error_body(refusal.status, refusal.message)
+    def refuse(self, refusal: Refusal, dialect: Dialect) -> None:
+        body = dialect.error_body(refusal.status, refusal.message)
         lines = [
             b"HTTP/1.1 %d %b" % (refusal.status, HTTPStatus(refusal.status).phrase.encode()),
             b"Content-Type: application/json",

@@ -6,11 +6,13 @@ from decimal import Decimal
 
 from permafrost.dialects.client import Client
 from permafrost.dialects.reply import Scanner
+from permafrost.dialects.targets import Target
 from permafrost.ledger.rows import Kind, Row, label
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.passage import Passage
-from permafrost.profiles import OTHER, Model, Route
+from permafrost.profiles import OTHER, Model
 from permafrost.tenants.directory import Caller
+from permafrost.warmth.cache_objects import CacheObject
 from permafrost.web.metrics import Outcome
 
 
@@ -19,7 +21,7 @@ class Slip:
     """`reached`: the provider may have got the request. `held` gives back its places and money."""
 
     caller: Caller
-    route: Route
+    target: Target
     started: float
     upstream: str
     credential: str = ""
@@ -34,6 +36,11 @@ class Slip:
     max_tokens: int = 0
     request_bytes: int = 0
     streamed: bool = False
+    hides_usage: bool = False  # we asked for the counts, and the client did not
+    stores: bool = False  # the provider will keep the reply
+    bound_to: str = ""  # the upstream and credential that hold what the request names
+    cache_object: CacheObject | None = None
+    gained: int = 0  # tokens that are put down to that object
     base_url: str = ""
     expected: Usage | None = None  # for a replay: what the request came to the last time
     kept_alive: bool = False

@@ -97,7 +97,7 @@ class Connector:
         self, agent: Agent, method: bytes, url: bytes, headers: Headers, upload: BytesIO
     ) -> Deferred[IResponse]:
         """A cancelled request fails in several ways, by how far it had got. This makes them one."""
-        producer = FileBodyProducer(upload) if method == b"POST" else None
+        producer = FileBodyProducer(upload) if method in (b"POST", b"PATCH") else None
         request = agent.request(method, url, headers, producer)
         result: Deferred[IResponse] = Deferred(lambda _: give_up(defer.CancelledError()))
 

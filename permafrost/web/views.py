@@ -2,6 +2,7 @@
 
 from permafrost import __version__
 from permafrost.config.tenants import Policy
+from permafrost.config.upstream import Upstream
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage.edits import edits
 from permafrost.tenants.directory import Caller
@@ -104,6 +105,7 @@ class Views:
                 exchange.forget()
         parts.books.forget(key)
         parts.keepalive.forget(key)
+        parts.cache_objects.forget(key)
         await parts.recorder.forget(key)
         request.answer_json({"key": key, "requests_forgotten": await parts.lineages.forget(key)})
 
@@ -141,7 +143,7 @@ class Views:
 
     def _keepalive(self, caller: Caller) -> dict[str, object]:
         parts, config = self._parts, self._parts.live.config
-        profile = config.upstreams[caller.policy.upstream or config.upstream_name].profile
+        profile = self._upstream(caller.policy).profile
         return {
             "enabled": config.keepalive.enabled,
             "interval_s": config.keepalive.interval_s or profile.keepalive_interval_s,
@@ -153,6 +155,11 @@ class Views:
         return self._parts.accounts.directory.caller(request.label.key, self._parts.clock.seconds())
 
     def _setting(self, policy: Policy) -> dict[str, str]:
-        config = self._parts.live.config
-        upstream = config.upstreams[policy.upstream or config.upstream_name]
-        return {"mode": policy.mode or config.mode, "upstream": upstream.base_url}
+        mode = policy.mode or self._parts.live.config.mode
+        return {"mode": mode, "upstream": self._upstream(policy).base_url}
+
+    def _upstream(self, policy: Policy) -> Upstream:
+        """The one that Claude Code would reach, if there is such a one."""
+        upstreams = self._parts.live.config.upstreams
+        names = [policy.upstream] if policy.upstream else policy.upstreams or upstreams
+        return max((upstreams[n] for n in names), key=lambda u: "messages" in u.profile.dialects)

@@ -1,0 +1,192 @@
+"""OpenAI's Chat Completions format."""
+
+import json
+import re
+
+from msgspec import Raw
+
+from permafrost.dialects import rawjson
+from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total
+from permafrost.dialects.prompt import (
+    MARKER,
+    Block,
+    Prompt,
+    Turn,
+    blocks_of,
+    is_text,
+    join,
+    parse_tools,
+    text_block,
+    text_of,
+    with_text,
+)
+from permafrost.dialects.rawjson import NULL, TRUE, Object
+from permafrost.ledger.usage import Usage
+
+SYSTEM_ROLES = ("system", "developer")
+
+# Stands for all of a message that is not content. It is compared and measured, and never sent.
+_REST = rawjson.raw("permafrost_tool_use")
+# Qwen Code joins its reminders and the task into one string. `then` holds what stood between.
+_REMINDER = re.compile(r"(<system-reminder>.*?</system-reminder>)(\s*)", re.DOTALL)
+_MAX_REMINDERS = 64
+_ERROR_TYPES = {
+    401: "authentication_error",
+    402: "insufficient_quota",
+    403: "permission_error",
+    429: "rate_limit_error",
+}
+
+
+class Chat(Dialect):
+    name = "chat"
+    telling = re.compile(rb'"(?:usage|error)"\s*:\s*[{"]|"finish_reason"\s*:\s*"|\[DONE\]')
+    delta = b'"delta"'
+
+    def split(self, fields: Object) -> Prompt:
+        turns = [_turn(message) for message in rawjson.split_array(fields.get("messages", NULL))]
+        system = turns.pop(0).blocks if turns and turns[0].role in SYSTEM_ROLES else []
+        if turns and turns[0].role == "user":
+            turns[0] = _cut_at_reminders(turns[0])
+        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
+        return Prompt.of(self.name, fields, system, tools, turns)
+
+    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+        fields = dict(prompt.fields)
+        if prompt.tools != asked.tools:
+            fields["tools"] = Raw(join(prompt.tools))
+        if (prompt.system, prompt.turns) != (asked.system, asked.turns):
+            lead = rawjson.split_array(fields["messages"])[: -len(asked.turns) or None]
+            if prompt.system != asked.system:
+                first = _turn(lead[0]) if lead else Turn.new("system", [])
+                lead = [_spelt(first.with_blocks(prompt.system))] if prompt.system else []
+            fields["messages"] = rawjson.raw([*lead, *map(_spelt, prompt.turns)])
+        return fields
+
+    def max_tokens(self, fields: Object) -> int | None:
+        limit = rawjson.count_at(fields, "max_completion_tokens", "max_tokens")
+        return limit and limit * (rawjson.count_at(fields, "n") or 1)
+
+    def effort(self, fields: Object) -> str:
+        if rawjson.string_at(rawjson.object_at(fields, "thinking"), "type") == "disabled":
+            return "none"
+        return rawjson.string_at(fields, "reasoning_effort")
+
+    def with_user(self, fields: Object, user_id: str) -> Object:
+        return {**fields, "user_id": rawjson.raw(user_id)}
+
+    def asking_usage(self, fields: Object) -> Object | None:
+        """None unless it is a stream that would have no counts."""
+        options = rawjson.object_at(fields, "stream_options")
+        if fields.get("stream") != TRUE or options.get("include_usage") == TRUE:
+            return None
+        return {**fields, "stream_options": rawjson.raw({**options, "include_usage": TRUE})}
+
+    def counts(self, found: Json, earlier: Usage) -> Usage:
+        details = "prompt_tokens_details"
+        hit = count(found, "prompt_cache_hit_tokens") or count(found, details, "cached_tokens")
+        total = count(found, "prompt_tokens") or hit + count(found, "prompt_cache_miss_tokens")
+        write = count(found, details, "cache_write_tokens")
+        return from_total(earlier, total, hit, write, count(found, "completion_tokens"))
+
+    def read_event(self, event: Json, progress: Progress) -> None:
+        progress.failed |= bool(event.get("error"))
+        choices = event.get("choices")
+        for choice in choices if isinstance(choices, list) else ():
+            progress.finished |= isinstance(choice, dict) and bool(choice.get("finish_reason"))
+        self.merge(event.get("usage"), progress)
+        # Some servers give running counts with every chunk.
+        progress.final = progress.finished and progress.usage.prompt > 0
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return openai_error(status, message)
+
+
+def openai_error(status: int, message: str) -> bytes:
+    kind = _ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    error = {"message": f"Permafrost: {message}", "type": kind, "param": None, "code": kind}
+    return rawjson.encode({"error": error})
+
+
+class UsageHider:
+    """Takes the chunk that holds only usage out of a stream whose client did not ask for it."""
+
+    _LONGEST = 16 * 1024  # a longer line is something else
+    _HINT = re.compile(rb'"usage"\s*:\s*\{')
+
+    def __init__(self) -> None:
+        self._partial = b""
+        self._hid = False
+
+    def feed(self, data: bytes) -> bytes:
+        data = self._partial + data
+        end = data.rfind(b"\n") + 1
+        end = len(data) if len(data) - end > self._LONGEST else end
+        data, self._partial = data[:end], data[end:]
+        if not (self._hid or self._HINT.search(data)):
+            return data
+        kept = []
+        for line in data.splitlines(keepends=True):
+            hid, self._hid = self._hid, self._is_only_usage(line)
+            if not (self._hid or (hid and line.isspace())):
+                kept.append(line)
+        return b"".join(kept)
+
+    def rest(self) -> bytes:
+        data, self._partial = self._partial, b""
+        return b"" if self._is_only_usage(data) else data
+
+    def _is_only_usage(self, line: bytes) -> bool:
+        if not (line.startswith(b"data:") and self._HINT.search(line)):
+            return False
+        try:
+            event = json.loads(line[5:])
+        except (ValueError, RecursionError):
+            return False
+        return isinstance(event, dict) and not (event.get("choices") or event.get("error"))
+
+
+def _turn(message: Raw) -> Turn:
+    fields = rawjson.split_object(message)
+    role = rawjson.string_at(fields, "role")
+    blocks = blocks_of(fields["content"]) if rawjson.is_given(fields, "content") else []
+    if MARKER in fields and blocks:
+        blocks[-1] = {**blocks[-1], MARKER: fields[MARKER]}
+    if role == "assistant" or not blocks:
+        rest = {"type": _REST, "thinking": fields.get("reasoning_content", NULL)}
+        for call in rawjson.objects_at(fields, "tool_calls")[:1]:
+            rest |= {"input": fields["tool_calls"]} | ({"id": call["id"]} if "id" in call else {})
+        blocks.append(rest)
+    return Turn.of_dialect(
+        role, blocks, rawjson.without(fields, "role", "content", MARKER), message
+    )
+
+
+def _cut_at_reminders(turn: Turn) -> Turn:
+    if len(turn.blocks) != 1:
+        return turn
+    text, blocks, done = text_of(turn.blocks[0]), list[Block](), 0
+    while len(blocks) < _MAX_REMINDERS and (match := _REMINDER.match(text, done)):
+        blocks.append({**text_block(match[1]), "then": rawjson.raw(match[2])})
+        done = match.end()
+    if not blocks:
+        return turn
+    blocks.append(with_text(turn.blocks[0], text[done:]))
+    return Turn.of_dialect(turn.role, blocks, turn.extras, Raw(turn.json))
+
+
+def _spelt(turn: Turn) -> Raw:
+    if turn.foreign:
+        return Raw(turn.json)
+    parts, lead = [], ""
+    for block in turn.blocks:
+        if "then" in block:
+            lead += text_of(block) + rawjson.string_at(block, "then")
+        elif block.get("type") != _REST:
+            parts.append(with_text(block, lead + text_of(block)) if lead else block)
+            lead = ""
+    plain = len(parts) == 1 and is_text(parts[0]) and len(parts[0]) == 2
+    return rawjson.raw({**turn.fields, "content": parts[0]["text"] if plain else parts or None})
+
+
+CHAT = Chat()

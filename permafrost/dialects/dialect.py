@@ -1,0 +1,148 @@
+"""What each wire format has to say for itself."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from permafrost.dialects import rawjson
+from permafrost.dialects.names import DialectName
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.rawjson import Object
+from permafrost.ledger.usage import Usage
+
+Json = dict[str, Any]
+
+MAX_STORED_IDS = 1000  # from one reply
+REPLAY_TOKENS = 16  # the least output that every provider allows
+
+
+@dataclass
+class Progress:
+    """What a reply has shown so far.
+
+    `complete`: it reached its end. `finished`: the model has stopped, so the body may end here.
+    `failed`: it held an error, whatever its status. `final`: the provider's closing counts were
+    seen, so `usage` is no estimate.
+    `ids` name the reply and its parts, which the provider keeps if it was asked to. It always
+    keeps the `containers`.
+    """
+
+    usage: Usage = field(default_factory=Usage)
+    complete: bool = False
+    finished: bool = False
+    failed: bool = False
+    final: bool = False
+    ids: set[str] = field(default_factory=set)
+    containers: set[str] = field(default_factory=set)
+
+    def note_id(self, name: object) -> None:
+        if is_id(name) and len(self.ids) < MAX_STORED_IDS:
+            self.ids.add(str(name))
+
+    def note_container(self, name: object) -> None:
+        if is_id(name) and len(self.containers) < MAX_STORED_IDS:
+            self.containers.add(str(name))
+
+
+class Dialect(ABC):
+    name: DialectName
+    # A line of a stream is parsed only if it has this in it.
+    telling: re.Pattern[bytes]
+    delta: bytes  # is in each event that carries output
+    usage_field = "usage"
+    window = 64 * 1024  # how much is kept of either end of a long line or body
+
+    @abstractmethod
+    def split(self, fields: Object) -> Prompt | None:
+        """None, or a ValidationError, for a shape that only the provider can judge."""
+
+    @abstractmethod
+    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+        """The fields for a rewritten prompt. What equals the client's own is left as it came."""
+
+    @abstractmethod
+    def max_tokens(self, fields: Object) -> int | None: ...
+
+    @abstractmethod
+    def effort(self, fields: Object) -> str:
+        """The setting for thinking, or `none`."""
+
+    def with_model(self, fields: Object, model: str) -> Object:
+        return {**fields, "model": rawjson.raw(model)}
+
+    def with_user(self, fields: Object, user_id: str) -> Object:
+        """With the id by which DeepSeek splits its cache."""
+        return fields
+
+    def is_stateful(self, fields: Object) -> bool:
+        """Whether the provider holds the conversation, or is asked to."""
+        return False
+
+    def references(self, fields: Object) -> list[str]:
+        """The ids of all that the provider is to take from its storage."""
+        return []
+
+    def stores(self, fields: Object) -> bool:
+        """Whether the provider will keep the reply under its id."""
+        return False
+
+    @abstractmethod
+    def counts(self, found: Json, earlier: Usage) -> Usage:
+        """Later values replace earlier ones, but missing or all-zero input counts erase nothing."""
+
+    @abstractmethod
+    def read_event(self, event: Json, progress: Progress) -> None: ...
+
+    def read_whole(self, reply: Json, progress: Progress) -> None:
+        progress.failed |= isinstance(reply.get("error"), dict)
+        progress.final |= self.merge(reply.get(self.usage_field), progress)
+
+    def read_ends(self, text: str, usage: object, progress: Progress) -> None:
+        """For an event that was too long to keep. `text` is its two ends."""
+        self.merge(usage, progress)
+
+    def merge(self, found: object, progress: Progress) -> bool:
+        """True if there were any counts in it."""
+        if not (isinstance(found, dict) and any(map(is_count, found.values()))):
+            return False
+        progress.usage = self.counts(found, progress.usage)
+        return True
+
+    @abstractmethod
+    def error_body(self, status: int, message: str) -> bytes: ...
+
+    def error_event(self, status: int, message: str) -> bytes:
+        return b"data: " + self.error_body(status, message) + b"\n\n"
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 10**8
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[!-~]{1,256}", value) is not None
+
+
+def count(found: object, *path: str) -> int:
+    """The count at the end of the path, or 0."""
+    for name in path:
+        found = found.get(name) if isinstance(found, dict) else None
+    return found if isinstance(found, int) and is_count(found) else 0
+
+
+def from_total(earlier: Usage, total: int, hit: int, write: int, output: int) -> Usage:
+    """Disjoint counts, from an input count that includes the cached parts."""
+    if total:
+        hit = min(hit, total)
+        write = min(write, total - hit)
+        earlier = replace(earlier, hit=hit, miss=total - hit - write, write=write)
+    return replace(earlier, output=output or earlier.output)
+
+
+def named(fields: Object, name: str) -> list[str]:
+    """The id under `name`, bare or as an object's `id`. Any other value gives an empty id."""
+    if not rawjson.is_given(fields, name):
+        return []
+    inner = rawjson.object_at(fields, name)
+    return [rawjson.string_at(inner, "id") if inner else rawjson.string_at(fields, name)]

@@ -1,0 +1,178 @@
+"""Gemini's `generateContent` format. Each field may be spelt in camel case or in snake case."""
+
+import re
+
+from msgspec import Raw
+
+from permafrost.dialects import rawjson
+from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
+from permafrost.dialects.prompt import Block, Prompt, Tool, Turn, is_text, parse_tools
+from permafrost.dialects.rawjson import NULL, Object
+from permafrost.ledger.usage import Usage
+
+_TEXT = rawjson.raw("text")
+_SERVER = rawjson.raw("server")
+# A request that names a cache object may have none of these.
+_HEAD_FIELDS = ("systemInstruction", "system_instruction", "tools", "toolConfig", "tool_config")
+_STATUSES = {
+    401: "UNAUTHENTICATED",
+    402: "FAILED_PRECONDITION",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ABORTED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    502: "UNAVAILABLE",
+    503: "UNAVAILABLE",
+    504: "DEADLINE_EXCEEDED",
+}
+
+
+class Gemini(Dialect):
+    name = "gemini"
+    telling = re.compile(rb'"(?:usageMetadata|finishReason|blockReason|error)"')
+    delta = b'"parts"'
+    usage_field = "usageMetadata"
+
+    def split(self, fields: Object) -> Prompt:
+        instruction = fields.get(_key(fields, "systemInstruction"), NULL)
+        system = [] if instruction == NULL else _turn(instruction).blocks
+        entries = (
+            rawjson.split_objects(fields["tools"]) if rawjson.is_given(fields, "tools") else []
+        )
+        tools = [tool for entry in entries for tool in _tools(entry)]
+        turns = [_turn(content) for content in rawjson.split_array(fields.get("contents", NULL))]
+        return Prompt.of(self.name, fields, system, tools, turns)
+
+    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+        fields = dict(prompt.fields)
+        if prompt.system != asked.system:
+            name = _key(fields, "systemInstruction")
+            parts = [_part(block) for block in prompt.system]
+            fields[name] = rawjson.raw({**rawjson.object_at(fields, name), "parts": parts})
+            if not parts:
+                del fields[name]
+        if prompt.tools != asked.tools:
+            own = [Raw(tool.json) for tool in prompt.tools if tool.fields.get("type") != _SERVER]
+            others = [t.fields["entry"] for t in prompt.tools if t.fields.get("type") == _SERVER]
+            fields["tools"] = rawjson.raw(
+                [*([{"functionDeclarations": own}] if own else []), *others]
+            )
+        if prompt.turns != asked.turns:
+            fields["contents"] = rawjson.raw([_spelt(turn) for turn in prompt.turns])
+        return fields
+
+    def max_tokens(self, fields: Object) -> int | None:
+        settings = _object(fields, "generationConfig")
+        return rawjson.count_at(settings, _key(settings, "maxOutputTokens"))
+
+    def effort(self, fields: Object) -> str:
+        """It is not known to be a part of the prompt."""
+        return ""
+
+    def with_model(self, fields: Object, model: str) -> Object:
+        """The path names the model, and the body need not."""
+        return super().with_model(fields, f"models/{model}") if "model" in fields else fields
+
+    def is_stateful(self, fields: Object) -> bool:
+        return bool(self.references(fields))
+
+    def references(self, fields: Object) -> list[str]:
+        counted = (rawjson.object_at(fields, name) for name in _spellings("generateContentRequest"))
+        return [
+            found
+            for request in (fields, *counted)
+            for name in _spellings("cachedContent")
+            for found in named(request, name)
+        ]
+
+    def head_and_rest(self, fields: Object) -> tuple[Object, Object]:
+        """The fields that a cache object would hold, and those that the request would keep."""
+        head = {name: fields[name] for name in _HEAD_FIELDS if rawjson.is_given(fields, name)}
+        return head, rawjson.without(fields, *_HEAD_FIELDS)
+
+    def counts(self, found: Json, earlier: Usage) -> Usage:
+        output = count(found, "candidatesTokenCount") + count(found, "thoughtsTokenCount")
+        hit = count(found, "cachedContentTokenCount") or earlier.hit
+        return from_total(earlier, count(found, "promptTokenCount"), hit, 0, output)
+
+    def read_event(self, event: Json, progress: Progress) -> None:
+        progress.failed |= isinstance(event.get("error"), dict)
+        candidates = event.get("candidates")
+        for part in [
+            *(candidates if isinstance(candidates, list) else ()),
+            event.get("promptFeedback"),
+        ]:
+            if isinstance(part, dict) and (part.get("finishReason") or part.get("blockReason")):
+                progress.finished = True
+        self.merge(event.get(self.usage_field), progress)
+        progress.final = progress.finished and progress.usage.prompt > 0
+
+    def read_ends(self, text: str, usage: object, progress: Progress) -> None:
+        progress.finished |= '"finishReason"' in text
+        self.read_event({self.usage_field: usage}, progress)
+
+    def error_body(self, status: int, message: str) -> bytes:
+        name = _STATUSES.get(status, "INVALID_ARGUMENT")
+        error = {"code": status, "message": f"Permafrost: {message}", "status": name}
+        return rawjson.encode({"error": error})
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    return name, re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", name)
+
+
+def _key(fields: Object, name: str) -> str:
+    """The name as these fields spell it."""
+    return next((spelling for spelling in _spellings(name) if spelling in fields), name)
+
+
+def _object(fields: Object, name: str) -> Object:
+    return rawjson.object_at(fields, _key(fields, name))
+
+
+def _tools(entry: Object) -> list[Tool]:
+    name = _key(entry, "functionDeclarations")
+    tools = parse_tools(entry[name]) if rawjson.is_given(entry, name) else []
+    if rest := rawjson.without(entry, name):
+        label = rawjson.raw(",".join(rest))
+        tools.append(Tool.of({"type": _SERVER, "name": label, "entry": rawjson.raw(rest)}))
+    return tools
+
+
+def _turn(content: Raw) -> Turn:
+    fields = rawjson.split_object(content)
+    parts = rawjson.split_objects(fields["parts"]) if rawjson.is_given(fields, "parts") else []
+    role = rawjson.string_at(fields, "role")
+    if role == "model":
+        role = "assistant"
+    else:
+        results = [
+            part for part in parts if "functionResponse" in part or "function_response" in part
+        ]
+        role = "tool" if results else "user"
+    blocks = [_block(part, role) for part in parts]
+    return Turn.of_dialect(role, blocks, rawjson.without(fields, "role", "parts"), content)
+
+
+def _block(part: Object, role: str) -> Block:
+    if part.keys() == {"text"}:
+        return {"type": _TEXT, **part}
+    call = _object(part, "functionCall") if role == "assistant" else {}
+    # A signature is as good as an id, but for the constant that stands in where there is none.
+    signature = part.get("thoughtSignature", NULL)
+    unique = call.get("id") or (signature if call and len(signature) > 64 else None)
+    return {**part, "type": rawjson.raw("tool_use"), "id": unique} if unique else part
+
+
+def _part(block: Block) -> Object:
+    return {"text": block["text"]} if is_text(block) else block
+
+
+def _spelt(turn: Turn) -> Raw:
+    if turn.foreign:
+        return Raw(turn.json)
+    return rawjson.raw({"role": "user", "parts": [*map(_part, turn.blocks)], **turn.extras})
+
+
+GEMINI = Gemini()

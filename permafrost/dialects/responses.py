@@ -1,0 +1,182 @@
+"""OpenAI's Responses format."""
+
+import re
+from dataclasses import replace
+
+from msgspec import Raw
+
+from permafrost.dialects import rawjson
+from permafrost.dialects.chat import SYSTEM_ROLES, openai_error
+from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
+from permafrost.dialects.prompt import (
+    Block,
+    Prompt,
+    Turn,
+    blocks_of,
+    is_text,
+    join,
+    parse_tools,
+    text_of,
+)
+from permafrost.dialects.rawjson import FALSE, NULL, Object
+from permafrost.ledger.usage import Usage
+
+_TEXT, _INPUT_TEXT = rawjson.raw("text"), rawjson.raw("input_text")
+_TEXTS = (_INPUT_TEXT, rawjson.raw("output_text"))
+_UNREAD = ("id", "status")  # clients keep these or drop them, and the model sees neither
+_CLOSING = ("response.completed", "response.incomplete", "response.failed")
+_FIRST_TYPE = re.compile(r'"type"\s*:\s*"([\w.]+)"')
+
+
+class Responses(Dialect):
+    name = "responses"
+    telling = re.compile(
+        rb'"response\.(?:created|completed|incomplete|failed)"|"error"(?!\s*:\s*n)'
+    )
+    delta = b'.delta"'
+    window = 1024 * 1024  # the closing event repeats the tools and all of the output
+
+    def split(self, fields: Object) -> Prompt | None:
+        turns = [_turn(item) for item in _items(fields)]
+        system: list[Block] = []
+        if rawjson.is_given(fields, "instructions"):
+            system = blocks_of(fields["instructions"])
+        elif turns and turns[0].role in SYSTEM_ROLES:
+            system = turns.pop(0).blocks
+        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
+        prompt = Prompt.of(self.name, fields, system, tools, turns)
+        return None if any(turn.role == "tool" for turn in prompt.opening) else prompt
+
+    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+        fields, as_field = dict(prompt.fields), rawjson.is_given(asked.fields, "instructions")
+        if prompt.tools != asked.tools:
+            fields["tools"] = Raw(join(prompt.tools))
+        if as_field and prompt.system != asked.system:
+            fields["instructions"] = rawjson.raw("\n\n".join(map(text_of, prompt.system)))
+        reworded = not as_field and prompt.system != asked.system
+        if reworded or prompt.turns != asked.turns:
+            lead = _items(fields)[: -len(asked.turns) or None]
+            if reworded:
+                role = _turn(lead[0]).role if lead else "developer"
+                lead = [_spelt(Turn.new(role, prompt.system))] if prompt.system else []
+            fields["input"] = rawjson.raw([*lead, *map(_spelt, prompt.turns)])
+        return fields
+
+    def max_tokens(self, fields: Object) -> int | None:
+        return rawjson.count_at(fields, "max_output_tokens")
+
+    def effort(self, fields: Object) -> str:
+        return rawjson.string_at(rawjson.object_at(fields, "reasoning"), "effort")
+
+    def with_user(self, fields: Object, user_id: str) -> Object:
+        return {**fields, "user": rawjson.raw(user_id)}
+
+    def is_stateful(self, fields: Object) -> bool:
+        return any(rawjson.is_given(fields, n) for n in ("previous_response_id", "conversation"))
+
+    def stores(self, fields: Object) -> bool:
+        return fields.get("store") != FALSE
+
+    def references(self, fields: Object) -> list[str]:
+        ids = named(fields, "previous_response_id") + named(fields, "conversation")
+        ids += named(rawjson.object_at(fields, "background_options"), "continuation_id")
+        ids += named(rawjson.object_at(fields, "prompt_cache_options"), "comparison_response_id")
+        for tool in rawjson.objects_at(fields, "tools"):
+            ids += filter(None, [rawjson.string_at(tool, "container")])
+            ids += named(rawjson.object_at(tool, "environment"), "container_id")
+        for item in rawjson.objects_at(fields, "input"):
+            ids += named(item, "id") if _is_reference(item) else []
+        return ids
+
+    def counts(self, found: Json, earlier: Usage) -> Usage:
+        details = found.get("input_tokens_details")
+        hit, write = count(details, "cached_tokens"), count(details, "cache_write_tokens")
+        total, output = count(found, "input_tokens"), count(found, "output_tokens")
+        long_write = count(details, "cache_write_tokens_details", "ttl_12h_tokens")
+        return replace(from_total(earlier, total, hit, write, output), long_write=long_write)
+
+    def read_event(self, event: Json, progress: Progress) -> None:
+        match event:
+            case {"type": "response.created", "response": dict(response)}:
+                progress.note_id(response.get("id"))
+            case {"type": kind, "response": dict(response)} if kind in _CLOSING:
+                self.read_whole(response, progress)
+                progress.failed |= kind == "response.failed"
+                progress.complete = True
+            case {"type": "error"} | {"error": dict()}:
+                progress.failed = True
+
+    def read_whole(self, reply: Json, progress: Progress) -> None:
+        super().read_whole(reply, progress)
+        progress.note_id(reply.get("id"))
+        output, searches = reply.get("output"), 0
+        for item in output if isinstance(output, list) else ():
+            if isinstance(item, dict):
+                progress.note_id(item.get("id"))
+                progress.note_container(item.get("container_id"))
+                searches += (item.get("type"), item.get("status")) == (
+                    "web_search_call",
+                    "completed",
+                )
+        progress.usage = replace(progress.usage, searches=searches)
+
+    def read_ends(self, text: str, usage: object, progress: Progress) -> None:
+        if (kind := _FIRST_TYPE.search(text)) and kind[1] in _CLOSING:
+            self.read_event({"type": kind[1], "response": {"usage": usage}}, progress)
+
+    def error_body(self, status: int, message: str) -> bytes:
+        return openai_error(status, message)
+
+    def error_event(self, status: int, message: str) -> bytes:
+        error = {"code": "server_error", "message": f"Permafrost: {message}", "param": None}
+        event = rawjson.encode({"type": "error", **error, "error": error})
+        return b"event: error\ndata: " + event + b"\n\n"
+
+
+def _is_reference(item: Object) -> bool:
+    """Whether the item's content is at the provider. A summary is not a reasoning item's."""
+    kind = rawjson.string_at(item, "type")
+    if kind in ("reasoning", "compaction"):
+        return not (
+            rawjson.string_at(item, "encrypted_content") or rawjson.objects_at(item, "content")
+        )
+    return kind == "item_reference" or not (kind or rawjson.is_given(item, "content"))
+
+
+def _items(fields: Object) -> list[Raw]:
+    given = fields.get("input", NULL)
+    if rawjson.is_string(given):
+        return [rawjson.raw({"role": "user", "content": given})]
+    return rawjson.split_array(given)
+
+
+def _turn(item: Raw) -> Turn:
+    fields = rawjson.without(rawjson.split_object(item), *_UNREAD)
+    kind, role = rawjson.string_at(fields, "type"), rawjson.string_at(fields, "role")
+    if role and kind in ("", "message") and rawjson.is_given(fields, "content"):
+        blocks = [_block(part) for part in blocks_of(fields["content"])]
+        extras = rawjson.without(fields, "type", "role", "content")
+        return Turn.of_dialect(role, blocks, extras, item)
+    if kind.endswith(("_output", "_response")):
+        return Turn.of_dialect("tool", [fields], {}, item)
+    if "call_id" in fields:
+        fields |= {"type": rawjson.raw("tool_use"), "id": fields["call_id"]}
+    elif _is_reference(fields):
+        fields = rawjson.split_object(item)
+    return Turn.of_dialect("assistant", [fields], {}, item)
+
+
+def _block(part: Block) -> Block:
+    if part.get("type") not in _TEXTS:
+        return part
+    return {**rawjson.without(part, "annotations", "logprobs"), "type": _TEXT}
+
+
+def _spelt(turn: Turn) -> Raw:
+    if turn.foreign:
+        return Raw(turn.json)
+    parts = [{**block, "type": _INPUT_TEXT} if is_text(block) else block for block in turn.blocks]
+    return rawjson.raw({"type": "message", **turn.fields, "content": parts})
+
+
+RESPONSES = Responses()
