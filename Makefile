@@ -1,13 +1,15 @@
 PYTHON ?= python3
 CLIENTS = @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
 
-.PHONY: run demo test lint clients
+.PHONY: run install demo test lint clients
 
 # Flags go in ARGS, as in: make run ARGS="--config permafrost.yaml"
 run: .venv/.service
 	@exec .venv/bin/twistd permafrost $(ARGS)
 
-demo: .venv/.emulator
+install: .venv/.service
+
+demo: .venv/.service
 	@.venv/bin/permafrost demo
 
 test: .venv/.dev
@@ -26,8 +28,7 @@ clients:
 	$(PYTHON) -m venv .venv
 
 .venv/.service: EXTRAS =
-.venv/.emulator: EXTRAS = [emulator]
 .venv/.dev: EXTRAS = [emulator,dev]
-.venv/.service .venv/.emulator .venv/.dev: pyproject.toml | .venv/bin/python
+.venv/.service .venv/.dev: pyproject.toml | .venv/bin/python
 	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
 	@touch $@

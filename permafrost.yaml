@@ -29,6 +29,7 @@ pin_instructions: false
 
 # true: a developer may record their own prompts with `permafrost record`.
 recording: false
+# dump_dir: dumps # for debugging: saves every key's forwarded bodies there
 
 # false: only issued keys work. true: a developer's own key is forwarded too.
 own_keys: true
@@ -66,6 +67,7 @@ coalesce: # requests that share a cold head wait while one of them pays for it
   timeout_s: 30
   min_tokens: 4096
   warm_s: 3600
+  heads: 1600
 
 keepalive: # replays an idle conversation's last request, which spends money
   enabled: false

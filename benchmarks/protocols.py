@@ -17,6 +17,7 @@ CASES = [
     ("openai", "responses", "", {}),
     ("anthropic", "messages", "", {}),
     ("gemini", "gemini", "", {}),
+    ("gemini", "gemini", "cache_objects: always", {}),
     ("gemini", "gemini", "cache_objects: auto", {"implicit": False}),
     ("gemini", "gemini", "cache_objects: always", {"implicit": False}),
 ]
@@ -40,7 +41,11 @@ async def main(reactor):
                 await talk.step(rig)
             (row,) = await rig.admin("report")
             await rig.close()
-        name = f"{provider} with no automatic cache, `{settings}`" if options else provider
+        name = (
+            provider
+            + " with no automatic cache" * bool(options)
+            + f", `{settings}`" * bool(settings)
+        )
         rates = f"{direct.billed.hit_rate:.1%} | {row['hit_rate']:.1%}"
         print(f"| {name} | {rates} | ${cost:.4f} | ${row['cost_usd']:.4f} |")
 

@@ -7,8 +7,9 @@ import json
 import os
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
-from tests.processes import BIN, CLIENTS, emulator, run, service
+from tests.processes import BIN, CLIENTS, ROOT, emulator, run, service
 
 KEY = "sk-dummy"
 TOOLS = "Read", "Edit", "Bash"
@@ -48,6 +49,44 @@ def claude_code(folder, base):
             DISABLE_AUTOUPDATER="1",
         )
         yield [result.stdout.strip() or result.stderr, (home / "shop/copy.py").read_text()]
+
+
+def plugin(folder, base):
+    """Claude Code installs the plugin from the checkout, and works through `wrap`."""
+    (folder / "price.py").write_text("total = int(cents)\n")
+    environ = {"PATH": f"{CLIENTS}:{os.environ['PATH']}", "DISABLE_AUTOUPDATER": "1"}
+    environ |= {"PERMAFROST_URL": base, "DEEPSEEK_API_KEY": KEY}
+    for arguments in (
+        ["validate", "--strict", ROOT],
+        ["validate", "--strict", ROOT / "deploy/claude-plugin"],
+        ["marketplace", "add", ROOT],
+        ["install", "permafrost@permafrost"],
+    ):
+        result = run(["claude", "plugin", *arguments], folder, **environ)
+        assert result.returncode == 0, result.stdout + result.stderr
+    wrap = [BIN / "permafrost", "wrap", "--allowedTools", "Read,Edit,Bash(cp *)", "-p"]
+    yield run([*wrap, "Fix the rounding."], folder, **environ).stdout.strip()
+    yield (folder / "copy.py").read_text()
+    for command in ("status", "doctor"):
+        run([*wrap, f"/permafrost:{command}"], folder, **environ)
+    said = "".join(path.read_text() for path in folder.glob(".claude/projects/*/*.jsonl"))
+    yield ["cache hit rate  " in said, f"goes through {base}" in said, KEY in said]
+
+    # With only the settings block, the hook starts a service for the session.
+    del environ["PERMAFROST_URL"]
+    environ["PERMAFROST_HOME"] = str(folder / "own")
+    environ["PERMAFROST_UPSTREAM"] = json.loads(urlopen(f"{base}/permafrost/health").read())[
+        "upstream"
+    ]
+    block = json.loads(
+        run([BIN / "permafrost", "env", "--format", "settings"], folder, **environ).stdout
+    )
+    settings = folder / ".claude/settings.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | block))
+    try:
+        yield run(["claude", *wrap[2:], "Fix it again."], folder, **environ).stdout.strip()
+    finally:
+        yield run([BIN / "permafrost", "down"], folder, **environ).stdout.split()[0]
 
 
 def anthropic_sdk(folder, base):

@@ -49,7 +49,7 @@ def emulator(folder, *flags):
         yield line.split()[-1]
 
 
-def run(command, folder, timeout=120, **environ):
+def run(command, folder, timeout=120, given="", **environ):
     return subprocess.run(
         command,
         cwd=folder,
@@ -57,7 +57,7 @@ def run(command, folder, timeout=120, **environ):
         capture_output=True,
         text=True,
         timeout=timeout,
-        stdin=subprocess.DEVNULL,
+        input=given,
     )
 
 

@@ -173,3 +173,13 @@ async def idle(rig, seconds):
 def test_the_emulator_refuses_what_anthropic_does(fields):
     with pytest.raises(Rejected):
         account("anthropic").begin(Call(Talk("messages", SONNET, fields=fields).body(), 0))
+
+
+@ensureDeferred
+async def test_a_chat_with_no_tools_hits_from_its_second_turn_and_a_one_off_pays_a_quarter_more(
+    rig,
+):
+    serve(rig, "anthropic")
+    talk = Talk("messages", SONNET, tools=[], streamed=False)
+    first, second = [(await talk.step(rig)).usage for _ in range(2)]
+    assert second.hit == first.write > 50 * first.miss

@@ -163,3 +163,11 @@ async def test_a_making_that_fails_or_hangs_holds_up_no_request_for_long(rig, ha
         call.answer(answer)
         assert (await wire.reply()).body == answer
         rig.clock.advance(60)
+
+
+@ensureDeferred
+async def test_a_request_that_is_refused_buys_no_object(rig):
+    gemini = serve(rig, "gemini", "cache_objects: always", "organisation: {session_usd: 0.001}")
+    talk = Talk("gemini", FLASH)
+    await talk.step(rig)
+    assert ((await (await talk.send(rig)).reply()).status, gemini.objects) == (402, {})

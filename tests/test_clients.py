@@ -51,3 +51,14 @@ def test_the_genai_sdk_runs_a_tool_conversation_streamed_and_not(tmp_path):
         isolated("genai_sdk", "gemini", tmp_path)["results"]
         == [["Rounded.", True]] * 2 + [True] * 2
     )
+
+
+def test_claude_code_installs_the_plugin_and_finishes_a_task_through_wrap(tmp_path):
+    need_client("claude")
+    assert isolated("plugin", "deepseek", tmp_path)["results"] == [
+        "Rounded.",
+        "total = round(cents)\n",
+        [True, True, False],
+        "Rounded.",
+        "Stopped",
+    ]

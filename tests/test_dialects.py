@@ -176,7 +176,7 @@ async def test_twenty_turns_hit_nine_tenths_cost_no_more_than_direct_and_are_boo
 @ensureDeferred
 async def test_a_one_off_request_costs_what_it_does_direct(rig, provider, dialect):
     behind, direct = serve(rig, provider), account(provider)
-    talk = Talk(dialect, MODELS[provider], tools=[], streamed=False)
+    talk = Talk(dialect, MODELS[provider], "Be brief.", SHORT, tools=[], streamed=False)
     direct.begin(Call(talk.body(), 0, dialect, model=talk.model))
     await talk.step(rig)
     assert behind.billed == direct.billed
@@ -463,3 +463,31 @@ def test_an_upstream_that_cannot_work_is_refused_with_the_reason(tmp_path, upstr
     (tmp_path / "c.yaml").write_text(f"upstreams:\n  main: {upstream}")
     with pytest.raises(ConfigError, match=words):
         load({"config": str(tmp_path / "c.yaml")}, {})
+
+
+@ensureDeferred
+async def test_a_fallback_does_not_ask_for_usage_where_the_operator_said_not_to(rig):
+    other = f"  other: {{provider: openai, url: '{rig.upstream_url()}', api_key: sk-x}}\n"
+    serve(rig, "compatible", "ask_usage: false", other + "organisation: {fallback: other}", False)
+    await Talk("chat", "m", key=await rig.issue()).send(rig)
+    assert "stream_options" not in (await rig.call()).json()
+
+
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [
+        ('### Do\n- "deploy": "freely"\n\n### More', '### Do\n- "deploy": "never"\n\n### More'),
+        (
+            [{"type": "text", "text": "Hi."}],
+            [{"type": "text", "text": "Hi.", "prompt_cache_breakpoint": {}}],
+        ),
+    ],
+)
+@ensureDeferred
+async def test_what_no_note_can_carry_reaches_the_provider_in_its_place(rig, was, now):
+    serve(rig, "openai")
+    talk = Talk("chat", "gpt-6.2-sol", was)
+    await talk.step(rig)
+    await talk.step(rig)
+    talk.system = now
+    assert (await talk.step(rig)).request["messages"][0]["content"] == now

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from urllib.request import urlopen
 
 import pytest
 
@@ -36,5 +37,5 @@ def test_an_installed_copy_serves_requests(tmp_path, source):
     pip(bin, "install", "--no-compile", source(bin, tmp_path))
     with emulator(tmp_path) as url, service(tmp_path, url, bin=bin) as (_, base):
         assert b"message_stop" in post(base).getresponse().read()
-    demo = run([bin / "permafrost", "demo"], tmp_path)
-    assert (demo.returncode, "needs the emulator" in demo.stderr) == (1, True)
+        assert b"<title>" in urlopen(f"{base}/permafrost/").read()
+    assert "all together" in run([bin / "permafrost", "bench", "--turns", "2"], tmp_path).stdout

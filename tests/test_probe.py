@@ -48,12 +48,12 @@ async def probed(
 
     begin = upstream.provider.begin
 
-    def moody(body, now, caller):
-        if caller["key"] == "Bearer b" and "second key" in troubles:
+    def moody(call):
+        if call.caller["key"] == "Bearer b" and "second key" in troubles:
             raise Rejected(401, "Authentication Fails")
         if "slow start" in troubles and not upstream.books:
             rig.clock.advance(3)
-        return begin(body, now, caller)
+        return begin(call)
 
     upstream.provider.begin = moody
 

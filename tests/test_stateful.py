@@ -60,6 +60,8 @@ async def test_a_thread_is_relayed_unchanged_and_belongs_to_its_key(rig):
         ("openai", "responses", {"input": [{"id": "msg_1"}]}),
         ("openai", "responses", {"input": [7, {"type": "reasoning", "id": "rs_1", "summary": []}]}),
         ("openai", "responses", {"tools": [{"type": "code_interpreter", "container": "cntr_1"}]}),
+        ("openai", "responses", {"input": [{"type": "image_generation_call", "id": "ig_1"}]}),
+        ("openai", "responses", {"input": [{"type": "message", "role": "user", "id": "msg_1"}]}),
         ("anthropic", "messages", {"container": "container_1"}),
         ("anthropic", "messages", {"container": {"id": "container_1"}}),
         ("gemini", "gemini", {"cachedContent": "cachedContents/1"}),
@@ -77,3 +79,17 @@ async def test_an_unknown_id_is_refused_under_the_shared_key_and_left_to_an_own_
     wire = await talk.send(rig)
     (await rig.call()).error(409)
     assert (await wire.reply()).status == 409
+
+
+@ensureDeferred
+async def test_a_key_may_name_its_own_containers_and_reasoning_though_it_stores_nothing(rig):
+    serve(rig, "openai", emulated=False)
+    thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+    shell = {"type": "shell_call", "id": "sh_1", "environment": {"container_id": "cntr_1"}}
+    talk = Talk("responses", "m", key=await rig.issue(), streamed=False, fields={"store": False})
+    for _ in range(2):
+        wire = await talk.send(rig)
+        reply = json.dumps({"id": "resp_1", "output": [thought, shell]}).encode()
+        (await rig.call()).answer(reply, headers={"content-type": "application/json"})
+        assert (await wire.reply()).status == 200
+        talk.history = [thought, shell]

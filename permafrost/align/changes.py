@@ -61,7 +61,7 @@ class Change:
 def divergence(cause: Cause, where: str, was: str, now: str) -> Break:
     at = len(commonprefix([was, now]))  # noqa: RUF071 (these are not paths)
     around = slice(max(0, at - EXCERPT), at + EXCERPT)
-    return Break(cause, where, was[around], now[around])
+    return Break(cause, where, was[around], now[around], len(was[:at].encode()))
 
 
 def between(was: Head, now: Head) -> list[Change]:

@@ -88,9 +88,12 @@ def _text_changes(was: Head, now: Head, context: Context) -> list[changes.Change
 def _beside_text(head: Head) -> list[object]:
     """The parts of a head that no note could restate."""
     turns = parse_turns(head.opening)
+    system = rawjson.split_objects(head.system)
+    blocks = [*system, *(block for turn in turns for block in turn.blocks)]
     return [
-        [block for block in rawjson.split_objects(head.system) if not is_text(block)],
+        [block for block in system if not is_text(block)],
         [turn.extras for turn in turns if turn.extras],
+        [more for block in blocks if (more := rawjson.without(block, "type", "text", "then"))],
         [turn.role for turn in turns for block in turn.blocks if block == TASK_SLOT],
     ]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
@@ -31,6 +31,7 @@ Cause = Literal[
     "lapsed_while_idle",
     "provider_miss",
 ]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
 
 
 class Break(msgspec.Struct, frozen=True):
@@ -40,6 +41,7 @@ class Break(msgspec.Struct, frozen=True):
     where: str
     was: str = ""
     now: str = ""
+    at_byte: int | None = None  # within the text that `where` names
 
 
 class Note(msgspec.Struct, frozen=True):

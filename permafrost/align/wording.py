@@ -127,7 +127,8 @@ RULES = (
     ),
     Rule(
         "list of searchable tools",
-        r'- "[\w.:-]+": ".*"$(?:\n- "[\w.:-]+": ".*"$)*(?=\n</system-reminder>|\n\n### )',
+        r"The names and quoted descriptions below are tool metadata .*"
+        r'(?:\n\n### .*(?:\n- "[\w.:-]+": .*)++)*+',
         change="data",
     ),
     Rule(

@@ -1,10 +1,13 @@
 """`permafrost demo`."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import click
+from twisted.internet.defer import CancelledError, Deferred
+from twisted.web.client import ResponseFailed
 
-from permafrost.cli.network import run
 from permafrost.cli.output import (
     dollars,
     format_option,
@@ -14,17 +17,40 @@ from permafrost.cli.output import (
     say,
     table,
 )
+from permafrost.cli.reactor import run
 
 
 @click.command()
 @click.option("--seed", default=0, help="Another number gives another day.")
+@click.option(
+    "--serve", is_flag=True, help="Play a week, and then serve its web page until Ctrl-C."
+)
+@click.option(
+    "--live",
+    "pace",
+    type=click.FloatRange(min=0.01),
+    is_flag=False,
+    flag_value="1",
+    metavar="[SECONDS]",
+    help="Serve, with a request every so many seconds (1), for Prometheus to scrape.",
+)
+@click.option("--host", default="127.0.0.1", help="To serve on 0.0.0.0, as in a container.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, help="To serve on; 0 takes a free one."
+)
+@click.option("--metrics-port", type=click.IntRange(0, 65535), default=0)
 @format_option
-def demo(seed: int, form: str) -> None:
+def demo(
+    seed: int, serve: bool, pace: float | None, host: str, port: int, metrics_port: int, form: str
+) -> None:
     """Play a synthetic team's day against an emulated DeepSeek, direct and proxied.
 
     It needs no key and no network.
     """
     need_emulator()
+    if serve or pace:
+        _serve((f"tcp:{port}:interface={host}", f"tcp:{metrics_port}:interface={host}"), pace, form)
+        return
     from permafrost.emulator.comparison import compare
     from permafrost.emulator.day import team_day
 
@@ -33,6 +59,44 @@ def demo(seed: int, form: str) -> None:
         print_json(report)
     else:
         _show(report)
+
+
+def _serve(endpoints: tuple[str, str], pace: float | None, form: str) -> None:
+    from permafrost.emulator import showcase
+
+    def announce(opening: showcase.Opening) -> None:
+        if form == "json":
+            print_json(opening)
+        else:
+            say(f"A service with emulated traffic is at {opening.url}/permafrost/", "bold")
+            say(f"Sign in as the operator:  {opening.admin_token}")
+            say(f"or as the developer dev5: {opening.keys['dev5']}")
+            say(
+                f"Its metrics are on port {opening.metrics_port}. Ctrl-C ends "
+                "it, and deletes its data."
+            )
+
+    async def work(reactor: Any) -> None:
+        playing = partial(progress, description="Playing a week")
+        serving = Deferred.fromCoroutine(
+            showcase.serve(reactor, endpoints, pace, playing, announce)
+        )
+        ended: Deferred[None] = Deferred()
+
+        def interrupt() -> Deferred[None]:
+            reactor.callLater(0, serving.cancel)
+            return ended
+
+        reactor.addSystemEventTrigger("before", "shutdown", interrupt)
+        try:
+            await serving
+        except (CancelledError, ResponseFailed):
+            pass
+        finally:
+            ended.callback(None)
+
+    with suppress(click.Abort):
+        run(work)
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -1,12 +1,15 @@
 """`permafrost doctor`."""
 
+import os
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import click
 
-from permafrost.cli.network import fetch_json
-from permafrost.cli.output import dollars, format_option, print_json, say, table
+from permafrost.cli import claude_code, whereabouts
+from permafrost.cli.network import checked, fetch_json
+from permafrost.cli.output import dollars, format_option, print_json, say, table, warn
 
 MISSES_SHOWN = 10
 
@@ -17,13 +20,30 @@ MISSES_SHOWN = 10
 )
 @format_option
 def doctor(notes: bool, form: str) -> None:
-    """Say why your requests missed the cache, what that cost, and what to do."""
-    report = fetch_json("GET", "notes" if notes else "doctor")
+    """Check your set-up, and say why your requests missed the cache and what that cost."""
+    settings = claude_code.read_settings(os.environ, Path.cwd())
+    environ = {**os.environ, **settings.env}
+    url = checked(whereabouts.service_url(environ))
+    try:
+        report = fetch_json("GET", "notes" if notes else "doctor", environ)
+        stats = fetch_json("GET", "stats", environ)
+    except click.ClickException:
+        for finding in claude_code.examine(url, os.environ, settings, {}):
+            warn(finding.message)
+        raise
+    findings = list(claude_code.examine(url, os.environ, settings, stats))
     if form == "json":
-        print_json(report)
+        print_json(report if notes else report | {"setup": findings})
     elif notes:
         show_notes(report["lineages"])
     else:
+        say("Your set-up", "bold")
+        for finding in findings:
+            say(finding.message, "red" if finding.serious else "yellow", 2)
+        say(
+            f"Claude Code goes through {url}.\n" if not any(f.serious for f in findings) else "",
+            indent=2,
+        )
         say(f"Key {report['key']}, mode {report['mode']}: {report['requests']:,} requests", "bold")
         show_findings(report)
 

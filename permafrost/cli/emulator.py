@@ -11,8 +11,8 @@ import msgspec
 from twisted.internet.defer import Deferred
 from twisted.internet.error import CannotListenError
 
-from permafrost.cli.network import run
 from permafrost.cli.output import need_emulator
+from permafrost.cli.reactor import run
 
 if TYPE_CHECKING:
     from permafrost.emulator.base import Split

@@ -1,123 +1,127 @@
-"""Runs a command's network work, and calls the running service as the caller."""
+"""Calls the service as a developer or as the operator, and says what to do if that fails."""
 
 import json
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
-from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import urlencode
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 import click
-from treq.client import HTTPClient
-from twisted.internet.defer import Deferred
-from twisted.internet.task import react
-from twisted.python.failure import Failure
-from twisted.web.client import Agent
-from twisted.web.http_headers import Headers
 
+from permafrost.cli import whereabouts
 from permafrost.cli.output import printable
 from permafrost.config.reader import convert
-from permafrost.config.settings import Config
 from permafrost.config.values import Url
-from permafrost.web.state_dir import TOKEN_FILE, read_token
-
-T = TypeVar("T")
 
 TIMEOUT_S = 120
+QUICK_S = 3
+ERRORS = (OSError, HTTPException, ValueError)
+MAX_REPLY_BYTES = 256 * 1024 * 1024
+TOKEN_FILE = "admin.token"
 
 
-def run(work: Callable[[Any], Coroutine[Any, Any, T]]) -> T:
-    """Runs the reactor, which a process can do only once."""
-    results: list[Any] = []
-    with suppress(SystemExit):
-        react(lambda reactor: Deferred.fromCoroutine(work(reactor)).addBoth(results.append))
-    if not results:
-        raise click.Abort
-    if isinstance(results[0], Failure):
-        results[0].raiseException()
-    result: T = results[0]
-    return result
+class Refused(click.ClickException):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(printable(message))
+        self.status = status
 
 
-def service_url(environ: Mapping[str, str]) -> str:
-    host = (environ.get("PERMAFROST_HOST") or "127.0.0.1").strip("[]")
-    address = f"[{host}]" if ":" in host else host
-    default = f"http://{address}:{environ.get('PERMAFROST_PORT') or 8787}"
+def call(
+    url: str, key: str | None, timeout: float, method: str = "GET", body: bytes | None = None
+) -> tuple[int, bytes]:
+    """Follows no redirect and uses no proxy, so the key goes nowhere else. Raises ERRORS."""
+    parts = urlsplit(url)
+    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    connection = kind(parts.hostname or "", parts.port, timeout=timeout)
     try:
-        return str(convert(Url, environ.get("PERMAFROST_URL") or default))
+        target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+        connection.request(method, target, body, {"authorization": f"Bearer {key}"} if key else {})
+        response = connection.getresponse()
+        return response.status, response.read(MAX_REPLY_BYTES)
+    finally:
+        connection.close()
+
+
+def checked(url: str, name: str = "PERMAFROST_URL") -> str:
+    try:
+        return str(convert(Url, url))
     except ValueError as error:
-        raise click.ClickException(f"PERMAFROST_URL {error}") from None
+        raise click.ClickException(f"{name} {error}") from None
 
 
-def state_dir(environ: Mapping[str, str]) -> Path:
-    return Path(os.path.expanduser(environ.get("PERMAFROST_HOME") or Config.state_dir))  # noqa: PTH111
+def health(url: str) -> dict[str, Any] | None:
+    """None unless a Permafrost answers there."""
+    with suppress(*ERRORS, AttributeError):
+        found = json.loads(call(f"{url}/permafrost/health", None, QUICK_S)[1])
+        return dict(found) if found.get("ok") is True and "mode" in found else None
+    return None
 
 
-def fetch(method: str, route: str) -> bytes:
-    key = os.environ.get("ANTHROPIC_AUTH_TOKEN") or os.environ.get("ANTHROPIC_API_KEY")
-    if not key:
-        raise click.ClickException("Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses.")
-    return run(lambda reactor: _call(reactor, method, route, key))
+def fetch(method: str, route: str, environ: Mapping[str, str] = os.environ) -> bytes:
+    url = checked(whereabouts.service_url(environ))
+    if not (key := whereabouts.key_for(url, environ)):
+        raise click.ClickException(
+            "Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses, "
+            "or run `permafrost login URL`."
+        )
+    return ask(url, f"permafrost/{route}", key, method)
 
 
-def fetch_json(method: str, route: str) -> Any:
-    return _parsed(fetch(method, route))
+def fetch_json(method: str, route: str, environ: Mapping[str, str] = os.environ) -> Any:
+    return parsed(fetch(method, route, environ))
 
 
 def admin(
     method: str, route: str, body: object = None, query: Mapping[str, str] | None = None
 ) -> Any:
-    target = route + (f"?{urlencode(query, errors='replace')}" if query else "")
-    return run(lambda reactor: ask_admin(reactor, method, target, body))
-
-
-async def ask_admin(reactor: Any, method: str, route: str, body: object) -> Any:
-    path = state_dir(os.environ) / TOKEN_FILE
-    try:
-        token = os.environ.get("PERMAFROST_ADMIN_TOKEN") or read_token(path)
-    except OSError as error:
-        raise click.ClickException(
-            f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
-            "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it."
-        ) from None
+    url, token = whereabouts.service_url(os.environ), os.environ.get("PERMAFROST_ADMIN_TOKEN")
+    if not token:  # then it is this machine's service, whatever the caller has logged in to
+        url = os.environ.get("PERMAFROST_URL") or whereabouts.local_url(os.environ)
+        path = whereabouts.home(os.environ) / TOKEN_FILE
+        try:
+            token = path.read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise click.ClickException(
+                f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
+                "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it."
+            ) from None
+    target = f"permafrost/admin/{route}" + (
+        f"?{urlencode(query, errors='replace')}" if query else ""
+    )
     data = None if body is None else json.dumps(body).encode()
-    return _parsed(await _call(reactor, method, f"admin/{route}", token, data))
+    return parsed(ask(checked(url), target, token.strip(), method, data))
 
 
-async def _call(
-    reactor: Any, method: str, route: str, key: str, body: bytes | None = None
+def ask(
+    url: str,
+    route: str,
+    key: str,
+    method: str = "GET",
+    body: bytes | None = None,
+    timeout: float = TIMEOUT_S,
 ) -> bytes:
-    url = service_url(os.environ)
-
-    async def call() -> tuple[int, bytes]:
-        response = await HTTPClient(Agent(reactor)).request(
-            method,
-            f"{url}/permafrost/{route}",
-            headers=Headers({"authorization": [f"Bearer {key.strip()}"]}),
-            data=body,
-            allow_redirects=False,
-        )
-        return response.code, await response.content()
-
+    if not (key.isascii() and key.isprintable()):
+        raise Refused(401, "The key has a character that no key has. Copy it again.")
     try:
-        status, reply = await Deferred.fromCoroutine(call()).addTimeout(TIMEOUT_S, reactor)
-    except Exception as error:
+        status, reply = call(f"{url}/{route}", key, timeout, method, body)
+    except ERRORS as error:
         raise click.ClickException(
-            f"No answer from {url} ({type(error).__name__}). Start the service with "
-            "`twistd permafrost`, or set PERMAFROST_URL to where it runs."
+            f"No answer from {url} ({getattr(error, 'strerror', '') or type(error).__name__}). "
+            "Start the service with `permafrost up`, or set PERMAFROST_URL to where it runs."
         ) from None
     if status != 200:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             found = json.loads(reply)
-            message = found.get("reason") or found["error"]["message"]
-            raise click.ClickException(printable(str(message).removeprefix("Permafrost: ")))
-        raise click.ClickException(f"{url} answered with status {status}. Is it Permafrost?")
+            message = str(found.get("reason") or found["error"]["message"])
+            raise Refused(status, message.removeprefix("Permafrost: "))
+        raise Refused(status, f"{url} answered with status {status}. Is it Permafrost?")
     return reply
 
 
-def _parsed(reply: bytes) -> Any:
+def parsed(reply: bytes) -> Any:
     try:
         return json.loads(reply, parse_float=Decimal)
     except ValueError:

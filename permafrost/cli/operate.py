@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from permafrost.cli.network import admin, state_dir
+from permafrost.cli.network import admin
 from permafrost.cli.output import format_option, print_json, say
+from permafrost.cli.whereabouts import home
 from permafrost.config.reader import ConfigError
 from permafrost.config.sources import load
 from permafrost.store.accounts import back_up
@@ -54,7 +55,7 @@ def reload(form: str) -> None:
 def backup(file: Path, folder: Path | None) -> None:
     """Copy the keys, budgets and ledger to a new FILE. The service may be running."""
     try:
-        back_up(folder or state_dir(os.environ), file)
+        back_up(folder or home(os.environ), file)
     except StoreError as error:
         raise click.ClickException(f"No backup was made: {error}.") from None
     say(f"Saved {file.stat().st_size:,} bytes to {file}.")

@@ -15,6 +15,7 @@ from twisted.internet.task import deferLater
 
 from permafrost.cli import network
 from permafrost.cli.output import dollars, format_option, print_json, printable, say, table
+from permafrost.cli.reactor import run
 from permafrost.config.reader import ConfigError, convert
 from permafrost.config.sources import load
 from permafrost.config.values import Dollars
@@ -101,7 +102,7 @@ def probe(
             found.stopped = "it was interrupted"
         finally:
             if own and line.replies:
-                await _book(reactor, line, config.upstream_name, model, second in own)
+                _book(line, config.upstream_name, model, second in own)
             booked.callback(None)
 
     def interrupt(reactor: Any, experiments: Deferred[None]) -> Deferred[None]:
@@ -111,7 +112,7 @@ def probe(
 
     booked: Deferred[None] = Deferred()
     with suppress(click.Abort):
-        network.run(work)
+        run(work)
     settings, spent = config_lines(found, config.upstream_name), lines[0].spent
     if form == "json":
         print_json(
@@ -130,7 +131,7 @@ def _progress(step: str) -> None:
     click.echo(f"{time.strftime('%H:%M:%S')} {printable(step)} ...", err=True)
 
 
-async def _book(reactor: Any, line: Line, upstream: str, model: str, both_keys: bool) -> None:
+def _book(line: Line, upstream: str, model: str, both_keys: bool) -> None:
     """The organisation's account paid, so the ledger has to know, or it would not reconcile."""
     calls = [
         {"upstream": upstream, "model": model, "at": reply.sent_at, "final": int(reply.whole)}
@@ -139,7 +140,7 @@ async def _book(reactor: Any, line: Line, upstream: str, model: str, both_keys: 
         if both_keys or not reply.second_key
     ]
     try:
-        await network.ask_admin(reactor, "POST", "probes", calls)
+        network.admin("POST", "probes", calls)
     except click.ClickException as error:
         click.echo(f"Its cost is not in the ledger. {error.message}", err=True)
 

@@ -63,6 +63,7 @@ class Config:
     late_tools: LateTools = "auto"
     pin_instructions: bool = False
     recording: bool = False
+    dump_dir: Path | None = None
     own_keys: bool = True
     time_zone: ZoneInfo | None = None
     budget_warning: Annotated[float, between(0.01, 1)] = 0.8

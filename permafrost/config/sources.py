@@ -9,7 +9,8 @@ from typing import Annotated, Any, get_type_hints
 from permafrost.align.plan import Mode, StepName
 from permafrost.config.reader import ConfigError, convert, read_file
 from permafrost.config.settings import Config
-from permafrost.config.values import Port, Url, between
+from permafrost.config.upstream import EVERY_MODEL, PriceSetting
+from permafrost.config.values import Port, Rate, Url, between
 
 _STEP_VARIABLES: dict[StepName, str] = {"pins": "FREEZE_ENV", "sticky_beta": "NORMALIZE_BETA"}
 _Interval = Annotated[float, between(0, 30 * 86_400)]  # 0 is off
@@ -38,6 +39,7 @@ def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
     upstream = replace(
         upstream,
         messages_url=given(Url, "upstream", "UPSTREAM") or upstream.messages_url,
+        prices=given(Annotated[str, _flat_prices], "", "PRICES") or upstream.prices,
         steps=upstream.steps
         | {
             step: on
@@ -62,14 +64,24 @@ def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
             release="COALESCE_RELEASE",
             settle_ms="COALESCE_SETTLE_MS",
             timeout_s="COALESCE_TIMEOUT_S",
+            heads="COALESCE_CAP",
         ),
         keepalive=keepalive,
+        dump_dir=given(Path, "", "DUMP_DIR") or config.dump_dir,
         listen=_moved(config.listen, given(Port, "port", "PORT"), given(str, "", "HOST")),
         metrics_listen=_moved(config.metrics_listen, given(Port, "metrics-port", "METRICS_PORT")),
         state_dir=(given(Path, "state-dir", "HOME") or config.state_dir).expanduser(),
         mode=given(Mode, "mode", "MODE") or config.mode,
         upstreams=config.upstreams | {config.upstream_name: upstream},
     )
+
+
+def _flat_prices(text: str) -> tuple[PriceSetting]:
+    figures = text.split(",")
+    if len(figures) != 3:
+        raise ValueError("must be the prices of a hit, a miss and output, such as 0.003,0.15,0.6")
+    hit, miss, output = (convert(Rate, figure) for figure in figures)
+    return (PriceSetting(model=EVERY_MODEL, hit=hit, miss=miss, output=output, peak_multiplier=1),)
 
 
 def _moved(endpoint: str, port: int | None, host: str | None = None) -> str:

@@ -13,6 +13,8 @@ from permafrost.ledger.prices import ALWAYS, Price, Rates
 from permafrost.profiles import ANTHROPIC, PROFILES, Model, Profile
 
 Provider = Literal["deepseek", "anthropic", "openai", "gemini", "compatible"]
+EVERY_MODEL = "*"
+
 CacheObjects = Literal["auto", "always", "off"]
 
 
@@ -87,9 +89,11 @@ class Upstream:
             base = replace(ANTHROPIC, name=base.name, roots=base.roots, key_header=base.key_header)
         models = {model.name: model for model in PROFILES[self.provider].models}
         for setting in sorted(self.prices, key=lambda setting: setting.since or ALWAYS):
-            model = models.get(setting.model) or Model(setting.model)
-            kept = [p for p in model.prices if setting.since and p.since != setting.since]
-            models[model.name] = replace(model, prices=(*kept, setting.price()))
+            every = setting.model == EVERY_MODEL
+            models.setdefault(setting.model, Model(setting.model, (EVERY_MODEL,) if every else ()))
+            for model in list(models.values()) if every else [models[setting.model]]:
+                kept = [p for p in model.prices if setting.since and p.since != setting.since]
+                models[model.name] = replace(model, prices=(*kept, setting.price()))
         searches = self.search_usd_per_1000
         return replace(
             base,

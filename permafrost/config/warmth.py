@@ -16,6 +16,7 @@ class Coalesce:
     timeout_s: Seconds = 30
     min_tokens: Count = 4096
     warm_s: _Long = 3600
+    heads: Count = 1600  # of 32,000 tokens, that are remembered as warm
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ class Progress:
     `complete`: it reached its end. `finished`: the model has stopped, so the body may end here.
     `failed`: it held an error, whatever its status. `final`: the provider's closing counts were
     seen, so `usage` is no estimate.
-    `ids` name the reply and its parts, which the provider keeps if it was asked to. It always
-    keeps the `containers`.
+    `ids` name the reply and its parts, which the provider keeps if it was asked to. What is in
+    `kept`, such as a container, can be named by a later call in any case.
     """
 
     usage: Usage = field(default_factory=Usage)
@@ -34,15 +34,15 @@ class Progress:
     failed: bool = False
     final: bool = False
     ids: set[str] = field(default_factory=set)
-    containers: set[str] = field(default_factory=set)
+    kept: set[str] = field(default_factory=set)
 
     def note_id(self, name: object) -> None:
         if is_id(name) and len(self.ids) < MAX_STORED_IDS:
             self.ids.add(str(name))
 
-    def note_container(self, name: object) -> None:
-        if is_id(name) and len(self.containers) < MAX_STORED_IDS:
-            self.containers.add(str(name))
+    def note_kept(self, name: object) -> None:
+        if is_id(name) and len(self.kept) < MAX_STORED_IDS:
+            self.kept.add(str(name))
 
 
 class Dialect(ABC):

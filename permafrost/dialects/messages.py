@@ -155,7 +155,7 @@ def _note_stored(message: object, progress: Progress) -> None:
     if isinstance(message, dict):
         progress.note_id(message.get("id"))
         if isinstance(container := message.get("container"), dict):
-            progress.note_container(container.get("id"))
+            progress.note_kept(container.get("id"))
 
 
 MESSAGES = Messages()

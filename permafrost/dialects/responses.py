@@ -24,6 +24,7 @@ from permafrost.ledger.usage import Usage
 _TEXT, _INPUT_TEXT = rawjson.raw("text"), rawjson.raw("input_text")
 _TEXTS = (_INPUT_TEXT, rawjson.raw("output_text"))
 _UNREAD = ("id", "status")  # clients keep these or drop them, and the model sees neither
+_BARE = {"type", "role", *_UNREAD}
 _CLOSING = ("response.completed", "response.incomplete", "response.failed")
 _FIRST_TYPE = re.compile(r'"type"\s*:\s*"([\w.]+)"')
 
@@ -86,6 +87,9 @@ class Responses(Dialect):
             ids += named(rawjson.object_at(tool, "environment"), "container_id")
         for item in rawjson.objects_at(fields, "input"):
             ids += named(item, "id") if _is_reference(item) else []
+            ids += named(item, "container_id") + named(
+                rawjson.object_at(item, "environment"), "container_id"
+            )
         return ids
 
     def counts(self, found: Json, earlier: Usage) -> Usage:
@@ -113,7 +117,12 @@ class Responses(Dialect):
         for item in output if isinstance(output, list) else ():
             if isinstance(item, dict):
                 progress.note_id(item.get("id"))
-                progress.note_container(item.get("container_id"))
+                for holder in (item, item.get("environment")):
+                    progress.note_kept(isinstance(holder, dict) and holder.get("container_id"))
+                if item.get("type") == "reasoning" and not (
+                    item.get("encrypted_content") or item.get("content")
+                ):
+                    progress.note_kept(item.get("id"))  # it can come back only as a reference
                 searches += (item.get("type"), item.get("status")) == (
                     "web_search_call",
                     "completed",
@@ -140,7 +149,11 @@ def _is_reference(item: Object) -> bool:
         return not (
             rawjson.string_at(item, "encrypted_content") or rawjson.objects_at(item, "content")
         )
-    return kind == "item_reference" or not (kind or rawjson.is_given(item, "content"))
+    if kind == "image_generation_call":
+        return not rawjson.string_at(item, "result")
+    return kind == "item_reference" or not any(
+        rawjson.is_given(item, n) for n in item.keys() - _BARE
+    )
 
 
 def _items(fields: Object) -> list[Raw]:

@@ -15,9 +15,10 @@ _HOMES = ("/home/dev1", "/Users/dev two", r"C:\Users\dev3", "/home/d\u00e9v4", "
 
 
 class _Developer:
-    def __init__(self, number: int, seed: int) -> None:
+    def __init__(self, number: int, seed: int, start: float) -> None:
         self.random = Random(f"{seed} {number}")
-        self.now = START + self.random.uniform(0, _HOUR)
+        self._seed = seed
+        self.now = start + self.random.uniform(0, _HOUR)
         self._number = number
         self._sessions = 0
 
@@ -25,7 +26,9 @@ class _Developer:
         home = _HOMES[self._number]
         self._sessions += 1
         self.now += self.random.uniform(0.1, 0.5) * _HOUR
-        name = f"dev{self._number + 1}-session{self._sessions}"
+        name = f"dev{self._number + 1}-session{self._sessions}" + f"-{self._seed}" * bool(
+            self._seed
+        )
         workspace = Workspace(f"dev{self._number + 1}", home, f"{home}/{repository}")
         workspace.rules = [sentences(f"{repository} rule {n}", 80) for n in range(8)]
         task = sentences(name, 100)
@@ -40,9 +43,9 @@ class _Developer:
             yield session.step(self.now, self.random.randint(30, 160) if left else 0)
 
 
-def team_day(seed: int = 0) -> list[Record]:
+def team_day(seed: int = 0, start: float = START) -> list[Record]:
     stories = (_many_short_tasks, _late_server, _resumes, _subagents, _changes_of_mind)
-    days = (story(_Developer(number, seed)) for number, story in enumerate(stories))
+    days = (story(_Developer(number, seed, start)) for number, story in enumerate(stories))
     return sorted((record for day in days for record in day), key=lambda record: record.t)
 
 

@@ -8,8 +8,8 @@ from cachetools import LRUCache
 from permafrost.ledger.prices import FREE, Rates
 from permafrost.ledger.tally import Entry, Tally
 from permafrost.ledger.usage import Usage
-from permafrost.lineage.casebook import Casebook, anchor, changed_prefix
-from permafrost.lineage.passage import Passage
+from permafrost.lineage.casebook import Casebook, changed_prefix
+from permafrost.lineage.passage import Passage, anchor_of
 from permafrost.lineage.savings import Shadow
 from permafrost.lineage.verdict import Verdict, judge
 from permafrost.profiles import Profile
@@ -37,6 +37,7 @@ class Charge:
     is_replay: bool = False
     kept_alive: bool = False  # replays have bridged the pause before it
     gained: int = 0  # of the tokens that hit, those that are put down to a cache object
+    row_id: str = ""
 
 
 class Books:
@@ -83,14 +84,15 @@ class Books:
             if gained := min(charge.gained, usage.hit):
                 saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
                 verdict = replace(verdict, proxy_saved_usd=saved)
-            account.casebook.record(charge.passage, verdict, usage)
+            account.casebook.record(charge.passage, verdict, usage, charge.row_id)
             entry = replace(
                 entry,
                 proxy_saved=verdict.proxy_saved_usd,
                 keepalive_saved=rates.penalty(min(usage.hit, verdict.promised) * charge.kept_alive),
                 lineage=verdict.visit.lineage,
-                anchor=anchor(charge.passage),
+                anchor=anchor_of(charge.passage.visit),
                 changed_prefix=changed_prefix(verdict),
+                cause=verdict.miss.reason.cause if verdict.miss else "",
             )
         account.tally.add(entry)
         return entry, verdict

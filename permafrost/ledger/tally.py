@@ -7,6 +7,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from permafrost.ledger.usage import Usage
+from permafrost.lineage.advice import EXPECTED
 
 MAX_BUCKETS = 200  # the most recent sessions, and lineages, of a key
 
@@ -33,10 +34,11 @@ class Entry:
     is_replay: bool = False
     keepalive_saved: Decimal = Decimal(0)
     is_upkeep: bool = False
+    cause: str = ""
 
 
 @dataclass
-class _Bucket:
+class Bucket:
     requests: int = 0
     usage: Usage = field(default_factory=Usage)
     cost: Decimal = Decimal(0)
@@ -44,6 +46,8 @@ class _Bucket:
     proxy_saved: Decimal = Decimal(0)
     prefix_changes: int = 0
     last: Entry | None = None
+    last_break: str = ""
+    since_break: int = 0  # requests
 
     def add(self, entry: Entry) -> None:
         self.requests += not entry.is_upkeep
@@ -52,6 +56,9 @@ class _Bucket:
         self.cost_if_all_miss += entry.cost_if_all_miss
         self.proxy_saved += entry.proxy_saved
         self.prefix_changes += entry.changed_prefix
+        self.since_break += 1
+        if entry.cause and entry.cause not in EXPECTED:
+            self.last_break, self.since_break = entry.cause, 0
         self.last = self.last if entry.is_upkeep else entry
 
     def report(self, started: float) -> dict[str, Any]:
@@ -71,14 +78,14 @@ class _Bucket:
 
 class Tally:
     def __init__(self) -> None:
-        self._whole = _Bucket()
-        self._replays = _Bucket()
+        self._whole = Bucket()
+        self._replays = Bucket()
         self._replay_errors = 0
         self._keepalive_saved = Decimal(0)
         self._estimated = 0
         self._unpriced = 0
-        self._sessions: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
-        self._lineages: LRUCache[str, _Bucket] = LRUCache(MAX_BUCKETS)
+        self._sessions: LRUCache[str, Bucket] = LRUCache(MAX_BUCKETS)
+        self._lineages: LRUCache[str, Bucket] = LRUCache(MAX_BUCKETS)
 
     def add(self, entry: Entry) -> None:
         """Replays are kept apart, since they would flatter the hit rate."""
@@ -92,9 +99,16 @@ class Tally:
             return
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced
-        self._sessions.setdefault(entry.session or "(none)", _Bucket()).add(entry)
+        self._sessions.setdefault(entry.session or "(none)", Bucket()).add(entry)
         if entry.lineage:
-            self._lineages.setdefault(entry.lineage, _Bucket()).add(entry)
+            self._lineages.setdefault(entry.lineage, Bucket()).add(entry)
+
+    def of_session(self, session: str | None) -> Bucket:
+        """Or of the whole key."""
+        return self._whole if session is None else self._sessions.get(session) or Bucket()
+
+    def anchors(self) -> int:
+        return len({bucket.last.anchor for _, bucket in _by_age(self._lineages) if bucket.last})
 
     def keepalive(self, now: float) -> dict[str, Any]:
         last = self._whole.last
@@ -142,7 +156,7 @@ class Tally:
         }
 
 
-def _by_age(buckets: LRUCache[str, _Bucket]) -> list[tuple[str, _Bucket]]:
+def _by_age(buckets: LRUCache[str, Bucket]) -> list[tuple[str, Bucket]]:
     """Reading a bucket makes it the most recent, so they are read again from oldest to newest."""
     found = sorted(buckets.items(), key=lambda pair: pair[1].last.at if pair[1].last else 0)
     return [(name, buckets[name]) for name, _ in found]

@@ -9,8 +9,7 @@ from permafrost.align.state import Cause
 from permafrost.ledger.tally import usd
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.advice import EXPECTED, advice
-from permafrost.lineage.ancestry import digest
-from permafrost.lineage.passage import Passage
+from permafrost.lineage.passage import Passage, anchor_of
 from permafrost.lineage.patterns import Patterns
 from permafrost.lineage.verdict import Verdict
 
@@ -28,12 +27,6 @@ class _Total:
     mode: str = ""
 
 
-def anchor(passage: Passage) -> str:
-    """A fingerprint of the system prompt and the tools as they were sent."""
-    sent = passage.visit.pins.sent
-    return digest(sent.system, sent.tools)[:6].hex()
-
-
 def changed_prefix(verdict: Verdict) -> bool:
     return verdict.miss is not None and verdict.miss.reason.cause not in _PREFIX_UNCHANGED
 
@@ -48,7 +41,7 @@ class Casebook:
         self._last: dict[str, Any] | None = None
         self._patterns = Patterns()
 
-    def record(self, passage: Passage, verdict: Verdict, usage: Usage) -> None:
+    def record(self, passage: Passage, verdict: Verdict, usage: Usage, row_id: str) -> None:
         self._requests += 1
         expectation, miss, visit = passage.expectation, verdict.miss, verdict.visit
         if passage.volatile is not None:
@@ -69,6 +62,7 @@ class Casebook:
         (self._expected if cause in EXPECTED else self._findings).append(
             {
                 "request": self._requests,
+                "id": row_id,
                 "at": round(visit.at, 3),
                 "session": visit.session,
                 "lineage": visit.lineage,
@@ -80,9 +74,17 @@ class Casebook:
                 "where": miss.reason.where,
                 "was": miss.reason.was,
                 "now": miss.reason.now,
+                "from": expectation.anchor,
+                "to": anchor_of(visit),
+                "diverged_at_byte": miss.reason.at_byte,
+                "volatile_found": dict(self._patterns.volatile_found),
                 "advice": advice(cause, passage.mode),
             }
         )
+
+    def findings(self) -> dict[str, dict[str, Any]]:
+        """By the id of the request's row in the ledger."""
+        return {finding["id"]: finding for finding in (*self._expected, *self._findings)}
 
     def report(self) -> dict[str, Any]:
         totals = sorted(self._totals.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
@@ -130,7 +132,7 @@ class Casebook:
             "env_frozen": "env_delta_lines" in counts and "pins" in pins.plan.steps,
             "env_delta_lines": counts.get("env_delta_lines", 0),
             "volatile_found": dict(self._patterns.volatile_found),
-            "anchor_fingerprint": anchor(passage),
+            "anchor_fingerprint": anchor_of(passage.visit),
             "anchor_bytes": len(pins.sent.system) + len(pins.sent.tools),
             "notes": [
                 f"The step {step} failed and was skipped." for step in sorted(passage.failed)

@@ -24,6 +24,7 @@ class Expectation:
     suspect: Break | None
     loose: bool = False
     tail_moved: bool = False
+    anchor: str = ""  # of the prompt that made the promise
 
 
 @dataclass(frozen=True)

@@ -250,7 +250,13 @@ def _expect(
     if not (broke or repeated or any(n >= len(earlier.turns) for n in line.replies)):
         # The last turn grew, so the unit that ended with it is no prefix of this prompt.
         promise = changed(promise, tokens=promise.hit)
-    return Expectation(promise, broke or promise.pending, not arrival.prompt.tools, tail_moved)
+    suspect, loose = broke or promise.pending, not arrival.prompt.tools
+    return Expectation(promise, suspect, loose, tail_moved, anchor_of(earlier) if suspect else "")
+
+
+def anchor_of(visit: Visit) -> str:
+    """A fingerprint of the system prompt and the tools as they were sent."""
+    return ancestry.digest(visit.pins.sent.system, visit.pins.sent.tools)[:6].hex()
 
 
 def _unpinned_break(arrival: Arrival, earlier: Visit, terms: Terms) -> Break | None:

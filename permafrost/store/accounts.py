@@ -28,6 +28,11 @@ _DELETED_AT_ONCE = 5000
 _COUNTED = ("requests", "estimated", *MEASURES)
 _ROW_COLUMNS = ", ".join(Row.__struct_fields__)
 _GROUP = ", ".join(("bucket", *DIMENSIONS))
+_SESSION = "coalesce(nullif(session, ''), lineage)"
+_RECENT = (
+    "(SELECT * FROM ledger WHERE key = ? AND kind = 'request' AND state != 'open'"
+    " ORDER BY at DESC LIMIT 20000) AS recent"
+)
 
 
 def _marks(count: int) -> str:
@@ -162,14 +167,27 @@ class SqliteAccounts:
         )
         query += f" ORDER BY sum(cost) DESC LIMIT {dearest:d}" if dearest else ""
         with self._reader.transaction() as db:
-            found = db.execute(query, (*(at // BUCKET_S for at in span), *filters.values()))
-            names = [column[0] for column in found.description]
-            return [dict(zip(names, values, strict=True)) for values in found]
+            return _named(db.execute(query, (*(at // BUCKET_S for at in span), *filters.values())))
 
     def rows(self, span: tuple[float, float], filters: Mapping[str, str], limit: int) -> list[Row]:
         where = f"WHERE at >= ? AND at < ?{_matching(filters)} ORDER BY at DESC LIMIT ?"
         with self._reader.transaction() as db:
             return _rows(db, where, *span, *filters.values(), limit)[::-1]
+
+    def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
+        measures = ", ".join(f"sum({name}) AS {name}" for name in MEASURES)
+        query = (
+            f"SELECT {_SESSION} AS session, min(at) AS first, max(at) AS last,"
+            f" count(*) AS requests, max(client) AS client, {measures} FROM {_RECENT}"
+            " GROUP BY 1 ORDER BY last DESC LIMIT ?"
+        )
+        with self._reader.transaction() as db:
+            return _named(db.execute(query, (key, limit)))
+
+    def turns(self, key: str, session: str, limit: int) -> list[Row]:
+        where = f"WHERE {_SESSION} = ? ORDER BY at DESC LIMIT ?"
+        with self._reader.transaction() as db:
+            return _rows(db, where, key, session, limit, table=_RECENT)[::-1]
 
     def audit(self, limit: int) -> list[Event]:
         with self._reader.transaction() as db:
@@ -213,12 +231,17 @@ def _matching(filters: Mapping[str, str]) -> str:
     return "".join(f" AND casefold({name}) = casefold(?)" for name in filters)
 
 
+def _named(found: sqlite3.Cursor) -> list[dict[str, Any]]:
+    names = [column[0] for column in found.description]
+    return [dict(zip(names, values, strict=True)) for values in found]
+
+
 def _records(db: sqlite3.Connection, kind: Any, query: str, *values: object) -> list[Any]:
     return [msgspec.json.decode(record, type=kind) for (record,) in db.execute(query, values)]
 
 
-def _rows(db: sqlite3.Connection, where: str, *values: object) -> list[Row]:
-    found = db.execute(f"SELECT {_ROW_COLUMNS} FROM ledger {where}", values)
+def _rows(db: sqlite3.Connection, where: str, *values: object, table: str = "ledger") -> list[Row]:
+    found = db.execute(f"SELECT {_ROW_COLUMNS} FROM {table} {where}", values)
     return [Row(**dict(zip(Row.__struct_fields__, row, strict=True))) for row in found]
 
 

@@ -91,6 +91,12 @@ class AccountStore(Protocol):
     def rows(self, span: tuple[float, float], filters: Mapping[str, str], limit: int) -> list[Row]:
         """The newest, in order."""
 
+    def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
+        """Sums over the key's newest requests. One with no session goes by its lineage."""
+
+    def turns(self, key: str, session: str, limit: int) -> list[Row]:
+        """The newest requests of one of those, in order."""
+
     def audit(self, limit: int) -> list[Event]: ...
 
     def readings(self, upstream: str, span: tuple[float, float]) -> list[Reading]:

@@ -81,6 +81,7 @@ ACCOUNTS: tuple[Sequence[str], ...] = (
         "CREATE INDEX stored_ids_by_age ON stored_ids (at)",
         "CREATE TABLE cache_objects (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
     ),
+    ("CREATE INDEX ledger_by_key ON ledger (key, at)",),
 )
 
 

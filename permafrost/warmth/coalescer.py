@@ -18,7 +18,7 @@ from permafrost.ledger.usage import Usage
 from permafrost.warmth.prefixes import STEP_TOKENS, Marks
 from permafrost.warmth.timers import Schedule, Timer, cancel
 
-MAX_WARM_MARKS = 200_000
+MARKS_PER_HEAD = 128
 
 Event = Literal["led", "held", "released", "promoted", "timed_out", "left"]
 
@@ -168,7 +168,7 @@ class Coalescer:
             if upto is not None or mark not in self._leaders:
                 self._used_at[mark] = now
                 self._used_at.move_to_end(mark)
-        while len(self._used_at) > MAX_WARM_MARKS:
+        while len(self._used_at) > MARKS_PER_HEAD * turn.rules.heads:
             self._used_at.popitem(last=False)
 
 

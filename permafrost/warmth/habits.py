@@ -1,8 +1,8 @@
 """Says where a cache write is likely to be read, from what a key has sent of late.
 
-A write costs a quarter more than a miss, and a read saves nine tenths. So the start of something
-that looks like a conversation is marked on trust, until that has been in vain twice in a row. What
-has been seen within a lifetime is always marked.
+A write costs a quarter more than a miss, and a read saves nine tenths. So a new head, and the
+start of what looks like a conversation, are marked on trust until that has been in vain twice in a
+row. What has been seen within a lifetime is always marked.
 """
 
 from itertools import accumulate
@@ -47,7 +47,7 @@ class Habits:
         self._streaks[prefixes[0]] = 0 if known else new_heads + 1, 0 if continues else orphans + 1
 
         converses = bool(prompt.tools or prompt.history)
-        whole_head = known or (new_heads < IN_VAIN and (converses or arrival.body.streamed))
+        whole_head = known or new_heads < IN_VAIN
         counts = {max(seen - 1, 0), blocks if whole_head else 0} - {0}
         return Marking(
             tools=whole_head or seen > 0,

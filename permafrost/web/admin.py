@@ -4,10 +4,9 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_type_hints
-from urllib.parse import parse_qsl
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 
@@ -54,6 +53,12 @@ class _RowsQuery(Query):
 
 
 @dataclass(frozen=True)
+class _TimelineQuery:
+    by: Literal["team", "developer"] = "team"
+    days: Annotated[int, between(1, 92)] = 30
+
+
+@dataclass(frozen=True)
 class _AuditQuery:
     limit: Limit = 100
 
@@ -96,6 +101,7 @@ class AdminViews:
             "keys/*/name": {b"POST": self._name_key},
             "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
             "report": {b"GET": self._report},
+            "timeline": {b"GET": self._timeline},
             "ledger": {b"GET": self._ledger},
             "probes": {b"POST": self._book_probes},
             "reconcile": {b"GET": self._reconcile},
@@ -155,6 +161,21 @@ class AdminViews:
             return store.sums(columns, span, query.filters, dearest)
 
         await self._answer(request, lambda: report.rows(query, read, zone))
+
+    async def _timeline(self, request: Request) -> None:
+        query, store = _parse(_TimelineQuery, _arguments(request)), self._accounts.store
+        zone = self._live.config.time_zone
+        today = periods.day_of(self._seconds(), zone)
+
+        def spend(day: date) -> dict[str, Any]:
+            span = periods.start_of(day, zone), periods.end_of(day, zone)
+            rows = report.rows(
+                Query(query.by), lambda by, most: store.sums(by, span, {}, most), zone
+            )
+            return {"day": day, "cost_usd": {row[query.by]: row["cost_usd"] for row in rows}}
+
+        days = [today - timedelta(days=back) for back in reversed(range(query.days))]
+        await self._answer(request, lambda: [*map(spend, days)])
 
     async def _ledger(self, request: Request) -> None:
         query, store = self._query(_RowsQuery, request), self._accounts.store
@@ -257,7 +278,7 @@ def key_id_in(request: Request) -> str:
 
 
 def _arguments(request: Request) -> dict[str, str]:
-    return {k: v for k, v in parse_qsl(request.query.decode("latin-1")) if k != "key"}
+    return {name: value for name, value in request.arguments.items() if value}
 
 
 def _body(request: Request) -> Any:

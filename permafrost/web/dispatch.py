@@ -14,7 +14,7 @@ from permafrost.ledger.prices import FREE
 from permafrost.ledger.pricing import new_id
 from permafrost.ledger.rows import Row
 from permafrost.lineage import passage
-from permafrost.lineage.passage import Outgoing
+from permafrost.lineage.passage import Outgoing, anchor_of
 from permafrost.profiles import Profile
 from permafrost.tenants.routing import credential_for
 from permafrost.web import headers
@@ -37,6 +37,7 @@ class Dispatch:
         self._slip = slip
         self._setup = setup
         self._parts = parts
+        self._admitted = False
         self._place = slip.held.enter_context(ExitStack())
 
     @property
@@ -58,12 +59,18 @@ class Dispatch:
         wanted = last if slip.bound_to and last in names else wanted
         slip.credential = credential_for(slip.key, names, wanted, last)
 
+    async def admit(self) -> None:
+        """Takes a place and a reservation, once. Nothing may be spent before this."""
+        if not self._admitted:
+            await self._take_place()
+            self._reserve()
+            self._admitted = True
+
     async def send(
         self, outgoing: Outgoing, for_fallback: Callable[[Profile], Outgoing] | None = None
     ) -> IResponse:
         """The first sending of a request that spends."""
-        await self._take_place()
-        self._reserve()
+        await self.admit()
         fallback = self._fallback()
         try:
             response = await self._open_and_send(outgoing)
@@ -92,6 +99,9 @@ class Dispatch:
         if slip.kind == "request" and slip.first_byte_s is None and not slip.fell_back:
             parts.metrics.added_latency.observe(sent_at - slip.started - slip.held_s)
         slip.first_byte_s = None
+        if (folder := self._setup.config.dump_dir) and target.spends and slip.kind == "request":
+            name = anchor_of(slip.passage.visit) if slip.passage else "none"
+            parts.recorder.dump(folder, slip.key, name, outgoing.body)
         response = await self._setup.connectors[slip.upstream].send(
             target.method,
             url + b"?" + query if query else url,

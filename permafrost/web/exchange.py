@@ -258,6 +258,7 @@ class Exchange:
         """By way of a cache object, if there is one. If that is refused, the whole request goes."""
         slip, objects, use = self.slip, self._parts.cache_objects, None
         if slip.target.route == "gemini" and self._mode != "off":
+            await self._dispatch.admit()
             use = await objects.find(slip, self._envelope, outgoing.body, self._compute)
         if use is None:
             return await self._dispatch.send(outgoing, for_fallback)
@@ -304,11 +305,7 @@ class Exchange:
         stored, scanner = settle(slip, self._config, self._parts), slip.scanner
         self._parts.keepalive.answered(slip)
         shared = slip.caller.payer == "org" and self._upstream.profile.keeps_state
-        if (
-            shared
-            and scanner
-            and (ids := scanner.containers | (scanner.ids if slip.stores else set()))
-        ):
+        if shared and scanner and (ids := scanner.kept | (scanner.ids if slip.stores else set())):
             await self._parts.ownership.claim(slip.key, ids, slip.served_by)
         await stored
 

@@ -37,6 +37,7 @@ def take_in(data: bytes, target: Target, caller: Caller, upstream: str, config: 
     ):
         raise Refusal(400, "A background response cannot be fetched here. Ask for a stream.")
     must_ask = target.route == "chat" and any(profile.must_ask_usage for profile in profiles)
+    must_ask &= config.upstreams[upstream].ask_usage is not False
     if asking := CHAT.asking_usage(fields) if must_ask else None:
         body = bodies.with_fields(body, asking)
     shared = caller.payer == "org" and any(profile.keeps_state for profile in profiles)

@@ -1,6 +1,7 @@
 """Records a key's requests and replies, when that key asks and the operator allows."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from cachetools import TTLCache
@@ -12,6 +13,7 @@ from twisted.python.failure import Failure
 
 from permafrost.dialects import trace
 from permafrost.dialects.refusal import Refusal
+from permafrost.store.dumps import Dumps
 from permafrost.store.interface import StoreError
 from permafrost.store.recordings import Recordings
 from permafrost.web.logs import log
@@ -46,6 +48,7 @@ class Recorder:
         self, files: Recordings, worker: Worker, clock: IReactorTime, metrics: Metrics
     ) -> None:
         self._files = files
+        self._dumps = Dumps()
         self._worker = worker
         self._clock = clock
         self._metrics = metrics
@@ -68,13 +71,17 @@ class Recorder:
             record = trace.Record(take.at, "POST", take.path, headers, take.body.decode(), reply)
             self._files.append(key, record)
 
-        def failed(failure: Failure) -> None:
-            self._metrics.store_errors.labels("record").inc()
-            known = failure.check(StoreError, OSError, Backlog)
-            reason = str(failure.value) if known else "a reply could not be read"
-            log("record_lost", LogLevel.warn, key=key, reason=reason)
+        self._worker.run(write).addErrback(self._lost, key)
 
-        self._worker.run(write).addErrback(failed)
+    def dump(self, folder: Path, key: str, anchor: str, body: bytes) -> None:
+        saved = self._worker.run(lambda: self._dumps.save(folder.expanduser(), anchor, body))
+        saved.addErrback(self._lost, key)
+
+    def _lost(self, failure: Failure, key: str) -> None:
+        self._metrics.store_errors.labels("record").inc()
+        known = failure.check(StoreError, OSError, Backlog)
+        reason = str(failure.value) if known else "a reply could not be read"
+        log("record_lost", LogLevel.warn, key=key, reason=reason)
 
     async def size(self, key: str) -> int:
         return int(await self._wait(self._worker.run(lambda: self._files.size(key))))

@@ -15,7 +15,9 @@ from permafrost.web.admin import AdminViews
 from permafrost.web.exchange import Exchange
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
+from permafrost.web.page import page_routes
 from permafrost.web.parts import Parts
+from permafrost.web.sessions import SessionViews
 from permafrost.web.site import Handler, Request
 from permafrost.web.views import Views
 
@@ -33,9 +35,14 @@ class Routes:
             "/permafrost/health": views.health,
             "/permafrost/ready": views.ready,
         }
+        self._page = page_routes()
+        sessions = SessionViews(parts)
         self._keyed: dict[str, dict[bytes, Handler]] = {
             "/permafrost/stats": {b"GET": views.stats},
             "/permafrost/doctor": {b"GET": views.doctor},
+            "/permafrost/statusline": {b"GET": views.statusline},
+            "/permafrost/sessions": {b"GET": sessions.sessions},
+            "/permafrost/turns": {b"GET": sessions.turns},
             "/permafrost/notes": {b"GET": views.notes},
             "/permafrost/warm": {b"POST": views.warm},
             "/permafrost/forget": {b"POST": views.forget},
@@ -46,20 +53,25 @@ class Routes:
 
     def admit(self, request: Request) -> Handler:
         path = request.path.decode("latin-1").rstrip("/").replace("%3A", ":")
-        if path in self._open:
-            return _allowed(request, dict.fromkeys((b"GET", b"HEAD"), self._open[path]))
+        if anyone := self._open.get(path) or self._page.get(path):
+            return _allowed(request, dict.fromkeys((b"GET", b"HEAD"), anyone))
         if f"{path}/".startswith(_ADMIN):
             return self._admit_admin(request, _KEY_ID.sub("*", path.removeprefix(_ADMIN)))
         if path in self._keyed:
             request.label.route = path.rpartition("/")[2]
             handler = _allowed(request, self._keyed[path])
             self._identify(request)
-            return partial(self._logged, handler)
+            # The status line is asked for several times a second.
+            return (
+                handler if request.label.route == "statusline" else partial(self._logged, handler)
+            )
         target = targets.target_of(path, request.header_values)
         if target is None:
             request.label.dialect = targets.dialect_near(path)
-            served = ", ".join([*targets.SERVED, *self._open, *self._keyed])
-            raise Refusal(404, f"There is no such route. These are served: {served}.")
+            served = [*targets.SERVED, *self._open, *self._keyed]
+            if path.startswith("/permafrost/"):
+                return partial(self._list_routes, served)
+            raise Refusal(404, f"There is no such route. These are served: {', '.join(served)}.")
 
         request.label.route, request.label.dialect = target.route, target.dialect
         proxy = partial(self._proxy, target, _wants_off(request))
@@ -107,6 +119,11 @@ class Routes:
             await exchange.run()
         finally:
             self._exchanges.remove(exchange)
+
+    async def _list_routes(self, served: list[str], request: Request) -> None:
+        error = {"type": "not_found_error", "message": "Permafrost: There is no such route."}
+        self._count(request, 404, "refused")
+        request.answer_json({"type": "error", "error": error, "try": served}, 404)
 
     async def _logged(self, handler: Handler, request: Request) -> None:
         try:

@@ -113,6 +113,7 @@ def _charge(slip: Slip, sent_at: float, key_is_good: bool, config: Config) -> Ch
         slip.kind == "keepalive",
         slip.kept_alive,
         slip.gained if slip.cache_object and not slip.fell_back else 0,
+        slip.row_id,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from io import BytesIO
 from typing import Any, Protocol
+from urllib.parse import parse_qsl
 
 import msgspec
 from twisted.internet.defer import CancelledError, Deferred, succeed
@@ -65,6 +66,12 @@ class Request(http.Request):
 
     def header_values(self, name: bytes) -> list[bytes]:
         return list(self.requestHeaders.getRawHeaders(name, []))
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """Those of the query, without a key."""
+        pairs = parse_qsl(self.query.decode("latin-1"), keep_blank_values=True)
+        return {name: value for name, value in pairs if name != "key"}
 
     def take_body(self) -> bytes:
         """May be called once. The body counts against the buffer limit until it is released."""

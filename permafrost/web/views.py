@@ -4,6 +4,7 @@ from permafrost import __version__
 from permafrost.config.tenants import Policy
 from permafrost.config.upstream import Upstream
 from permafrost.dialects.refusal import Refusal
+from permafrost.ledger.status_line import status_line
 from permafrost.lineage.edits import edits
 from permafrost.tenants.directory import Caller
 from permafrost.web.admin import key_id_in, source_of
@@ -45,7 +46,7 @@ class Views:
 
     async def stats(self, request: Request) -> None:
         now, accounts = self._parts.clock.seconds(), self._parts.accounts
-        caller, level = self._caller(request), accounts.directory.config.budget_warning
+        caller, config = self._caller(request), accounts.directory.config
         request.answer_json(
             {
                 "key": caller.key,
@@ -54,12 +55,23 @@ class Views:
                 "payer": caller.payer,
                 "uptime_s": round(now - self._started, 1),
                 **self._setting(caller.policy),
-                "budgets": accounts.spending.report(caller.budgets, level, now),
+                "model": caller.policy.model,
+                "prompts_are_dumped": config.dump_dir is not None,
+                "budgets": accounts.spending.report(caller.budgets, config.budget_warning, now),
                 "coalesce": self._coalescing(caller.key),
                 "keepalive": self._keepalive(caller),
                 **self._parts.books.of(caller.key).tally.report(self._started),
             }
         )
+
+    async def statusline(self, request: Request) -> None:
+        parts, caller = self._parts, self._caller(request)
+        level, now = parts.live.config.budget_warning, parts.clock.seconds()
+        totals = parts.books.of(caller.key).tally.of_session(
+            request.arguments.get("session") or None
+        )
+        line = status_line(totals, parts.accounts.spending.report(caller.budgets, level, now))
+        request.answer(200, line.encode(), "text/plain; charset=utf-8")
 
     async def doctor(self, request: Request) -> None:
         key = request.label.key
@@ -139,6 +151,7 @@ class Views:
             "followers_held": events["held"],
             "followers_released": events["released"] + events["promoted"],
             "timeouts": events["timed_out"],
+            "tracked_anchors": self._parts.books.of(key).tally.anchors(),
         }
 
     def _keepalive(self, caller: Caller) -> dict[str, object]:
@@ -155,8 +168,13 @@ class Views:
         return self._parts.accounts.directory.caller(request.label.key, self._parts.clock.seconds())
 
     def _setting(self, policy: Policy) -> dict[str, str]:
-        mode = policy.mode or self._parts.live.config.mode
-        return {"mode": mode, "upstream": self._upstream(policy).base_url}
+        config, upstream = self._parts.live.config, self._upstream(policy)
+        return {
+            "mode": policy.mode or config.mode,
+            "upstream": upstream.base_url,
+            "provider": upstream.provider,
+            "late_tools": config.late_tools,
+        }
 
     def _upstream(self, policy: Policy) -> Upstream:
         """The one that Claude Code would reach, if there is such a one."""

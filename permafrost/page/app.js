@@ -1,0 +1,68 @@
+// Signs in, and shows the view that suits the key.
+
+import { developerView } from "./developer.js";
+import { operatorView } from "./operator.js";
+
+const $ = (id) => document.getElementById(id);
+
+async function api(route, body) {
+  const response = await fetch(route, {
+    method: body ? "POST" : "GET",
+    headers: { authorization: `Bearer ${sessionStorage.getItem("key")}` },
+    body: body && JSON.stringify(body),
+  });
+  const found = await response.json().catch(() => ({}));
+  if (response.ok) return found;
+  const message = found.error?.message ?? `The service answered with status ${response.status}.`;
+  throw Object.assign(new Error(message.replace("Permafrost: ", "")), { status: response.status });
+}
+
+function report(error) {
+  $("problem").hidden = !error;
+  $("problem").textContent = error ? (error.status ? error.message : "The service cannot be reached.") : "";
+}
+
+// Makes an event handler that shows its failure.
+const guarded = (action) => (...given) => {
+  report(null);
+  return action(...given).catch(report);
+};
+
+function signedIn(who) {
+  $("who").textContent = who;
+  $("sign-in").hidden = Boolean(who);
+  $("refresh").hidden = $("sign-out").hidden = !who;
+  if (!who) {
+    sessionStorage.clear();
+    $("view").replaceChildren();
+    $("key").focus();
+  }
+}
+
+// The admin token is refused wherever a key is wanted, and only it is let in to the admin's routes.
+async function show() {
+  let stats = null;
+  try {
+    stats = await api("stats").catch(async (error) => {
+      await api("admin/budgets").catch(() => Promise.reject(error));
+      return null;
+    });
+  } catch (error) {
+    if (error.status === 401) signedIn("");
+    throw error;
+  }
+  signedIn(stats ? [stats.developer, stats.team].filter(Boolean).join(" \u00b7 ") : "Operator");
+  await (stats ? developerView : operatorView)($("view"), api, guarded, stats);
+}
+
+$("sign-in").addEventListener("submit", guarded(async (event) => {
+  event.preventDefault();
+  const key = $("key").value.trim();
+  if (!/^[!-~]+$/.test(key)) throw Object.assign(new Error("That is not a key. Copy it again."), { status: 401 });
+  sessionStorage.setItem("key", key);
+  $("key").value = "";
+  await show();
+}));
+$("refresh").addEventListener("click", guarded(show));
+$("sign-out").addEventListener("click", guarded(async () => signedIn("")));
+if (sessionStorage.getItem("key")) guarded(show)();

@@ -1,0 +1,78 @@
+// The operator's view of the spend. It shows no text of any prompt.
+
+import { legend, stackedBars } from "./chart.js";
+import { card, empty, h, meter, number, percent, sum, table, tiles, usd, words } from "./dom.js";
+import { management } from "./management.js";
+
+const COLOURS = 6;
+
+export async function operatorView(view, api, guarded) {
+  const state = { by: "team", days: 7 };
+  const [totals, chart, lists, managed] = [h("div"), h("div"), h("div", { class: "pair" }), h("div", { class: "stack" })];
+
+  const choice = (name, label, options) => h("label", {}, `${label} `,
+    h("select", { id: name, onchange: guarded(({ target }) => draw(Object.assign(state, { [name]: target.value }))) },
+      options.map(([value, text]) => h("option", { value, selected: value === state[name] }, text))));
+
+  async function draw({ by, days }) {
+    const timeline = await api(`admin/timeline?by=${by}&days=${days}`);
+    const [spenders, causes] = await Promise.all(
+      [by, "cause"].map((group) => api(`admin/report?by=${group}&since=${timeline[0].day}`)));
+    const prompt = ["hit", "miss", "write"].map((kind) => sum(spenders, `cache_${kind}_tokens`));
+    totals.replaceChildren(tiles(
+      ["Spend", usd(sum(spenders, "cost_usd")), `in ${days} days`],
+      ["Avoidable misses", usd(sum(spenders, "avoidable_usd")), `${number(sum(spenders, "avoidable_tokens"))} tokens`],
+      ["Cache hit rate", percent(prompt[0] / (prompt[0] + prompt[1] + prompt[2] || 1)), `${number(sum(spenders, "requests"))} requests`],
+      ["Saved by Permafrost", usd(sum(spenders, "proxy_saved_usd")), "an estimate, against going direct"]));
+    chart.replaceChildren(...spendChart(timeline, spenders.map((row) => row[by]), chart.clientWidth));
+    lists.replaceChildren(spenderTable(spenders, by), causeTable(causes));
+  }
+
+  const tools = h("div", { class: "tools" },
+    choice("by", "By", [["team", "team"], ["developer", "developer"]]),
+    choice("days", "Over", [7, 14, 30, 90].map((n) => [n, `${n} days`])));
+  view.replaceChildren(totals, card("Spend over time", tools, chart), lists, managed);
+  await Promise.all([draw(state), management(managed, api, guarded)]);
+}
+
+const named = (name) => name || "(none)";
+
+function spendChart(timeline, names, width) {
+  const shown = names.slice(0, names.length > COLOURS ? COLOURS - 1 : COLOURS);
+  const series = shown.map((name, n) => [`series${n}`, named(name)]);
+  if (names.length > shown.length) series.push([`series${COLOURS - 1}`, "Others"]);
+  const bars = timeline.map(({ day, cost_usd }) => {
+    const amounts = series.map(() => 0);
+    for (const [name, cost] of Object.entries(cost_usd)) {
+      const place = shown.findIndex((known) => known.toLowerCase() === name.toLowerCase());
+      amounts[place < 0 ? amounts.length - 1 : place] += cost;
+    }
+    const tick = new Date(`${day}T12:00`).toLocaleDateString(undefined, { month: "short", day: "numeric" });
+    const each = series.flatMap(([, name], n) => (amounts[n] ? [`${name} ${usd(amounts[n])}`] : []));
+    return { tick, parts: series.map(([kind], n) => [kind, amounts[n]]), label: `${tick}: ${each.join(", ") || "nothing"}` };
+  });
+  const about = h("p", { class: "note", "aria-live": "polite" });
+  const format = (amount) => `$${Number(amount.toPrecision(3)).toLocaleString("en-US", { maximumFractionDigits: 6 })}`;
+  const choose = (n) => about.replaceChildren(bars[n].label);
+  const chart = stackedBars({ name: "Spend by day", width: Math.max(320, width), format, choose, bars });
+  return [chart.node, h("div", { class: "title" }, about, legend(series))];
+}
+
+function spenderTable(rows, by) {
+  return card(`By ${by}`, null, rows.length ? table([
+    [words(by), (row) => named(row[by])],
+    ["Requests", (row) => number(row.requests), true],
+    ["Hit rate", (row) => percent(row.hit_rate), true],
+    ["Spend", (row) => usd(row.cost_usd), true],
+  ], rows) : empty("Nothing was spent in this period."));
+}
+
+function causeTable(causes) {
+  const rows = causes.filter((row) => row.avoidable_usd > 0).sort((a, b) => b.avoidable_usd - a.avoidable_usd);
+  return card("The dearest causes of misses", null, rows.length ? table([
+    ["Cause", (row) => words(row.cause)],
+    ["Share", (row) => meter(row.avoidable_usd / sum(rows, "avoidable_usd"), "near")],
+    ["Requests", (row) => number(row.requests), true],
+    ["Cost", (row) => usd(row.avoidable_usd), true],
+  ], rows) : empty("No miss was avoidable in this period."));
+}
