@@ -20,9 +20,9 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict permafrost twisted/plugins/permafrost_plugin.py
 
-# The real agents, for the tests that drive them.
+# The real agents, and Grafana's schema, for the tests that use them.
 clients:
-	npm install --no-audit --no-fund --prefix .clients $(CLIENTS)
+	npm install --no-audit --no-fund --prefix .clients $(CLIENTS) @grafana/schema@13.2.3 typescript@5
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,8 @@ listen: tcp:8787:interface=127.0.0.1
 metrics_listen: tcp:9787:interface=127.0.0.1 # /metrics needs no key: keep it from developers
 
 state_dir: ~/.permafrost # the databases, admin.token and recordings; made private (0700)
+# database: postgresql://user:${PASSWORD}@host/name # for several nodes; the default is SQLite
+# admin_token: ${PERMAFROST_ADMIN_TOKEN} # in place of the one that is made in state_dir
 log_format: text # text | json
 
 # off: change nothing, but meter and diagnose. safe: change no text that the model reads.
@@ -85,6 +87,7 @@ timeouts: # in seconds
   silence_s: 300 # between two chunks of the reply
   stalled_client_s: 300 # for a client that has stopped reading
   drain_s: 60 # for open streams to end after SIGTERM
+  lame_duck_s: 3 # before that, with `database`: it serves on, while a load balancer notices
 
 limits:
   body_mib: 48 # one request, once decoded

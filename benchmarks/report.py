@@ -15,9 +15,10 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 from urllib.request import Request, urlopen
 
+from permafrost.config.settings import Config
 from permafrost.ledger.report import By
 from permafrost.ledger.rows import Row
-from permafrost.store.accounts import SqliteAccounts
+from permafrost.store.stores import stores_for
 from tests.processes import BIN, run, service
 from tests.rig import DELTA, END, START
 from tests.test_process import post, upstream
@@ -55,11 +56,11 @@ def rows(count, per_session, start):
 def fill(folder, count, per_session, start):
     folder.mkdir()
     store, made = (
-        SqliteAccounts(folder),
+        stores_for(Config(state_dir=folder)).accounts,
         sorted(rows(count, per_session, start), key=lambda r: r.at),
     )
     for at in range(0, len(made), 10_000):
-        store.write(made[at : at + 10_000], [])
+        store.write({row.id: row for row in made[at : at + 10_000]})
     store.close()
     return len(made)
 

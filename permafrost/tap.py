@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
+from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 from twisted.python import usage
 
@@ -15,14 +16,13 @@ from permafrost.config.settings import MIB, Config, Limits
 from permafrost.config.sources import load
 from permafrost.ledger.books import Books
 from permafrost.lineage.table import Table
-from permafrost.store.accounts import SqliteAccounts
-from permafrost.store.interface import AccountStore, LineageStore
-from permafrost.store.lineages import SqliteLineages
 from permafrost.store.recordings import Recordings
+from permafrost.store.stores import Stores, stores_for
 from permafrost.warmth.habits import Habits
 from permafrost.web.accounts import Accounts
 from permafrost.web.admin import AdminViews
 from permafrost.web.balances import Balances
+from permafrost.web.booked import Booked
 from permafrost.web.cache_objects import CacheObjects
 from permafrost.web.exchange import Exchange
 from permafrost.web.gate import Gate
@@ -30,6 +30,7 @@ from permafrost.web.holding import Holding
 from permafrost.web.keepalive import Keepalive
 from permafrost.web.lineages import Lineages
 from permafrost.web.live import Live
+from permafrost.web.logs import log_failure
 from permafrost.web.metrics import Metrics
 from permafrost.web.ownership import Ownership
 from permafrost.web.parts import Parts
@@ -38,6 +39,7 @@ from permafrost.web.replay import replay
 from permafrost.web.routes import MetricsRoutes, Routes
 from permafrost.web.service import Permafrost, StartError
 from permafrost.web.site import Site
+from permafrost.web.spooler import Spooler
 from permafrost.web.upstream import Connector
 from permafrost.web.views import Views
 from permafrost.web.worker import Worker
@@ -93,8 +95,7 @@ def build(
     clock: IReactorTime,
     environ: Mapping[str, str],
     read: Callable[[], Config],
-    lineage_store: LineageStore | None = None,
-    account_store: AccountStore | None = None,
+    stores: Stores | None = None,
 ) -> Permafrost:
     """`reactor` does the I/O, `clock` gives the time and deadlines, and `read` a new config."""
     folder, kept, workers = config.state_dir, config.lineages, []
@@ -108,20 +109,16 @@ def build(
         return {n: Connector(reactor, clock, u, config.timeouts, environ) for n, u in upstreams}
 
     metrics = Metrics()
-    store = lineage_store or SqliteLineages(
-        folder / "lineages.db", kept.disk_mib * MIB, kept.retention_s
-    )
+    stores = stores or stores_for(config)
     table = Table(kept.memory_mib * MIB, kept.retention_s)
-    lineages = Lineages(table, store, worker("lineages", 2000), clock, metrics)
-    writer, reader = worker("ledger", 100), worker("reports", 16)
-    accounts = Accounts(
-        config, account_store or SqliteAccounts(folder), writer, reader, clock, metrics
-    )
+    lineages = Lineages(table, stores.lineages, worker("lineages", 2000), clock, metrics)
+    spooler = Spooler(stores.spool, worker("spool", 10_000), clock, metrics)
+    writer, reader = worker("ledger", 2000), worker("reports", 64)
+    accounts = Accounts(config, stores, writer, reader, spooler, clock, metrics)
     recordings = Recordings(folder / "recordings", kept.retention_s)
     live = Live(config, read, connect, accounts, worker("config", 4), clock, metrics)
     books = Books()
     cache_objects = CacheObjects(live, accounts, books, clock, metrics)
-    accounts.on_load = cache_objects.adopt
     parts = Parts(
         clock,
         live,
@@ -143,9 +140,16 @@ def build(
     balances = Balances(parts.live, accounts, clock, metrics)
     exchanges: set[Exchange] = set()
     admin = AdminViews(parts.live, accounts, balances, clock.seconds)
-    routes = Routes(parts, Views(parts, exchanges), admin, exchanges)
+    views = Views(parts, exchanges)
+    accounts.on_forget = lambda key: Deferred.fromCoroutine(views.forget_here(key)).addErrback(
+        log_failure, "forget_failed"
+    )
+    routes = Routes(parts, views, admin, exchanges)
     site = Site(routes, clock, config.limits, config.timeouts)
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(exchanges))
     metrics.watch("buffered_bytes", "Request bodies in memory.", lambda: site.buffered)
     metrics_site = Site(MetricsRoutes(metrics), clock, _SCRAPER_LIMITS, config.timeouts)
-    return Permafrost(reactor, parts, store, balances, site, metrics_site, exchanges, workers)
+    booked = Booked(accounts, clock, metrics)
+    return Permafrost(
+        reactor, parts, stores.lineages, balances, booked, site, metrics_site, exchanges, workers
+    )

@@ -1,9 +1,13 @@
 import os
+from contextlib import closing
 
 import pytest
 import pytest_twisted
 from hypothesis import HealthCheck, Phase, settings
 
+from permafrost.config.settings import Config
+from permafrost.store.stores import stores_for
+from tests.postgres import Server
 from tests.rig import Rig
 
 settings.register_profile(
@@ -28,8 +32,40 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_generate_tests(metafunc):
+    if (
+        metafunc.definition.get_closest_marker("both_stores")
+        and "database" in metafunc.fixturenames
+    ):
+        kinds = (
+            ["sqlite"]
+            if metafunc.definition.get_closest_marker("sqlite_only")
+            else ["sqlite", "postgres"]
+        )
+        metafunc.parametrize("database", kinds, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Server()) as server:
+        yield server
+
+
+@pytest.fixture
+def database(request):
+    """A URL, or None for SQLite."""
+    wanted = getattr(request, "param", None) == "postgres"
+    return request.getfixturevalue("postgres").new_database() if wanted else None
+
+
+@pytest.fixture
+def stores(tmp_path, database):
+    with closing(stores_for(Config(state_dir=tmp_path, database=database))) as made:
+        yield made
+
+
 @pytest_twisted.async_yield_fixture()
-async def rig(tmp_path):
-    made = Rig(tmp_path)
+async def rig(tmp_path, database):
+    made = Rig(tmp_path, database)
     yield made
     await made.close()

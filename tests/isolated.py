@@ -59,7 +59,7 @@ def plugin(folder, base):
     for arguments in (
         ["validate", "--strict", ROOT],
         ["validate", "--strict", ROOT / "deploy/claude-plugin"],
-        ["marketplace", "add", ROOT],
+        ["marketplace", "add", f"{ROOT}/"],
         ["install", "permafrost@permafrost"],
     ):
         result = run(["claude", "plugin", *arguments], folder, **environ)

@@ -4,9 +4,11 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,28 @@ def run(command, folder, timeout=120, given="", **environ):
         timeout=timeout,
         input=given,
     )
+
+
+def need(program, package):
+    path = f"{ROOT}/.tools/bin:{os.environ['PATH']}:/usr/sbin:/sbin"
+    return shutil.which(program, path=path) or pytest.skip(f"needs {program}: install {package}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=60):
+    """For what another process is about to do."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(OSError):
+            if result := condition():
+                return result
+        time.sleep(0.05)
+    raise AssertionError("it never happened")
 
 
 def need_client(name):

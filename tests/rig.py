@@ -1,7 +1,7 @@
 """The real service on loopback, on a fake clock, between a raw client and a scripted upstream."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from http.client import HTTPResponse
@@ -25,6 +25,8 @@ from permafrost.dialects.names import DIALECT_NAMES
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.server import Emulator
+from permafrost.store.interface import StoreError
+from permafrost.store.stores import stores_for
 
 KEY = "sk-test-alpha"
 ORG_KEY = "sk-test-organisation"
@@ -149,14 +151,17 @@ class Scripted(Resource):
 
 
 class Rig:
-    def __init__(self, folder):
+    def __init__(self, folder, database=None, clock=None):
         self.folder = folder
-        self.clock = Clock()
-        self.clock.advance(SATURDAY)
+        self.database = database
+        self.stores = None
+        self.clock = clock or Clock()
+        self.clock.advance(0 if clock else SATURDAY)
         self.upstream = Scripted()
         self.events = []
         self.service = None
         self.url = None
+        self._broken = []
         self._ports = []
         self._wires = []
         globalLogPublisher.addObserver(self.events.append)
@@ -170,12 +175,12 @@ class Rig:
         self.upstream = Emulator(Provider(rule or CacheRule(), **options), self.clock)
         return self.upstream
 
-    def start(self, upstream=None, environ=None, stores=(), listen=ANY_PORT, **settings):
+    def start(self, upstream=None, environ=None, listen=ANY_PORT, **settings):
         if upstream is None or not (upstream.get("url") or upstream.get("messages_url")):
             upstream = {"url": self.upstream_url()} | (upstream or {})
         upstreams = {"deepseek": Upstream(**upstream)}
         config = Config(listen, ANY_PORT, self.folder / "state", upstreams=upstreams, **settings)
-        return self._start(lambda: config, environ, stores)
+        return self._start(lambda: config, environ)
 
     def write_config(self, text="", upstream=""):
         """`upstream` is more settings for the default one, which has the organisation's key."""
@@ -186,12 +191,12 @@ class Rig:
             f"  deepseek: {{url: '{self.upstream_url()}', {upstream}}}\n{text}"
         )
 
-    def start_for_org(self, text="", upstream="", stores=()):
+    def start_for_org(self, text="", upstream=""):
         self.write_config(text, upstream)
-        return self.start_from_file(stores)
+        return self.start_from_file()
 
-    def start_from_file(self, stores=()):
-        return self._start(lambda: load({"config": str(self.folder / "c.yaml")}, {}), {}, stores)
+    def start_from_file(self):
+        return self._start(lambda: load({"config": str(self.folder / "c.yaml")}, {}), {})
 
     def upstream_url(self):
         self.url = self.url or f"http://127.0.0.1:{self.listen(self.upstream.site())}"
@@ -213,15 +218,40 @@ class Rig:
     async def issue(self, developer="ana", **settings):
         return (await self.admin("keys", {"developer": developer, **settings}))["key"]
 
-    def _start(self, read, environ, stores):
-        self.service = tap.build(read(), reactor, self.clock, environ or {}, read, *stores)
+    def _start(self, source, environ):
+        def read():
+            config = source()
+            timeouts = replace(config.timeouts, lame_duck_s=0)
+            return replace(config, database=self.database, timeouts=timeouts)
+
+        self.stores = stores_for(read())
+        for store, call in self._broken:
+            self.spoil(store, call)
+        self.service = tap.build(read(), reactor, self.clock, environ or {}, read, self.stores)
         self.service.privilegedStartService()
         self.service.startService()
         self.port, self.metrics_port = (port.getHost().port for port in self.service.ports)
         return self
 
+    def spoil(self, store, call, fault=None):
+        """Has a store's call do this first, which by default is to fail. It lasts until `mend`."""
+
+        def fail():
+            raise StoreError("disk I/O error")
+
+        if self.stores is None:
+            self._broken.append((store, call))
+            return
+        real = getattr(type(getattr(self.stores, store)), call)
+        target = getattr(self.stores, store)
+        setattr(target, call, lambda *given: ((fault or fail)(), real(target, *given))[1])
+
+    def mend(self, store, call):
+        self._broken = []
+        delattr(getattr(self.stores, store), call)
+
     def stop(self):
-        service, self.service = self.service, None
+        service, self.service, self.stores = self.service, None, None
         return service.stopService()
 
     async def restart(self, **settings):
@@ -269,8 +299,16 @@ class Rig:
         wire = await self.send(record.body.encode(), record.path, key=None, headers=headers)
         reply = await wire.reply()
         assert reply.status == 200, reply.body
-        self.clock.advance(10)
+        await self.pause(10)
         return self.upstream.answers[-1]
+
+    async def quiet(self):
+        await until(lambda: not any(worker.pending for worker in self.service.workers))
+
+    async def pause(self, seconds):
+        """Time passes once the stores have caught up, or their calls would seem to have hung."""
+        await self.quiet()
+        self.clock.advance(seconds)
 
     async def view(self, route, key=KEY, method="GET"):
         wire = await self.send(b"", f"/permafrost/{route}", method, key)

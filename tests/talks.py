@@ -157,7 +157,7 @@ class Talk:
         assert reply.status == 200, reply.body
         self.reply = reply
         self.advance()
-        rig.clock.advance(pause)
+        await rig.pause(pause)
         return rig.upstream.answers[-1]
 
     def _words(self, role, text):

@@ -15,6 +15,8 @@ from permafrost.tenants.fair_queue import MAX_WAITING, FairQueue
 from tests.offline import session
 from tests.rig import START, ask, event, until
 
+pytestmark = pytest.mark.both_stores
+
 DOLLAR = {"input_tokens": 4_000_000, "output_tokens": 666_667}  # and a hair, on Flash off-peak
 
 

@@ -8,13 +8,15 @@ from pytest_twisted import ensureDeferred
 from tests.rig import KEY, SATURDAY, until
 from tests.talks import LONG, Talk, serve
 
+pytestmark = pytest.mark.both_stores
+
 FLASH = "gemini-3.8-flash"
 IDLE_LIMIT_S = 4860  # (0.75 - 0.075) / 0.50 hours
 
 
 async def wait(rig, seconds):
     for _ in range(seconds // 60):
-        rig.clock.advance(60)
+        await rig.pause(60)
         await until(lambda: not rig.service.parts.cache_objects._busy)
 
 

@@ -92,6 +92,7 @@ async def test_followers_go_together_once_the_first_byte_has_settled_and_pings_d
         "followers_held": 3,
         "followers_released": 3,
         "timeouts": 0,
+        "tracked_anchors": 1,
     }
 
 

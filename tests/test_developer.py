@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.processes import BIN, NOWHERE, ROOT, emulator, run, service
+from tests.processes import BIN, NOWHERE, ROOT, emulator, free_port, run, service
 from tests.test_process import post
 
 PLUGIN = ROOT / "deploy/claude-plugin"
@@ -20,15 +20,9 @@ sys.exit(3)
 """
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
 class Machine:
     def __init__(self, folder, upstream):
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port = folder, str(free_port())
         self.environ = {"PATH": f"{folder}/bin:/usr/bin:/bin", "PERMAFROST_UPSTREAM": upstream}
         self.environ |= {"PERMAFROST_PORT": self.port}
         (folder / "bin").mkdir()
@@ -96,17 +90,21 @@ def test_wrap_starts_a_service_and_becomes_claude_with_what_the_user_has_set_win
         False,
     )
 
-    machine.settings(env={"ANTHROPIC_BASE_URL": NOWHERE}, model="sonnet")
-    got = machine.wrap()
-    assert json.loads(got["arguments"][1])["env"] == {
-        "ANTHROPIC_BASE_URL": got["ANTHROPIC_BASE_URL"]
+    assert "PERMAFROST_MODE is not in force" in machine.wrap(PERMAFROST_MODE="off")["warnings"]
+
+    theirs = {
+        "ANTHROPIC_BASE_URL": NOWHERE,
+        "ANTHROPIC_API_KEY": "another",
+        "PERMAFROST_URL": NOWHERE,
     }
-    assert (
-        "no key" in got["warnings"],
-        got["ANTHROPIC_AUTH_TOKEN"][:3],
-        "ANTHROPIC_MODEL" in got,
-    ) == (True, "pf-", False)
-    assert "settings.json" in machine("doctor", ANTHROPIC_API_KEY="k").stdout
+    machine.settings(env=theirs, model="sonnet")
+    got = machine.wrap()
+    flag = json.loads((machine.folder / got["arguments"][1]).read_text())["env"]
+    assert flag == {"ANTHROPIC_BASE_URL": got["ANTHROPIC_BASE_URL"], "ANTHROPIC_API_KEY": ""}
+    assert ("no key" in got["warnings"], got["ANTHROPIC_AUTH_TOKEN"][:3]) == (True, "pf-")
+    assert got.keys().isdisjoint({"ANTHROPIC_MODEL", "ANTHROPIC_API_KEY", "PERMAFROST_URL"})
+    assert machine("wrap", "--settings", "{}").returncode == 1
+    assert "settings.json" in machine("doctor", DEEPSEEK_API_KEY="k").stdout
 
 
 def test_wrap_says_what_is_missing(machine):

@@ -5,11 +5,14 @@ import hashlib
 import pytest
 from pytest_twisted import ensureDeferred
 
-from permafrost.store.accounts import SqliteAccounts
-from permafrost.store.interface import StoreError
+from permafrost.config.upstream import Upstream
+from permafrost.dialects.refusal import Refusal
+from permafrost.tenants.routing import check_own_keys
 from tests.offline import session
 from tests.rig import KEY, ORG_KEY, ask, until
 from tests.test_lineage_service import stored_bytes
+
+pytestmark = pytest.mark.both_stores
 
 DECLARED = "pf-declared-in-the-config"
 DAY = 86_400
@@ -43,7 +46,11 @@ async def test_every_route_with_no_key_a_revoked_key_another_key_and_the_admin_t
     private = {"x-claude-code-session-id": "anas-session"}
     await rig.exchange(ask(system="Anas prompt"), key=ana["key"], headers=private)
     routes = rig.service.site.router
-    keyed = [(m.decode(), path) for path, methods in routes._keyed.items() for m in methods]
+    keyed = [
+        (m.decode(), f"{path}?session=anas-session")
+        for path, methods in routes._keyed.items()
+        for m in methods
+    ]
     proxied = [
         ("POST", "/v1/messages"),
         ("POST", "/v1/messages/count_tokens"),
@@ -54,7 +61,7 @@ async def test_every_route_with_no_key_a_revoked_key_another_key_and_the_admin_t
         for path, methods in routes._admin.items()
         for m in methods
     ]
-    assert (len(keyed), len(admin)) == (8, 15)
+    assert (len(keyed), len(admin)) == (11, 16)
     seen = b""
 
     async def attempt(method, path, key):
@@ -277,28 +284,18 @@ async def test_every_admin_change_leaves_an_audit_trail(rig):
     }
 
 
-class Failing(SqliteAccounts):
-    failing = ()
-
-    def __getattribute__(self, name):
-        if name in object.__getattribute__(self, "failing"):
-            raise StoreError("disk I/O error")
-        return super().__getattribute__(name)
-
-
 @ensureDeferred
 async def test_keys_and_budgets_fail_closed_until_the_store_opens(rig):
     config = f"keys: {{ci: {{key: {DECLARED}, developer: ci}}}}"
     key = await rig.start_for_org(config).issue()
     await rig.stop()
-    store = Failing(rig.folder / "state")
-    store.failing = ["open"]
-    rig.start_for_org(config, stores=[None, store])
+    rig.spoil("accounts", "open")
+    rig.start_for_org(config)
     for secret in (key, DECLARED):
         assert (await (await rig.send(key=secret)).reply()).status == 503
     await rig.exchange()
     await until(lambda: not any(worker.pending for worker in rig.service.workers))
-    store.failing = []
+    rig.mend("accounts", "open")
     rig.clock.advance(10)
     await until(lambda: rig.logged("accounts_recovered"))
     await rig.exchange(key=key)
@@ -307,9 +304,7 @@ async def test_keys_and_budgets_fail_closed_until_the_store_opens(rig):
 
 @ensureDeferred
 async def test_a_change_that_cannot_be_stored_is_not_made(rig):
-    store = Failing(rig.folder / "state")
-    rig.start_for_org(stores=[None, store])
-    store.failing = ["apply"]
+    rig.start_for_org().spoil("accounts", "apply")
     assert "disk I/O error" in await rig.admin("keys", {"developer": "ana"}, 503)
     assert await rig.admin("keys") == []
 
@@ -366,3 +361,16 @@ async def test_nobody_changes_team_by_accident(rig):
 async def test_a_key_in_the_wrong_place_in_the_config_is_not_quoted(rig, line):
     rig.start_for_org().write_config(line % DECLARED)
     assert DECLARED not in await rig.admin("reload", {}, 400) + repr(rig.events)
+
+
+@ensureDeferred
+async def test_a_login_for_anthropic_is_never_sent_to_deepseek(rig):
+    reply = await (await rig.start().send(key="sk-ant-oat01-dummy")).reply()
+    assert (reply.status, b"not sent to DeepSeek" in reply.body, rig.upstream.count) == (
+        401,
+        True,
+        0,
+    )
+    with pytest.raises(Refusal):
+        check_own_keys([b"sk-mine", b"sk-ant-api03-dummy"], Upstream())
+    check_own_keys([b"sk-ant-api03-dummy"], Upstream("anthropic"))

@@ -1,7 +1,8 @@
 """Every billable call has one row, at the price in force, and the sums stay exact."""
 
-import sqlite3
+import secrets
 import threading
+from collections import Counter
 from contextlib import closing
 from decimal import Decimal
 
@@ -11,17 +12,21 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pytest_twisted import ensureDeferred
 
+from permafrost.config.settings import Config
 from permafrost.ledger import report
 from permafrost.ledger.reconcile import Balance, NoRate, Reading, reconcile
 from permafrost.ledger.rows import Row, pico
 from permafrost.profiles import DEEPSEEK
-from permafrost.store.accounts import SqliteAccounts, back_up
+from permafrost.store.accounts import DEAD_S
+from permafrost.store.copies import back_up
+from permafrost.store.stores import stores_for
 from permafrost.web import ledger
 from tests.offline import session
 from tests.rig import COUNTS, END, ORG_KEY, SATURDAY, START, STREAM, ask, until
 from tests.test_budgets import costing, spend_a_dollar
-from tests.test_keys import Failing
 from tests.test_relay import JSON, WHOLE
+
+pytestmark = pytest.mark.both_stores
 
 DAY = 86_400
 EVER = (0, 2 * SATURDAY)
@@ -33,8 +38,12 @@ def row(number, state="final", **fields):
 
 
 def states(rig):
-    with closing(sqlite3.connect(rig.folder / "state/accounts.db")) as db:
-        return [state for (state,) in db.execute("SELECT state FROM ledger ORDER BY at")]
+    with closing(stores_for(Config(state_dir=rig.folder / "state", database=rig.database))) as made:
+        return [row.state for row in made.reports.rows(EVER, {}, 99)]
+
+
+def write(stores, *rows):
+    return stores.accounts.write({row.id: row for row in rows})
 
 
 @ensureDeferred
@@ -104,17 +113,6 @@ async def test_the_operator_can_override_prices_from_a_date(rig, prices, model, 
     assert (await rig.admin("report"))[0]["cost_usd"] == Decimal(cost)
 
 
-class Slow(SqliteAccounts):
-    def __init__(self, folder):
-        super().__init__(folder)
-        self.go = threading.Event()
-        self.go.set()
-
-    def write(self, rows, dropped):
-        self.go.wait()
-        return super().write(rows, dropped)
-
-
 @pytest.mark.parametrize(
     ("early", "last", "headers"),
     [
@@ -127,11 +125,11 @@ class Slow(SqliteAccounts):
 async def test_the_row_is_open_before_sending_and_durable_before_the_reply_ends(
     rig, early, last, headers
 ):
-    store = Slow(rig.folder / "state")
-    wire = await rig.send(key=await rig.start_for_org(stores=[None, store]).issue())
+    wire = await rig.send(key=await rig.start_for_org().issue())
     call = await rig.call()
     assert states(rig) == ["open"]
-    store.go.clear()
+    go = threading.Event()
+    rig.spoil("accounts", "write", go.wait)
     try:
         call.begin(early, headers=headers)
         await until(lambda: early in wire.data)
@@ -141,7 +139,7 @@ async def test_the_row_is_open_before_sending_and_durable_before_the_reply_ends(
         await rig.view("health")
         assert (wire.data, states(rig)) == (seen, ["open"])
     finally:
-        store.go.set()
+        go.set()
     assert ((await wire.reply()).body, states(rig)) == (early + last, ["final"])
 
 
@@ -186,10 +184,9 @@ async def test_a_clients_ids_and_odd_text_lose_no_row(rig):
 
 @ensureDeferred
 async def test_rows_wait_out_a_failing_store_and_the_budget_still_holds(rig, monkeypatch):
-    store = Failing(rig.folder / "state")
-    rig.start_for_org(stores=[None, store])
+    rig.start_for_org()
     ana, bo = await rig.issue(daily_usd=1), await rig.issue("bo")
-    store.failing = ["write"]
+    rig.spoil("accounts", "write")
     await spend_a_dollar(rig, ana)
     await rig.exchange(key=bo)
     assert (await (await rig.send(key=ana)).reply()).status == 402
@@ -197,16 +194,16 @@ async def test_rows_wait_out_a_failing_store_and_the_budget_still_holds(rig, mon
     assert (await rig.view("ready")).json()["store"] == "failing"
     monkeypatch.setattr(ledger, "MAX_PENDING", 2)
     assert (await (await rig.send(key=bo)).reply()).status == 503
-    store.failing = []
+    rig.mend("accounts", "write")
     await rig.stop()  # an orderly stop writes what is queued
     assert states(rig) == ["final", "final"]
 
 
 @ensureDeferred
 async def test_a_store_that_hangs_delays_one_request_and_loses_no_row(rig):
-    store = Slow(rig.folder / "state")
-    key = await rig.start_for_org(stores=[None, store]).issue()
-    store.go.clear()
+    key = await rig.start_for_org().issue()
+    go = threading.Event()
+    rig.spoil("accounts", "write", go.wait)
     try:
         wire = await rig.send(key=key)
         await until(lambda: rig.service.parts.accounts.ledger.behind)
@@ -215,7 +212,7 @@ async def test_a_store_that_hangs_delays_one_request_and_loses_no_row(rig):
         await wire.reply()
         await rig.exchange(key=key)
     finally:
-        store.go.set()
+        go.set()
     assert (await rig.admin("report"))[0]["requests"] == 2
 
 
@@ -259,9 +256,9 @@ async def test_reports_group_filter_and_add_up_and_survive_the_roll_up(rig):
     assert await rig.admin("report") == []
 
 
-def test_a_report_with_too_many_rows_folds_the_cheapest_into_one(tmp_path):
-    store, count = SqliteAccounts(tmp_path), report.MAX_ROWS + 5
-    store.write([row(n, session=str(n), cost=n) for n in range(count)], [])
+def test_a_report_with_too_many_rows_folds_the_cheapest_into_one(stores):
+    store, count = stores.reports, report.MAX_ROWS + 5
+    write(stores, *(row(n, session=str(n), cost=n) for n in range(count)))
     rows = report.rows(
         report.Query("session"), lambda by, most: store.sums(by, EVER, {}, most), None
     )
@@ -273,42 +270,38 @@ def test_a_report_with_too_many_rows_folds_the_cheapest_into_one(tmp_path):
     assert (rows[0]["session"], pico(rows[-1]["cost_usd"])) == (str(count - 1), sum(range(6)))
 
 
-def test_one_bad_row_loses_no_other(tmp_path):
-    store = SqliteAccounts(tmp_path)
-    assert store.write([row(1), row(2, cost=2**64), row(3, session="\ud800"), row(4)], []) == 2
-    assert [found.id for found in store.rows(EVER, {}, 9)] == ["1", "4"]
+def test_one_bad_row_loses_no_other(stores):
+    assert write(stores, row(1), row(2, cost=2**64), row(3, session="\ud800"), row(4)) == 2
+    assert [found.id for found in stores.reports.rows(EVER, {}, 9)] == ["1", "4"]
 
 
-@given(
-    st.lists(
+def test_however_rows_are_rewritten_the_sums_count_each_once(stores):
+    moves = st.lists(
         st.tuples(
             st.integers(0, 3),
             st.sampled_from(["open", "final", "drop", "crash"]),
             st.integers(0, 10**13),
         )
     )
-)
-def test_however_rows_are_rewritten_the_sums_count_each_once(tmp_path_factory, moves):
-    store, expected = SqliteAccounts(tmp_path_factory.mktemp("db")), {}
-    store._writer._pragmas += ("synchronous = OFF",)
+    given(moves=moves)(lambda moves: check_sums(stores, moves))()
+
+
+def check_sums(stores, moves):
+    store, expected, name = stores.accounts, {}, secrets.token_hex(8)
     for number, move, cost in [*moves, (0, "crash", 0)]:
         if move == "crash":
-            store.open()
+            store.open(SATURDAY + 2 * DEAD_S)
             expected = {
                 n: replace(r, state="estimate") if r.state == "open" else r
                 for n, r in expected.items()
             }
         elif move == "drop":
-            store.write([], [str(number)])
+            store.write({f"{name}{number}": None})
             expected.pop(number, None)
         else:
-            expected[number] = row(number, move, cost=cost, cause=move)
-            store.write([expected[number]], [])
-    (sums,) = store.sums(["developer"], EVER, {}) or [
-        dict.fromkeys(["requests", "cost", "estimated"], 0)
-    ]
-    store.close()
-    store.close_reader()
+            expected[number] = row(f"{name}{number}", move, cost=cost, cause=move, developer=name)
+            write(stores, expected[number])
+    (sums,) = stores.reports.sums(["developer"], EVER, {"developer": name}) or [Counter()]
     assert (sums["requests"], sums["cost"]) == (
         len(expected),
         sum(r.cost for r in expected.values()),
@@ -316,6 +309,7 @@ def test_however_rows_are_rewritten_the_sums_count_each_once(tmp_path_factory, m
     assert sums["estimated"] == sum(r.state == "estimate" for r in expected.values())
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_a_backup_taken_while_running_restores_keys_and_spend(rig):
     key = await rig.start_for_org().issue(daily_usd=1)

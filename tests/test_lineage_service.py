@@ -11,11 +11,11 @@ from pytest_twisted import ensureDeferred
 from permafrost.config.settings import Lineages
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.base import Rejected
-from permafrost.store.interface import StoreError
-from permafrost.store.lineages import SqliteLineages
 from tests.offline import session
 from tests.rig import START, STREAM, ask, key_of, until
 from tests.test_steps import NUDGE
+
+pytestmark = pytest.mark.both_stores
 
 DAY = 86_400
 
@@ -60,6 +60,7 @@ async def test_a_lineage_that_has_left_memory_is_found_on_disk(rig):
     assert (await rig.play(agent.step(0))).prompt.startswith(before.prompt)
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_a_note_is_on_disk_before_its_request_is_sent(rig):
     rig.start()
@@ -124,10 +125,10 @@ async def test_user_id_is_one_opaque_id_for_each_share_group_across_restarts(rig
 def refuses(rig, word, message="unknown variant"):
     answer = rig.upstream.provider.begin
 
-    def picky(body, *rest):
-        if word in body:
+    def picky(call):
+        if word in call.body:
             raise Rejected(400, message)
-        return answer(body, *rest)
+        return answer(call)
 
     rig.upstream.provider.begin = picky
 
@@ -249,6 +250,7 @@ async def test_a_400_clears_the_sticky_betas(rig, retry_passes):
     assert await talk.sent_as("new") == b"new"
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_nothing_is_stored_for_a_key_that_the_provider_refuses(rig):
     rig.start()
@@ -260,6 +262,7 @@ async def test_nothing_is_stored_for_a_key_that_the_provider_refuses(rig):
     assert stored_visits(rig) == 0
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_turns_and_keys_are_never_stored_and_forget_erases_one_keys_heads(rig):
     rig.emulate()
@@ -277,6 +280,7 @@ async def test_turns_and_keys_are_never_stored_and_forget_erases_one_keys_heads(
     assert "2026-12-21" not in (await rig.play(agent.step(0))).prompt
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_a_stream_that_is_open_during_forget_stores_nothing_afterwards(rig):
     rig.start()
@@ -307,44 +311,27 @@ async def test_notes_show_exactly_what_was_added_and_moved_and_only_to_their_key
     assert (await rig.view("notes", "sk-other")).json()["lineages"] == []
 
 
-class Faulty(SqliteLineages):
-    fault = None
-
-    def save(self, visit):
-        if self.fault:
-            self.fault()
-        super().save(visit)
-
-
-def faulty(rig):
-    return Faulty(rig.folder / "state/lineages.db", 10**9, 10**9)
-
-
 @ensureDeferred
 async def test_a_full_disk_is_counted_and_conversations_go_on_from_memory(rig):
-    def full():
-        raise StoreError("database or disk is full")
-
-    store = faulty(rig)
-    store.fault = full
+    rig.spoil("lineages", "save")
     rig.emulate()
-    agent, before = await with_a_note(rig.start(stores=[store]))
+    agent, before = await with_a_note(rig.start())
     assert (await rig.play(agent.step(0))).prompt.startswith(before.prompt)
     assert await rig.metric("store_errors_total", operation="save") >= 4
     assert (await rig.view("ready")).json() == {"ready": True, "store": "failing"}
     assert len(rig.logged("store_failing")) == 1
-    store.fault = None
+    rig.mend("lineages", "save")
     await rig.play(agent.step(0))
     assert await until(lambda: rig.logged("store_recovered"))
 
 
 @ensureDeferred
 async def test_a_store_that_hangs_costs_one_wait_of_a_second(rig):
-    store, released = faulty(rig), threading.Event()
-    rig.start(stores=[store])
+    released = threading.Event()
+    rig.start()
     await rig.exchange()
     await until(lambda: rig.service.workers[0].pending == 0)
-    store.fault = released.wait
+    rig.spoil("lineages", "save", released.wait)
     try:
         wire = await rig.send(ask(system="A new head."))
         await until(lambda: rig.service.workers[0].pending)
@@ -358,6 +345,7 @@ async def test_a_store_that_hangs_costs_one_wait_of_a_second(rig):
         released.set()
 
 
+@pytest.mark.sqlite_only
 @ensureDeferred
 async def test_a_corrupt_database_does_not_stop_the_service_and_is_left_alone(rig):
     (rig.folder / "state").mkdir()

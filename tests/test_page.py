@@ -8,6 +8,8 @@ from tests.offline import session
 from tests.page_walk import MARKUP
 from tests.processes import in_a_namespace
 
+pytestmark = pytest.mark.both_stores
+
 
 def test_the_page_works_by_keyboard_and_shows_markup_as_text(tmp_path):
     if not CHROMIUM:

@@ -16,11 +16,12 @@ from tempfile import TemporaryDirectory
 from hypothesis import given
 from hypothesis import strategies as st
 
+from permafrost.config.settings import Config
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.render import render
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.table import Table
-from permafrost.store.lineages import SqliteLineages
+from permafrost.store.stores import stores_for
 from tests.offline import FLASH, PRO, Bench, fork, session
 from tests.test_steps import NUDGE
 
@@ -96,7 +97,7 @@ class Reloaded(Table):
 class World:
     def __init__(self, folder, model, layout, plan):
         self.proxied = Bench(**plan)
-        self.store = SqliteLineages(Path(folder, "db"), 10**9, 10**9)
+        self.store = stores_for(Config(state_dir=Path(folder))).lineages
         self.can_add_tools = model == FLASH or plan["late_tools"] == "inline"
         self.pins_instructions = plan["pin_instructions"]
         self.branches = [Branch(self.small(name, model, layout)) for name in ("dev1", "dev2")]

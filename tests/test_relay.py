@@ -393,7 +393,7 @@ async def test_nothing_is_appended_to_half_an_event(rig):
 
 @pytest.mark.parametrize(
     ("headers", "body"),
-    [(b"", WHOLE[:20]), (b"Content-Encoding: gzip\r\n", gzip.compress(WHOLE)[:30])],
+    [(b"", WHOLE[:20]), (b"Content-Encoding: gzip\r\n", gzip.compress(WHOLE, mtime=0)[:30])],
 )
 @ensureDeferred
 async def test_half_a_reply_that_ends_by_closing_is_a_failure(rig, headers, body):

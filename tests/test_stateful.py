@@ -8,6 +8,8 @@ from pytest_twisted import ensureDeferred
 from tests.rig import KEY
 from tests.talks import Talk, serve
 
+pytestmark = pytest.mark.both_stores
+
 TO_A_RESPONSE = [
     lambda name: {"previous_response_id": name},
     lambda name: {"input": [{"type": "item_reference", "id": f"{name}_0"}]},

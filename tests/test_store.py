@@ -8,10 +8,12 @@ from msgspec.structs import replace
 
 from permafrost.lineage.table import Table
 from permafrost.store.interface import NewerSchema, StoreError
-from permafrost.store.lineages import SqliteLineages
+from permafrost.store.lineages import LineageStore
 from permafrost.store.migrations import ACCOUNTS, migrate
 from tests.offline import Bench, session
 from tests.test_ancestry import noted
+
+pytestmark = pytest.mark.both_stores
 
 
 def visits(count, size=20_000):
@@ -21,23 +23,27 @@ def visits(count, size=20_000):
         yield bench.verdict.visit
 
 
+def lineages(stores, max_bytes, retention_s):
+    return LineageStore(stores.lineages._database, max_bytes, retention_s)
+
+
 def found(store, visit):
     return visit in store.find(visit.key, visit.handles, visit.root)
 
 
-def test_a_visit_comes_back_whole_from_a_reopened_file_and_only_for_its_key(tmp_path):
+def test_a_visit_comes_back_whole_from_a_reopened_file_and_only_for_its_key(stores, tmp_path):
     visit = noted()[0].verdict.visit
-    store = SqliteLineages(tmp_path / "db", 10**9, 100)
+    store = lineages(stores, 10**9, 100)
     store.save(visit)
     store.close()
     assert store.latest(visit.key, 5) == [visit]
     assert store.find("another", visit.handles, visit.root) == []
-    assert (tmp_path / "db").stat().st_mode & 0o777 == 0o600
+    assert all(path.stat().st_mode & 0o777 == 0o600 for path in tmp_path.iterdir())
 
 
-def test_a_head_is_stored_once_and_lives_as_long_as_its_newest_visit(tmp_path):
+def test_a_head_is_stored_once_and_lives_as_long_as_its_newest_visit(stores, tmp_path):
     (first,) = visits(1)
-    store = SqliteLineages(tmp_path / "db", 10**9, 100)
+    store = lineages(stores, 10**9, 100)
     store.save(first)
     one = store.sweep(first.at)
     later = replace(first, id=b"later", at=first.at + 60)
@@ -48,19 +54,20 @@ def test_a_head_is_stored_once_and_lives_as_long_as_its_newest_visit(tmp_path):
     assert store.sweep(first.at + 161) == 0
 
 
-def test_the_disk_limit_drops_the_oldest(tmp_path):
-    store, saved = SqliteLineages(tmp_path / "db", 500_000, 10**9), list(visits(40))
+def test_the_disk_limit_drops_the_oldest(stores, tmp_path):
+    store, saved = lineages(stores, 500_000, 10**9), list(visits(40))
     for visit in saved:
         store.save(visit)
     kept = [found(store, visit) for visit in saved]
     assert kept == sorted(kept)
     assert 4 < sum(kept) < 12
     store.close()
-    assert (tmp_path / "db").stat().st_size < 700_000
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 700_000
 
 
-def test_a_full_disk_is_a_store_error_that_spoils_nothing(tmp_path):
-    store, (first, second) = SqliteLineages(tmp_path / "db", 10**9, 10**9), visits(2)
+@pytest.mark.sqlite_only
+def test_a_full_disk_is_a_store_error_that_spoils_nothing(stores, tmp_path):
+    store, (first, second) = lineages(stores, 10**9, 10**9), visits(2)
     store.save(first)
     store._database._db.execute("PRAGMA max_page_count = 1")
     with pytest.raises(StoreError, match="full"):

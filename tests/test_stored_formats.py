@@ -22,8 +22,12 @@ from permafrost.dialects.trace import Record
 async def test_keys_the_bill_and_an_open_conversation_carry_over(rig, archive):
     with tarfile.open(archive) as files:
         files.extractall(rig.folder / "state", filter="data")
-    expected = json.loads((rig.folder / "state/expected.json").read_text())
     rig.emulate()
+    await check_carried_over(rig)
+
+
+async def check_carried_over(rig):
+    expected = json.loads((rig.folder / "state/expected.json").read_text())
     rig.clock.advance(3600)
     rig.start_for_org()
 

@@ -93,8 +93,8 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
     )
     usd = {name.removesuffix("_usd"): dollars(amount) for name, amount in report["prices"].items()}
     yield (
-        "Who saves what, with all busters together. At Claude's rates with the same hits, "
-        f"the tokens would cost {usd['claude_cached']}.",
+        "Who saves what, with all busters together. Claude has a cache too: if it hit as often "
+        f"as the last row, the bill there would be {usd['claude_cached']}.",
         ["The same tokens", "Saved by", "Saved", "Cost"],
         [
             [f"at the rates of {CLAUDE}, with no cache", "", "", usd["claude_uncached"]],

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from permafrost.cli.whereabouts import is_loopback, is_same
+from permafrost.cli.whereabouts import is_loopback, is_same, key_for
 from permafrost.profiles import DEEPSEEK, OTHER, Model
 
 BASE_URL = "ANTHROPIC_BASE_URL"
@@ -30,6 +30,12 @@ class Settings:
     source: dict[str, Path] = field(default_factory=dict)
     model: str = ""
     has_key_helper: bool = False
+
+    def for_service(self, url: str) -> dict[str, str]:
+        """Without the keys and models that were meant for another gateway."""
+        base = self.env.get(BASE_URL, url)
+        ours = is_same(base, url) or is_same(base, f"{DEEPSEEK.url}/anthropic")
+        return {n: v for n, v in self.env.items() if ours or not n.startswith("ANTHROPIC_")}
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,13 @@ def read_settings(environ: Mapping[str, str], folder: Path) -> Settings:
             found.model = str(values.get("model") or found.model)
             found.has_key_helper |= bool(values.get("apiKeyHelper"))
     return found
+
+
+def callers_key(url: str, environ: Mapping[str, str]) -> str | None:
+    """The one that Claude Code would send. A project's settings cannot choose where it goes."""
+    theirs = read_settings(environ, Path.cwd()).for_service(url)
+    names = theirs.keys() & {"ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"}
+    return key_for(url, {**environ, **{name: theirs[name] for name in names}})
 
 
 def chosen_model(arguments: Sequence[str], environ: Mapping[str, str], settings: Settings) -> str:
@@ -97,7 +110,11 @@ def defaults(model: str, stats: Mapping[str, Any]) -> dict[str, str]:
 
 
 def examine(
-    url: str, environ: Mapping[str, str], settings: Settings, stats: Mapping[str, Any]
+    url: str,
+    environ: Mapping[str, str],
+    settings: Settings,
+    stats: Mapping[str, Any],
+    arguments: Sequence[str] = (),
 ) -> Iterator[Finding]:
     """Judges a `claude` that is started with this environment."""
     env = {**environ, **settings.env}
@@ -136,12 +153,14 @@ def examine(
         for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     ):
         yield Finding(
-            True, "A key for Anthropic is set, and this service sends keys to DeepSeek. Unset it."
+            True,
+            "A key for Anthropic is set, so this service, which goes to "
+            "DeepSeek, will refuse. Unset it.",
         )
-    model = chosen_model([], env, settings) or "opus"  # Claude Code's own default
+    model = chosen_model(arguments, env, settings) or "opus"  # Claude Code's own default
     if env.get("ENABLE_TOOL_SEARCH") != "false" and not search_pays(model, stats):
         yield Finding(
-            False,
+            True,
             "On deepseek-v4-pro each tool search breaks the cache. Set ENABLE_TOOL_SEARCH=false.",
         )
     others = [env[name] for name in (*_LONG_CONTEXT, "CLAUDE_CODE_SUBAGENT_MODEL") if env.get(name)]

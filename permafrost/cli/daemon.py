@@ -92,8 +92,8 @@ def start(url: str, flags: Sequence[str], environ: Mapping[str, str]) -> int | N
     if health(url):
         return None
     said = printable(log.read_bytes()[written:][-1000:].decode(errors="replace").strip())
-    advice = "If the port is taken, set PERMAFROST_PORT to another."
-    raise click.ClickException(f"The service did not start. {advice} From {log}:\n{said}")
+    advice = "Set PERMAFROST_PORT to a free port. " * ("in use" in said)
+    raise click.ClickException(f"The service did not start. {advice}From {log}:\n{said}")
 
 
 def stop(environ: Mapping[str, str]) -> int | None:

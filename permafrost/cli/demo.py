@@ -34,6 +34,7 @@ from permafrost.cli.reactor import run
     metavar="[SECONDS]",
     help="Serve, with a request every so many seconds (1), for Prometheus to scrape.",
 )
+@click.option("--requests", type=click.IntRange(1), default=50_000, help="How many --live sends.")
 @click.option("--host", default="127.0.0.1", help="To serve on 0.0.0.0, as in a container.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, help="To serve on; 0 takes a free one."
@@ -41,7 +42,14 @@ from permafrost.cli.reactor import run
 @click.option("--metrics-port", type=click.IntRange(0, 65535), default=0)
 @format_option
 def demo(
-    seed: int, serve: bool, pace: float | None, host: str, port: int, metrics_port: int, form: str
+    seed: int,
+    serve: bool,
+    pace: float | None,
+    requests: int,
+    host: str,
+    port: int,
+    metrics_port: int,
+    form: str,
 ) -> None:
     """Play a synthetic team's day against an emulated DeepSeek, direct and proxied.
 
@@ -49,7 +57,12 @@ def demo(
     """
     need_emulator()
     if serve or pace:
-        _serve((f"tcp:{port}:interface={host}", f"tcp:{metrics_port}:interface={host}"), pace, form)
+        _serve(
+            (f"tcp:{port}:interface={host}", f"tcp:{metrics_port}:interface={host}"),
+            pace,
+            requests,
+            form,
+        )
         return
     from permafrost.emulator.comparison import compare
     from permafrost.emulator.day import team_day
@@ -61,7 +74,7 @@ def demo(
         _show(report)
 
 
-def _serve(endpoints: tuple[str, str], pace: float | None, form: str) -> None:
+def _serve(endpoints: tuple[str, str], pace: float | None, requests: int, form: str) -> None:
     from permafrost.emulator import showcase
 
     def announce(opening: showcase.Opening) -> None:
@@ -79,7 +92,7 @@ def _serve(endpoints: tuple[str, str], pace: float | None, form: str) -> None:
     async def work(reactor: Any) -> None:
         playing = partial(progress, description="Playing a week")
         serving = Deferred.fromCoroutine(
-            showcase.serve(reactor, endpoints, pace, playing, announce)
+            showcase.serve(reactor, endpoints, pace, requests, playing, announce)
         )
         ended: Deferred[None] = Deferred()
 

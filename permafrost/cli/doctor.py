@@ -22,11 +22,10 @@ MISSES_SHOWN = 10
 def doctor(notes: bool, form: str) -> None:
     """Check your set-up, and say why your requests missed the cache and what that cost."""
     settings = claude_code.read_settings(os.environ, Path.cwd())
-    environ = {**os.environ, **settings.env}
-    url = checked(whereabouts.service_url(environ))
+    url = checked(whereabouts.service_url(os.environ))
     try:
-        report = fetch_json("GET", "notes" if notes else "doctor", environ)
-        stats = fetch_json("GET", "stats", environ)
+        report = fetch_json("GET", "notes" if notes else "doctor")
+        stats = fetch_json("GET", "stats")
     except click.ClickException:
         for finding in claude_code.examine(url, os.environ, settings, {}):
             warn(finding.message)

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,21 @@ import click
 
 from permafrost.cli import claude_code, daemon, network, whereabouts
 from permafrost.cli.claude_code import BASE_URL, Settings
+from permafrost.cli.local import warn_of_unapplied
+from permafrost.cli.login import write_private
 from permafrost.cli.output import print_json, warn
 
 _TOKEN, _API_KEY = "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"
 # With no key, Claude Code would send its own login to the provider. The service refuses this.
 _NO_KEY = "pf-no-key-was-set"
-_FINDERS = ("PERMAFROST_URL", "PERMAFROST_HOST", "PERMAFROST_HOME")
+_FINDERS = (
+    "PERMAFROST_URL",
+    "PERMAFROST_HOST",
+    "PERMAFROST_HOME",
+    "PERMAFROST_UPSTREAM",
+    "PERMAFROST_MODE",
+    "PERMAFROST_CONFIG",
+)
 
 _SHELLS: dict[str, Callable[[str, str], str]] = {
     "sh": lambda name, value: f"export {name}={shlex.quote(value)}",
@@ -72,25 +82,26 @@ def wrap(arguments: tuple[str, ...]) -> None:
             raise click.ClickException(f"No Permafrost answers at {url}. {advice}")
         daemon.start(url, [], os.environ)
 
+    if not whereabouts.shared_url(os.environ):
+        warn_of_unapplied(network.health(url) or {})
+
     settings = claude_code.read_settings(os.environ, Path.cwd())
     changes, stats = _changes(url, arguments, settings)
-    if stats.get("provider") != "anthropic" and not (
-        settings.has_key_helper or changes.get(_TOKEN) or changes.get(_API_KEY)
-    ):
-        warn(
-            "you have no key, so requests will be refused. Set DEEPSEEK_API_KEY, "
-            "or run `permafrost login URL`."
-        )
-        changes[_TOKEN] = _NO_KEY
     environ = {
         name: value for name, value in {**os.environ, **changes}.items() if value is not None
     }
-    overridden = not whereabouts.is_same(settings.env.get(BASE_URL, url), url)
-    if overridden and not any(word.startswith("--settings") for word in arguments):
-        # A settings file beats the environment, and this flag beats the file.
-        arguments = ("--settings", json.dumps({"env": {BASE_URL: url}}), *arguments)
-        del settings.env[BASE_URL]
-    for finding in claude_code.examine(url, environ, settings, stats):
+    # A settings file beats the environment, and --settings beats the file.
+    beaten = {n: v or "" for n, v in changes.items() if settings.env.get(n, v or "") != (v or "")}
+    if beaten and any(word.startswith("--settings") for word in arguments):
+        name = next(iter(beaten))
+        raise click.ClickException(
+            f"{settings.source[name]} sets {name}, which would win. Remove "
+            "it, or do without --settings."
+        )
+    if beaten:
+        arguments = ("--settings", str(_private_file(json.dumps({"env": beaten}))), *arguments)
+        settings.env |= beaten
+    for finding in claude_code.examine(url, environ, settings, stats, arguments):
         if finding.serious:
             warn(finding.message)
     if sys.platform == "win32":  # which cannot replace a process
@@ -119,8 +130,6 @@ def env(form: str) -> None:
     url = network.checked(whereabouts.service_url(os.environ))
     changes, _ = _changes(url, (), claude_code.read_settings(os.environ, Path.cwd()))
     values = {name: value for name, value in changes.items() if value is not None}
-    if not values.keys() & {_TOKEN, _API_KEY}:
-        warn("you have no key. Set DEEPSEEK_API_KEY, or run `permafrost login URL`.")
     if form == "json":
         print_json(values)
     elif form == "settings":
@@ -135,8 +144,10 @@ def _changes(
     url: str, arguments: Sequence[str], settings: Settings
 ) -> tuple[dict[str, str | None], dict[str, Any]]:
     """The variables to set, or with None to unset, and the key's stats if the service gave them."""
-    theirs = {**os.environ, **settings.env}
-    key, stats = whereabouts.key_for(url, theirs), {}
+    theirs = {**os.environ, **settings.for_service(url)}
+    finders = {name: value for name, value in os.environ.items() if name in _FINDERS and value}
+    own_keys = {name: theirs.get(name, "") for name in (_TOKEN, _API_KEY)}
+    key, stats = whereabouts.key_for(url, {**os.environ, **own_keys}), {}
     with suppress(click.ClickException):
         try:
             stats = network.parsed(
@@ -155,15 +166,29 @@ def _changes(
         }
         keys |= {} if key in (value.strip() for value in given.values()) else {_TOKEN: key}
 
+    if not (key or settings.has_key_helper or stats.get("provider") == "anthropic"):
+        warn(
+            "you have no key, so requests will be refused. Set DEEPSEEK_API_KEY, "
+            "or run `permafrost login URL`."
+        )
+        keys = {_TOKEN: _NO_KEY}
+    keys = {**dict.fromkeys(own_keys.keys() & settings.env), **keys}  # another gateway's
+
     model = claude_code.chosen_model(arguments, theirs, settings)
     values = {
         name: theirs.get(name) or value
         for name, value in claude_code.defaults(model, stats).items()
     }
     # These let the plugin and the status line find this program and the service.
-    finders = {"PERMAFROST_BIN": sysconfig.get_path("scripts")}
-    finders |= {n: theirs[n] for n in _FINDERS if theirs.get(n)}
+    finders["PERMAFROST_BIN"] = sysconfig.get_path("scripts")
     if not whereabouts.shared_url(os.environ):
         finders["PERMAFROST_PORT"] = url.rpartition(":")[2]
     chosen = {"ANTHROPIC_MODEL": theirs["ANTHROPIC_MODEL"]} if theirs.get("ANTHROPIC_MODEL") else {}
     return {BASE_URL: url, **keys, **chosen, **values, **finders}, stats
+
+
+def _private_file(text: str) -> Path:
+    """For settings that may hold a key, which others could read in a list of processes."""
+    path = whereabouts.home(os.environ) / f"claude-{sha256(text.encode()).hexdigest()[:16]}.json"
+    write_private(path, text)
+    return path.absolute()

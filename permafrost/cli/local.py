@@ -1,12 +1,14 @@
 """`permafrost up`, `down` and `status`."""
 
 import os
+from collections.abc import Mapping
 
 import click
 
 from permafrost.cli import daemon, whereabouts
+from permafrost.cli.claude_code import callers_key
 from permafrost.cli.network import checked, fetch_json, health
-from permafrost.cli.output import dollars, format_option, print_json, say
+from permafrost.cli.output import dollars, format_option, print_json, say, warn
 
 
 @click.command()
@@ -20,7 +22,7 @@ def up(port: int | None, if_routed: bool, **flags: str | None) -> None:
     It takes the PERMAFROST_* variables, and logs to proxy.log in PERMAFROST_HOME (~/.permafrost).
     """
     environ = {**os.environ, **({"PERMAFROST_PORT": str(port)} if port else {})}
-    url = checked(whereabouts.local_url(environ), "PERMAFROST_HOST or PERMAFROST_PORT")
+    url = checked(whereabouts.local_url(environ), "The address from PERMAFROST_HOST and _PORT")
     routed = whereabouts.is_same(environ.get("ANTHROPIC_BASE_URL", ""), url)
     wanted = routed and not whereabouts.shared_url(environ)
     if if_routed and not (
@@ -34,7 +36,19 @@ def up(port: int | None, if_routed: bool, **flags: str | None) -> None:
     say(f"{lead}: mode {found.get('mode')}, upstream {found.get('upstream')}", "bold")
     if given and not pid:
         say("The flags were not applied. Run `permafrost down` first.")
+    elif not given:
+        warn_of_unapplied(found)
     say(f"Run Claude Code through it with `permafrost wrap`, and watch it at {url}/permafrost/")
+
+
+def warn_of_unapplied(running: Mapping[str, str]) -> None:
+    for name in ("mode", "upstream"):
+        wanted = os.environ.get(variable := f"PERMAFROST_{name.upper()}", "").strip().rstrip("/")
+        if wanted and wanted.lower() != running.get(name, wanted).lower():
+            warn(
+                f"{variable} is not in force: the running service has "
+                f"{running[name]}. Run `permafrost down`."
+            )
 
 
 @click.command()
@@ -53,7 +67,7 @@ def down() -> None:
 def status(form: str) -> None:
     """Show your key's hit rate, cost and budgets. Exit with 1 if the service does not answer."""
     url = checked(whereabouts.service_url(os.environ))
-    if not whereabouts.key_for(url, os.environ):
+    if not callers_key(url, os.environ):
         if (found := health(url)) is None:
             raise click.ClickException(f"No answer from {url}. Start it with `permafrost up`.")
         if form == "json":

@@ -9,6 +9,7 @@ from tempfile import NamedTemporaryFile
 import click
 
 from permafrost.cli import network, whereabouts
+from permafrost.cli.claude_code import BASE_URL, read_settings
 from permafrost.cli.output import say, warn
 from permafrost.cli.whereabouts import LOGIN_FILE
 
@@ -47,17 +48,15 @@ def login(url: str) -> None:
             raise click.ClickException(f"The provider refused the key: {error.message}") from None
         warn(f"the service knows you, but its provider did not answer well: {error.message}")
 
-    folder = whereabouts.home(os.environ)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=folder, delete=False) as file:  # made with mode 0600
-            json.dump({"url": url, "key": key}, file)
-        Path(file.name).replace(folder / LOGIN_FILE)
-    except OSError as error:
-        raise click.ClickException(f"Cannot write to {folder}: {error.strerror}.") from None
+    write_private(whereabouts.home(os.environ) / LOGIN_FILE, json.dumps({"url": url, "key": key}))
     say(f"Logged in to {url} as {stats['developer']}. Now run: permafrost wrap")
     if not whereabouts.is_same(whereabouts.service_url(os.environ), url):
         warn("PERMAFROST_URL, _HOST or _PORT names another service, and wins. Unset it.")
+    elif path := read_settings(os.environ, Path.cwd()).source.get(BASE_URL):
+        warn(
+            f"{path} sets {BASE_URL}. For a plain `claude`, renew it from "
+            "`permafrost env --format settings`."
+        )
     elif whereabouts.key_for(url, os.environ) != key:
         warn("ANTHROPIC_AUTH_TOKEN or ANTHROPIC_API_KEY holds another key, and wins. Unset it.")
 
@@ -67,3 +66,13 @@ def logout() -> None:
     """Delete the stored key, and go back to a service on this machine."""
     (whereabouts.home(os.environ) / LOGIN_FILE).unlink(missing_ok=True)
     say("No key is stored.")
+
+
+def write_private(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:  # made with mode 0600
+            file.write(text)
+        Path(file.name).replace(path)
+    except OSError as error:
+        raise click.ClickException(f"Cannot write to {path.parent}: {error.strerror}.") from None

@@ -28,7 +28,7 @@ _SECTIONS = {
     "Operate it for others": {
         **{name: name for name in ("keys", "budgets", "probe")},
         **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),
-        **dict.fromkeys(("check", "reload", "backup"), "operate"),
+        **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
@@ -42,7 +42,7 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         command: click.Command = getattr(
-            import_module(f"permafrost.cli.{_MODULES[cmd_name]}"), cmd_name
+            import_module(f"permafrost.cli.{_MODULES[cmd_name]}"), cmd_name.replace("-", "_")
         )
         return command
 
@@ -51,7 +51,7 @@ class _Commands(click.Group):
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(heading):
                 formatter.write_dl(
-                    [(f"{n:10}", c.get_short_help_str(200)) for n, c in commands if c]
+                    [(f"{n:16}", c.get_short_help_str(200)) for n, c in commands if c]
                 )
 
 

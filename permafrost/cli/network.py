@@ -12,6 +12,7 @@ from urllib.parse import urlencode, urlsplit
 import click
 
 from permafrost.cli import whereabouts
+from permafrost.cli.claude_code import callers_key
 from permafrost.cli.output import printable
 from permafrost.config.reader import convert
 from permafrost.config.values import Url
@@ -60,9 +61,9 @@ def health(url: str) -> dict[str, Any] | None:
     return None
 
 
-def fetch(method: str, route: str, environ: Mapping[str, str] = os.environ) -> bytes:
-    url = checked(whereabouts.service_url(environ))
-    if not (key := whereabouts.key_for(url, environ)):
+def fetch(method: str, route: str) -> bytes:
+    url = checked(whereabouts.service_url(os.environ))
+    if not (key := callers_key(url, os.environ)):
         raise click.ClickException(
             "Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses, "
             "or run `permafrost login URL`."
@@ -70,8 +71,8 @@ def fetch(method: str, route: str, environ: Mapping[str, str] = os.environ) -> b
     return ask(url, f"permafrost/{route}", key, method)
 
 
-def fetch_json(method: str, route: str, environ: Mapping[str, str] = os.environ) -> Any:
-    return parsed(fetch(method, route, environ))
+def fetch_json(method: str, route: str) -> Any:
+    return parsed(fetch(method, route))
 
 
 def admin(

@@ -1,16 +1,17 @@
-"""`permafrost check`, `reload` and `backup`."""
+"""`permafrost check`, `reload`, `backup` and `move-to-postgres`."""
 
 import os
+import time
 from pathlib import Path
 
 import click
 
 from permafrost.cli.network import admin
-from permafrost.cli.output import format_option, print_json, say
+from permafrost.cli.output import format_option, print_json, say, table
 from permafrost.cli.whereabouts import home
 from permafrost.config.reader import ConfigError
 from permafrost.config.sources import load
-from permafrost.store.accounts import back_up
+from permafrost.store.copies import back_up, move
 from permafrost.store.interface import StoreError
 
 
@@ -59,3 +60,33 @@ def backup(file: Path, folder: Path | None) -> None:
     except StoreError as error:
         raise click.ClickException(f"No backup was made: {error}.") from None
     say(f"Saved {file.stat().st_size:,} bytes to {file}.")
+
+
+@click.command("move-to-postgres")
+@click.option(
+    "--config", metavar="FILE", help="With the new `database` in it, and the old `state_dir`."
+)
+@click.option("--state-dir", metavar="DIR", help="In place of the config's.")
+@format_option
+def move_to_postgres(config: str | None, state_dir: str | None, form: str) -> None:
+    """Move a stopped SQLite installation to an empty PostgreSQL database, whole.
+
+    The database is the config's, or PERMAFROST_DATABASE. The SQLite files are kept, as *.moved.
+    """
+    try:
+        settings = load({"config": config, "state-dir": state_dir}, os.environ)
+        if not settings.database:
+            raise ConfigError("set `database` in the config, or PERMAFROST_DATABASE")
+        counts = move(
+            settings.state_dir,
+            settings.database,
+            time.time(),
+            lambda name: click.echo(f"Copying {name} ...", err=True),
+        )
+    except (ConfigError, StoreError) as error:
+        raise click.ClickException(f"Nothing was moved: {error}.") from None
+    if form == "json":
+        print_json(counts)
+    else:
+        table(["Table", "Rows"], ([name, f"{count:,}"] for name, count in counts.items()))
+        say("Start the service with this config. Give every node the same admin_token.")

@@ -22,7 +22,7 @@ T = TypeVar("T")
 MAX_BYTES = 1024 * 1024
 
 KEY_LIKE = re.compile(r"\b(pf-|sk-)[\w-]{12,}")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -143,7 +143,11 @@ class _Reader:
     def read(self, kind: Any, node: yaml.Node, name: str) -> Any:
         origin, arguments = get_origin(kind), get_args(kind)
         if origin in (Union, UnionType):
-            return None if _is_null(node) else self.read(_without_none(kind), node, name)
+            return (
+                None
+                if _is_null(node) or self._is_unset(node)
+                else self.read(_without_none(kind), node, name)
+            )
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             return self._record(kind, node, name)
         if origin is dict:
@@ -212,7 +216,13 @@ class _Reader:
             raise self._error(node, f"{name} {error}") from None
         return self._path.parent / value if kind is Path else value
 
+    def _is_unset(self, node: yaml.Node) -> bool:
+        match = _VARIABLE.fullmatch(node.value) if isinstance(node, yaml.ScalarNode) else None
+        return match is not None and match[2] == "" and not self._environ.get(match[1])
+
     def _variable(self, match: re.Match[str]) -> str:
+        if match[2] is not None:
+            return self._environ.get(match[1]) or match[2]
         if match[1] not in self._environ:
             raise ValueError(f"needs the variable {match[1]}, which is not set")
         return self._environ[match[1]]

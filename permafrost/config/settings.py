@@ -10,7 +10,7 @@ from permafrost.align.plan import LateTools, Mode, Plan, plan_for
 from permafrost.config.reader import Invalid, suggestion
 from permafrost.config.tenants import Developer, Group, KeySetting, Policy
 from permafrost.config.upstream import Upstream
-from permafrost.config.values import Count, Endpoint, Id, Name, Seconds, between
+from permafrost.config.values import Count, DatabaseUrl, Endpoint, Id, Name, Seconds, Token, between
 from permafrost.config.warmth import Coalesce, Keepalive
 from permafrost.dialects.names import DialectName
 from permafrost.tenants.keys import Share
@@ -18,7 +18,16 @@ from permafrost.tenants.keys import Share
 MIB = 1024 * 1024
 
 # These are read once, when the service starts.
-NEED_A_RESTART = ("listen", "metrics_listen", "state_dir", "log_format", "time_zone", "lineages")
+NEED_A_RESTART = (
+    "listen",
+    "metrics_listen",
+    "state_dir",
+    "log_format",
+    "time_zone",
+    "lineages",
+    "database",
+    "admin_token",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,7 @@ class Timeouts:
     silence_s: Seconds = 300
     stalled_client_s: Seconds = 300
     drain_s: Seconds = 60
+    lame_duck_s: Annotated[float, between(0, 600)] = 3
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ class Config:
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     lineages: Lineages = Lineages()
+    database: DatabaseUrl | None = field(default=None, repr=False)
+    admin_token: Token | None = field(default=None, repr=False)
     ledger_days: Annotated[int, between(1, 36_500)] = 90
 
     def __post_init__(self) -> None:

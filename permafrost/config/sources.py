@@ -10,7 +10,7 @@ from permafrost.align.plan import Mode, StepName
 from permafrost.config.reader import ConfigError, convert, read_file
 from permafrost.config.settings import Config
 from permafrost.config.upstream import EVERY_MODEL, PriceSetting
-from permafrost.config.values import Port, Rate, Url, between
+from permafrost.config.values import DatabaseUrl, Port, Rate, Url, between
 
 _STEP_VARIABLES: dict[StepName, str] = {"pins": "FREEZE_ENV", "sticky_beta": "NORMALIZE_BETA"}
 _Interval = Annotated[float, between(0, 30 * 86_400)]  # 0 is off
@@ -67,6 +67,7 @@ def load(flags: Mapping[str, str | None], environ: Mapping[str, str]) -> Config:
             heads="COALESCE_CAP",
         ),
         keepalive=keepalive,
+        database=given(DatabaseUrl, "", "DATABASE") or config.database,
         dump_dir=given(Path, "", "DUMP_DIR") or config.dump_dir,
         listen=_moved(config.listen, given(Port, "port", "PORT"), given(str, "", "HOST")),
         metrics_listen=_moved(config.metrics_listen, given(Port, "metrics-port", "METRICS_PORT")),

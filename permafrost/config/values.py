@@ -91,6 +91,10 @@ Id = Annotated[
     str, _matching(r"\w[\w.-]{0,63}", "up to 64 letters, digits, dots and dashes"), _not_a_key
 ]
 Secret = Annotated[str, _matching(r"[!-~]{1,512}", "a key, in ASCII with no spaces")]
+DatabaseUrl = Annotated[
+    str, _matching(r"postgres(ql)?://\S*", "a URL that starts with postgresql://")
+]
+Token = Annotated[str, _matching(r"[\w-]{20,200}", "20 or more letters, digits and dashes")]
 Sha256 = Annotated[str, _matching(r"[0-9a-fA-F]{64}", "64 hex digits")]
 Port = Annotated[int, between(0, 65535)]
 Seconds = Annotated[float, between(0.001, 86_400)]

@@ -12,6 +12,11 @@ from permafrost.dialects.prompt import Prompt
 
 MAX_LABEL = 128
 _PRODUCT = re.compile(r"[\w.-]{1,40}(?:/[\w.-]{1,40})?(?: \d[\w.-]{0,20})?", re.ASCII)
+_AGENT = re.compile(
+    r"(?:claude-cli|opencode|QwenCode|codex[_-](?:cli_rs|exec|tui|vscode)|GeminiCLI(?:-tui)?)"
+    r"/\d{1,3}\.\d{1,4}\.\d{1,4}",
+    re.ASCII,
+)
 _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id")
 _SIDE_CLASSES = ("auxiliary", "compaction")
 
@@ -37,6 +42,11 @@ class Client:
     def refuses_unknown_tools(self) -> bool:
         """Whether a call to a tool that it no longer has is answered with an error, and not run."""
         return self.is_claude_code
+
+
+def product_label(product: str) -> str:
+    """A known agent and its version, or `other`: all that a metric may say of a client."""
+    return product if _AGENT.fullmatch(product) else "other"
 
 
 def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:

@@ -71,7 +71,7 @@ def _prices(direct: Usage, proxied: Usage, now: float) -> dict[str, Decimal]:
     return {
         "claude_uncached_usd": steps[0],
         "claude_cached_usd": claude.cost(
-            Usage(hit=direct.hit, write=direct.miss, output=direct.output)
+            Usage(hit=proxied.hit, write=proxied.miss, output=proxied.output)
         ),
         "deepseek_uncached_usd": steps[1],
         "deepseek_direct_usd": steps[2],

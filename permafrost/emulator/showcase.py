@@ -20,7 +20,6 @@ from permafrost.emulator.day import team_day
 from permafrost.tenants.admin import Admin, NewKey
 
 DAYS = 7
-LIVE_REQUESTS = 50_000  # and then it only serves
 
 _DAY_S = 86_400
 _TEAMS = {
@@ -44,6 +43,7 @@ async def serve(
     reactor: Any,
     endpoints: tuple[str, str],
     pace_s: float | None,
+    requests: int,
     progress: Callable[[list[Record]], Iterable[Record]],
     announce: Callable[[Opening], None],
 ) -> None:
@@ -71,7 +71,7 @@ async def serve(
             await play(record)
         announce(Opening(url, service.ports[1].getHost().port, accounts.admin_token.decode(), keys))
         live = (record for seed in count() for record in team_day(seed))
-        for record, _ in zip(live, range(LIVE_REQUESTS if pace_s else 0), strict=False):
+        for record, _ in zip(live, range(requests if pace_s else 0), strict=False):
             await play(record)
             await deferLater(reactor, pace_s or 0)
         await Deferred()

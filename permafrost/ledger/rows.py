@@ -46,7 +46,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 class Row(msgspec.Struct, frozen=True, kw_only=True):
     """An `open` row holds a guess, which stands as an estimate if the process dies.
 
-    `peak_cost` is the part of `cost` that the same call would not have had off-peak.
+    `peak_cost` is the part of `cost` that the same call would not have had off-peak. While a row is
+    open, `node` is the process that is serving it, and `reserved` what it holds of the budgets.
     """
 
     id: str
@@ -76,6 +77,8 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     proxy_saved: int = 0
     keepalive_saved: int = 0
     unpriced: int = 0
+    node: str = ""
+    reserved: int = 0
 
 
 def pico(dollars: Decimal) -> int:

@@ -10,7 +10,7 @@ export async function developerView(view, api, guarded, stats) {
     h("button", { type: "button", onclick: guarded(() => open(session)) },
       h("strong", {}, session.session || "(no session)"),
       h("span", { class: "figure" }, usd(session.cost_usd)),
-      h("small", {}, `${when(session.last)} \u00b7 ${number(session.requests)} turns`),
+      h("small", {}, `${when(session.last)} \u00b7 ${number(session.requests)} turn${session.requests === 1 ? "" : "s"}`),
       h("small", { class: `figure ${session.avoidable_usd ? "warning" : ""}` },
         `${session.avoidable_usd ? "\u25bc " : ""}${percent(session.hit_rate)} hit`),
       meter(session.hit_rate)));
@@ -38,7 +38,7 @@ export async function developerView(view, api, guarded, stats) {
 }
 
 function budgets({ budgets, payer }) {
-  const none = payer === "own" ? "This is your own key, so no budget applies." : "No budget applies to you.";
+  const none = payer === "own" ? "This service did not issue that key, so it is taken for your own, and no budget applies." : "No budget applies to you.";
   return card("Budgets", null, budgets.length
     ? h("div", { class: "budgets" }, budgets.map((budget) => h("div", {},
       h("strong", {}, `${budget.scope === "developer" ? "Your" : `Your ${budget.scope}'s`} ${budget.period} budget`),

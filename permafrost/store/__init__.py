@@ -1,1 +1,1 @@
-"""Internal. What outlives a restart, behind one interface."""
+"""Internal. What outlives a restart, on SQLite or PostgreSQL."""

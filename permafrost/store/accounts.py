@@ -1,272 +1,244 @@
-"""Keys, budgets, the ledger and the audit trail on SQLite. This file holds no prompt text.
+"""Keys, budgets, the ledger and the audit trail. Nothing here is prompt text.
 
-A row is added to `totals` in the transaction that closes it, so reports never read the rows, and
-old rows can be deleted without changing any total.
+Nodes that share the database learn of each other's spend from `feed`. It is written only in
+exclusive transactions, so its order is the order of the commits, and a reader misses nothing.
 """
 
 import secrets
-import sqlite3
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
-from pathlib import Path
-from typing import Any
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from permafrost.ledger.reconcile import Balance, Reading
-from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, Row
-from permafrost.store.database import Database
-from permafrost.store.interface import StoreError
-from permafrost.store.migrations import ACCOUNTS
-from permafrost.tenants.records import Change, Event, Key, Member, Registry
+from permafrost.ledger.rows import Row
+from permafrost.store import rows
+from permafrost.store.database import Connection, Database, batches, marks, records
+from permafrost.store.interface import BadValue, News, Notice, Outdated, Spend, Standing
+from permafrost.tenants.records import Change, Key, Member, Registry
 from permafrost.warmth.cache_objects import CacheObject
 
-FILE_NAME = "accounts.db"
+DEAD_S = 30  # a node that has not been seen for this long is taken for dead
+FEED_S = 2 * 86_400
 
 _DELETED_AT_ONCE = 5000
-_COUNTED = ("requests", "estimated", *MEASURES)
-_ROW_COLUMNS = ", ".join(Row.__struct_fields__)
-_GROUP = ", ".join(("bucket", *DIMENSIONS))
-_SESSION = "coalesce(nullif(session, ''), lineage)"
-_RECENT = (
-    "(SELECT * FROM ledger WHERE key = ? AND kind = 'request' AND state != 'open'"
-    " ORDER BY at DESC LIMIT 20000) AS recent"
-)
+_REPLACING = "DO UPDATE SET record = excluded.record"
+_OF_NO_NODE = "node NOT IN (SELECT id FROM nodes)"
+
+_encode = msgspec.json.encode
 
 
-def _marks(count: int) -> str:
-    return ", ".join("?" * count)
+class AccountStore:
+    """One thread makes all the calls, and each is durable when it returns."""
 
+    def __init__(self, database: Database) -> None:
+        self.shared = database.shared
+        self.node = secrets.token_hex(8)  # this process, for as long as it runs
+        self._database = database
+        self._heard = 0
+        self._version = b""
 
-_INSERT_ROW = f"INSERT INTO ledger ({_ROW_COLUMNS}) VALUES ({_marks(len(Row.__struct_fields__))})"
-_ADD_TO_TOTALS = (
-    f"INSERT INTO totals ({_GROUP}, {', '.join(_COUNTED)})"
-    f" VALUES ({_marks(1 + len(DIMENSIONS) + len(_COUNTED))}) ON CONFLICT ({_GROUP}) DO UPDATE SET "
-    + ", ".join(f"{name} = {name} + excluded.{name}" for name in _COUNTED)
-)
-_ADD_TO_BOOKED = (
-    "INSERT INTO booked VALUES (?, ?, ?, ?) ON CONFLICT (upstream, model) DO UPDATE"
-    " SET tokens = tokens + excluded.tokens, other = other + excluded.other"
-)
-
-
-class SqliteAccounts:
-    def __init__(self, folder: Path) -> None:
-        self._writer = Database(folder / FILE_NAME, ACCOUNTS, "synchronous = FULL")
-        self._reader = Database(folder / FILE_NAME, ACCOUNTS)
-
-    def open(self) -> tuple[bytes, Registry]:
-        with self._writer.transaction() as db:
-            db.execute(
-                "INSERT OR IGNORE INTO settings VALUES ('salt', ?)", (secrets.token_bytes(32),)
-            )
-            (salt,) = db.execute("SELECT value FROM settings WHERE name = 'salt'").fetchone()
-            for row in _rows(db, "WHERE state = 'open'"):
-                _put(db, replace(row, state="estimate"))
-            keys = _records(db, Key, "SELECT record FROM keys ORDER BY rowid")
-            members = _records(db, Member, "SELECT record FROM members ORDER BY rowid")
-        return bytes(salt), Registry().after(Change(keys, members))
-
-    def apply(self, change: Change) -> None:
-        encode = msgspec.json.encode
-        replacing = "DO UPDATE SET record = excluded.record"
-        with self._writer.transaction() as db:
+    def open(self, now: float, spans: Sequence[tuple[float, float]] = ()) -> Standing:
+        """Rows that a dead node left open become estimates."""
+        with self._database.transaction(exclusive=True) as db:
             db.executemany(
-                f"INSERT INTO keys VALUES (?, ?) ON CONFLICT (id) {replacing}",
-                [(key.id, encode(key)) for key in change.keys],
+                "INSERT INTO settings VALUES (?, ?) ON CONFLICT (name) DO NOTHING",
+                [("salt", secrets.token_bytes(32)), ("registry", b"")],
+            )
+            if not self.shared:
+                db.execute("DELETE FROM nodes")
+            self._beat(db, now)
+            self._bury(db, now)
+            (heard,) = db.execute("SELECT coalesce(max(id), 0) FROM feed").fetchone()
+            version, salt = _setting(db, "registry"), _setting(db, "salt")
+            spent = {s[0]: rows.sums(db, ("developer", "team"), s, {"payer": "org"}) for s in spans}
+            standing = Standing(salt, _registry(db, version), spent)
+        self._heard, self._version = heard, version
+        return standing
+
+    def news(self) -> News:
+        with self._database.transaction() as db:
+            # In this order, a row that closes meanwhile is counted twice rather than not at all.
+            reserved = db.execute(
+                "SELECT developer, team, sum(reserved) FROM ledger"
+                " WHERE state = 'open' AND payer = 'org' AND node != ? GROUP BY developer, team",
+                (self.node,),
+            ).fetchall()
+            feed = "SELECT id, record FROM feed WHERE id > ? ORDER BY id LIMIT 2000"
+            entries = db.execute(feed, (self._heard,)).fetchall()
+            notices = [msgspec.json.decode(record, type=Notice) for _, record in entries]
+            version = _setting(db, "registry")
+            registry = None if version == self._version else _registry(db, version)
+            (peers,) = db.execute(
+                "SELECT count(*) FROM nodes WHERE id != ?", (self.node,)
+            ).fetchone()
+        self._heard, self._version = entries[-1][0] if entries else self._heard, version
+        return News([n for n in notices if n.known_to != self.node], reserved, registry, peers)
+
+    def beat(self, now: float) -> None:
+        with self._database.transaction(exclusive=True) as db:
+            self._beat(db, now)
+            self._bury(db, now)
+
+    def apply(self, change: Change, based_on: bytes) -> bytes:
+        """Returns the registry's new version. Raises Outdated if it is no longer `based_on`."""
+        version = secrets.token_bytes(8) if change.keys or change.members else based_on
+        with self._database.transaction(exclusive=True) as db:
+            if version != based_on:
+                if _setting(db, "registry") != based_on:
+                    raise Outdated("another node changed the keys at the same moment")
+                db.execute("UPDATE settings SET value = ? WHERE name = 'registry'", (version,))
+            db.executemany(
+                f"INSERT INTO keys VALUES (?, ?) ON CONFLICT (id) {_REPLACING}",
+                [(key.id, _encode(key)) for key in change.keys],
             )
             db.executemany(
-                f"INSERT INTO members VALUES (?, ?, ?) ON CONFLICT (scope, name) {replacing}",
-                [(m.scope, m.name.casefold(), encode(m)) for m in change.members],
+                f"INSERT INTO members VALUES (?, ?, ?) ON CONFLICT (scope, name) {_REPLACING}",
+                [(m.scope, m.name.casefold(), _encode(m)) for m in change.members],
             )
             db.executemany(
-                "INSERT INTO audit (record) VALUES (?)", [(encode(e),) for e in change.events]
+                "INSERT INTO audit (record) VALUES (?)", [(_encode(e),) for e in change.events]
             )
+        return version
 
-    def write(self, rows: Sequence[Row], dropped: Collection[str]) -> int:
-        refused = 0
-        with self._writer.transaction() as db:
-            db.execute("BEGIN IMMEDIATE")
-            for row_id in dropped:
-                _remove(db, row_id)
-            for row in rows:
-                db.execute("SAVEPOINT one")
-                try:
-                    _put(db, row)
-                except (OverflowError, UnicodeError, sqlite3.IntegrityError):
-                    db.execute("ROLLBACK TO one")
-                    refused += 1
-                db.execute("RELEASE one")
-        return refused
+    def write(self, changes: Mapping[str, Row | None]) -> int:
+        """Puts each row in place of the one with its id. Returns how many could not be stored."""
+        try:
+            with self._database.transaction(exclusive=True) as db:
+                self._put(db, changes, self.node)
+        except BadValue:
+            if len(changes) == 1:
+                return 1
+            return sum(self.write({name: row}) for name, row in changes.items())
+        return 0
 
-    def roll_up(self, before: float) -> bool:
+    def recover(self, spooled: Mapping[str, Row | None]) -> None:
+        """Books what an earlier process could not. What the ledger has closed since then stands."""
+        for ids in batches(list(spooled)):
+            with self._database.transaction() as db:
+                final = {name for name, row in rows.by_id(db, ids).items() if row.state == "final"}
+            self.write({name: _closed(spooled[name]) for name in ids if name not in final})
+
+    def has_moved_on(self, key: str, session: str, lineage: str, since: float) -> bool:
+        """Whether another node has had a later request of the conversation."""
+        query = (
+            "SELECT 1 FROM ledger WHERE key = ? AND at > ? AND kind = 'request' AND node != ?"
+            " AND (lineage = ? OR session = nullif(?, '')) LIMIT 1"
+        )
+        with self._database.transaction() as db:
+            return bool(db.execute(query, (key, since, self.node, lineage, session)).fetchall())
+
+    def announce_forgetting(self, key: str, now: float) -> None:
+        with self._database.transaction(exclusive=True) as db:
+            _announce(db, now, Notice(self.node, forgotten=(key,)))
+
+    def roll_up(self, before: float, now: float) -> bool:
+        """Deletes some of the rows before then, which stay in the sums. True if more are left."""
         old = "SELECT id FROM ledger WHERE at < ? AND state != 'open' LIMIT ?"
-        with self._writer.transaction() as db:
+        with self._database.transaction(exclusive=True) as db:
+            db.execute("DELETE FROM feed WHERE at < ?", (now - FEED_S,))
             done = db.execute(f"DELETE FROM ledger WHERE id IN ({old})", (before, _DELETED_AT_ONCE))
-            return done.rowcount == _DELETED_AT_ONCE
+            return bool(done.rowcount == _DELETED_AT_ONCE)
 
     def note_balance(self, upstream: str, at: float, balances: tuple[Balance, ...]) -> None:
-        with self._writer.transaction() as db:
+        with self._database.transaction() as db:
             found = db.execute(
                 "SELECT model, tokens, other FROM booked WHERE upstream = ?", (upstream,)
             )
             reading = Reading(
                 at, balances, {model: (tokens, other) for model, tokens, other in found}
             )
-            record = msgspec.json.encode(reading)
-            db.execute("INSERT INTO balances VALUES (?, ?, ?)", (upstream, at, record))
+            db.execute("INSERT INTO balances VALUES (?, ?, ?)", (upstream, at, _encode(reading)))
 
     def claim(self, key: str, ids: Collection[str], served_by: str, at: float) -> None:
-        with self._writer.transaction() as db:
+        """Notes that the provider keeps these for the key."""
+        with self._database.transaction() as db:
             db.executemany(
                 "INSERT INTO stored_ids VALUES (?, ?, ?, ?)"
                 " ON CONFLICT (key, id) DO UPDATE SET at = excluded.at",
-                [(key, name, served_by, at) for name in ids],
+                [(key, name, served_by, at) for name in sorted(ids)],
             )
 
     def claimed(self, key: str, ids: Collection[str]) -> dict[str, str]:
-        query = "SELECT id, served_by FROM stored_ids WHERE key = ? AND id = ?"
-        with self._writer.transaction() as db:
-            return dict(row for name in ids for row in db.execute(query, (key, name)))
+        """Those of the ids that are the key's, with the upstream and credential of each."""
+        query = "SELECT id, served_by FROM stored_ids WHERE key = ? AND id IN ({})"
+        with self._database.transaction() as db:
+            found = (db.execute(query.format(marks(len(b))), (key, *b)) for b in batches(list(ids)))
+            return {name: where for cursor in found for name, where in cursor}
 
     def expire_claims(self, before: float) -> None:
-        with self._writer.transaction() as db:
+        with self._database.transaction() as db:
             db.execute("DELETE FROM stored_ids WHERE at < ?", (before,))
 
-    def cache_objects(self) -> list[CacheObject]:
-        with self._writer.transaction() as db:
-            return _records(db, CacheObject, "SELECT record FROM cache_objects")
+    def adopt_objects(self) -> list[CacheObject]:
+        """This node's cache objects, once it has taken those that no living node looks after."""
+        with self._database.transaction(exclusive=True) as db:
+            db.execute(f"UPDATE cache_objects SET node = ? WHERE {_OF_NO_NODE}", (self.node,))
+            return records(
+                db, CacheObject, "SELECT record FROM cache_objects WHERE node = ?", self.node
+            )
 
     def keep_object(self, held: CacheObject) -> None:
-        with self._writer.transaction() as db:
+        with self._database.transaction() as db:
             db.execute(
-                "INSERT INTO cache_objects VALUES (?, ?)"
-                " ON CONFLICT (name) DO UPDATE SET record = excluded.record",
-                (held.name, msgspec.json.encode(held)),
+                f"INSERT INTO cache_objects VALUES (?, ?, ?) ON CONFLICT (name) {_REPLACING}",
+                (held.name, _encode(held), self.node),
             )
 
     def drop_object(self, name: str) -> None:
-        with self._writer.transaction() as db:
+        with self._database.transaction() as db:
             db.execute("DELETE FROM cache_objects WHERE name = ?", (name,))
 
-    def sums(
-        self,
-        columns: Sequence[str],
-        span: tuple[float, float],
-        filters: Mapping[str, str],
-        dearest: int | None = None,
-    ) -> list[dict[str, Any]]:
-        group = ", ".join(columns)
-        measures = ", ".join(f"sum({name}) AS {name}" for name in _COUNTED)
-        query = (
-            f"SELECT {group}, {measures}, sum(cost * (payer = 'own')) AS own_cost,"
-            " sum(cost * (kind = 'keepalive')) AS keepalive_cost FROM totals"
-            f" WHERE bucket >= ? AND bucket < ?{_matching(filters)}"
-            f" GROUP BY {group} HAVING sum(requests) > 0 OR sum(cost) > 0"
-        )
-        query += f" ORDER BY sum(cost) DESC LIMIT {dearest:d}" if dearest else ""
-        with self._reader.transaction() as db:
-            return _named(db.execute(query, (*(at // BUCKET_S for at in span), *filters.values())))
-
-    def rows(self, span: tuple[float, float], filters: Mapping[str, str], limit: int) -> list[Row]:
-        where = f"WHERE at >= ? AND at < ?{_matching(filters)} ORDER BY at DESC LIMIT ?"
-        with self._reader.transaction() as db:
-            return _rows(db, where, *span, *filters.values(), limit)[::-1]
-
-    def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
-        measures = ", ".join(f"sum({name}) AS {name}" for name in MEASURES)
-        query = (
-            f"SELECT {_SESSION} AS session, min(at) AS first, max(at) AS last,"
-            f" count(*) AS requests, max(client) AS client, {measures} FROM {_RECENT}"
-            " GROUP BY 1 ORDER BY last DESC LIMIT ?"
-        )
-        with self._reader.transaction() as db:
-            return _named(db.execute(query, (key, limit)))
-
-    def turns(self, key: str, session: str, limit: int) -> list[Row]:
-        where = f"WHERE {_SESSION} = ? ORDER BY at DESC LIMIT ?"
-        with self._reader.transaction() as db:
-            return _rows(db, where, key, session, limit, table=_RECENT)[::-1]
-
-    def audit(self, limit: int) -> list[Event]:
-        with self._reader.transaction() as db:
-            return _records(db, Event, "SELECT record FROM audit ORDER BY id DESC LIMIT ?", limit)[
-                ::-1
-            ]
-
-    def readings(self, upstream: str, span: tuple[float, float]) -> list[Reading]:
-        opening = "SELECT coalesce(max(at), 0) FROM balances WHERE upstream = ?1 AND at <= ?2"
-        query = (
-            f"SELECT record FROM balances WHERE upstream = ?1 AND at >= ({opening}) AND at <= ?3"
-        )
-        with self._reader.transaction() as db:
-            return _records(db, Reading, f"{query} ORDER BY at, rowid", upstream, *span)
-
-    def close_reader(self) -> None:
-        self._reader.close()
+    def leave(self) -> None:
+        with self._database.transaction() as db:
+            db.execute("DELETE FROM nodes WHERE id = ?", (self.node,))
 
     def close(self) -> None:
-        self._writer.close()
+        self._database.close()
+
+    def _beat(self, db: Connection, now: float) -> None:
+        beat = "INSERT INTO nodes VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen_at = ?"
+        db.execute(beat, (self.node, now, now))
+
+    def _bury(self, db: Connection, now: float) -> None:
+        """A node that was only cut off does no harm: its rows replace these estimates."""
+        db.execute("DELETE FROM nodes WHERE seen_at < ?", (now - DEAD_S,))
+        left_open = rows.select(db, f"WHERE state = 'open' AND {_OF_NO_NODE}")
+        self._put(db, {row.id: _closed(row) for row in left_open}, known_to="")
+
+    def _put(self, db: Connection, changes: Mapping[str, Row | None], known_to: str) -> None:
+        left, joined = rows.put(db, changes)
+        for whom, sign, moved in (("", -1, left), (known_to, 1, joined)):
+            if self.shared and moved:
+                spend = (
+                    Spend(
+                        r.at,
+                        r.key,
+                        r.developer,
+                        r.team,
+                        r.payer,
+                        r.session or r.lineage,
+                        sign * r.cost,
+                    )
+                    for r in moved
+                )
+                _announce(db, max(row.at for row in moved), Notice(whom, tuple(spend)))
 
 
-def back_up(folder: Path, target: Path) -> None:
-    """A consistent copy, made without holding up a service that is writing."""
-    source = folder / FILE_NAME
-    if not source.is_file():
-        raise StoreError(f"there is no {source}")
-    try:
-        target.touch(mode=0o600, exist_ok=False)
-    except OSError as error:
-        raise StoreError(f"cannot create {target}: {error.strerror}") from None
-    try:
-        with closing(sqlite3.connect(source)) as db:
-            db.execute("VACUUM INTO ?", (str(target),))
-    except sqlite3.Error as error:
-        target.unlink()
-        raise StoreError(str(error)) from None
+def _closed(row: Row | None) -> Row | None:
+    return replace(row, state="estimate", reserved=0) if row and row.state == "open" else row
 
 
-def _matching(filters: Mapping[str, str]) -> str:
-    return "".join(f" AND casefold({name}) = casefold(?)" for name in filters)
+def _announce(db: Connection, at: float, notice: Notice) -> None:
+    db.execute("INSERT INTO feed (at, record) VALUES (?, ?)", (at, _encode(notice)))
 
 
-def _named(found: sqlite3.Cursor) -> list[dict[str, Any]]:
-    names = [column[0] for column in found.description]
-    return [dict(zip(names, values, strict=True)) for values in found]
+def _setting(db: Connection, name: str) -> bytes:
+    found = db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+    return bytes(found[0]) if found else b""
 
 
-def _records(db: sqlite3.Connection, kind: Any, query: str, *values: object) -> list[Any]:
-    return [msgspec.json.decode(record, type=kind) for (record,) in db.execute(query, values)]
-
-
-def _rows(db: sqlite3.Connection, where: str, *values: object, table: str = "ledger") -> list[Row]:
-    found = db.execute(f"SELECT {_ROW_COLUMNS} FROM {table} {where}", values)
-    return [Row(**dict(zip(Row.__struct_fields__, row, strict=True))) for row in found]
-
-
-def _put(db: sqlite3.Connection, row: Row) -> None:
-    """Replaces any earlier form of the row, so writing it twice books it once."""
-    _remove(db, row.id)
-    db.execute(_INSERT_ROW, astuple(row))
-    _count(db, row, 1)
-
-
-def _remove(db: sqlite3.Connection, row_id: str) -> None:
-    for row in _rows(db, "WHERE id = ?", row_id):
-        _count(db, row, -1)
-        db.execute("DELETE FROM ledger WHERE id = ?", (row_id,))
-
-
-def _count(db: sqlite3.Connection, row: Row, sign: int) -> None:
-    if row.state != "open":
-        amounts = (
-            row.kind != "cache",
-            row.state == "estimate",
-            *(getattr(row, name) for name in MEASURES),
-        )
-        group = int(row.at // BUCKET_S), *(getattr(row, name) for name in DIMENSIONS)
-        db.execute(_ADD_TO_TOTALS, (*group, *(sign * amount for amount in amounts)))
-        if row.payer == "org":
-            parts = sign * (row.cost - row.other_cost), sign * row.other_cost
-            db.execute(_ADD_TO_BOOKED, (row.upstream, row.model, *parts))
+def _registry(db: Connection, version: bytes) -> Registry:
+    keys = records(db, Key, "SELECT record FROM keys ORDER BY rowid")
+    members = records(db, Member, "SELECT record FROM members ORDER BY rowid")
+    return Registry().after(Change(keys, members), version)

@@ -1,35 +1,69 @@
-"""A SQLite file that opens when it is first needed, and again after a failure to open."""
+"""What the stores ask of a database, and the SQLite side of it.
+
+The stores write SQL that both databases read, with `?` for each value.
+"""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, Protocol
 
 import msgspec
 
-from permafrost.store.interface import StoreError
-from permafrost.store.migrations import migrate
+from permafrost.store.interface import BadValue, StoreError
+from permafrost.store.migrations import Migrations, migrate
 
 _BUSY_S = 2
 
 
-class Database:
-    """For one thread at a time."""
+class Connection(Protocol):
+    def execute(self, query: str, values: Sequence[Any] = (), /) -> Any: ...
 
-    def __init__(self, path: Path, migrations: Sequence[Sequence[str]], *pragmas: str) -> None:
+    def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> Any: ...
+
+
+class Database(Protocol):
+    """For one thread at a time. It opens when it is first needed, and again after a failure."""
+
+    shared: bool  # other processes write to it too
+
+    def transaction(self, exclusive: bool = False) -> AbstractContextManager[Connection]:
+        """Exclusive transactions take turns, across all processes. Raises StoreError."""
+
+    def scrub(self) -> None:
+        """Erase what is left on disk of deleted rows, where that can be done."""
+
+    def close(self) -> None: ...
+
+
+class Sqlite:
+    shared = False
+
+    def __init__(self, path: Path, migrations: Migrations, *pragmas: str) -> None:
         self.path = path
         self._migrations = migrations
         self._pragmas = ("journal_mode = WAL", *pragmas)
         self._db: sqlite3.Connection | None = None
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self, exclusive: bool = False) -> Iterator[Connection]:
         try:
             self._db = self._db or self._open()
             with self._db:
+                if exclusive:
+                    self._db.execute("BEGIN IMMEDIATE")
                 yield self._db
+        except (OverflowError, UnicodeError, sqlite3.IntegrityError) as error:
+            raise BadValue(type(error).__name__) from error
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
             raise StoreError(str(error)) from error
+
+    def scrub(self) -> None:
+        with self.transaction() as db:  # the log still holds the pages as they were
+            (busy, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if busy:
+            raise StoreError("another program has the database open, so its log was not erased")
 
     def close(self) -> None:
         if self._db:
@@ -37,10 +71,10 @@ class Database:
             self._db = None
 
     def _open(self) -> sqlite3.Connection:
-        self.path.touch(mode=0o600)
+        if not self.path.exists():  # closing any descriptor of it would drop this process's locks
+            self.path.touch(mode=0o600)
         db = sqlite3.connect(self.path, timeout=_BUSY_S, check_same_thread=False)
         try:
-            db.create_function("casefold", 1, str.casefold, deterministic=True)
             for pragma in self._pragmas:
                 db.execute(f"PRAGMA {pragma}")
             migrate(db, self._migrations)
@@ -48,3 +82,20 @@ class Database:
             db.close()
             raise
         return db
+
+
+def marks(count: int) -> str:
+    return ", ".join("?" * count)
+
+
+def batches(values: Sequence[Any], size: int = 400) -> Iterator[Sequence[Any]]:
+    return (values[at : at + size] for at in range(0, len(values), size))
+
+
+def named(cursor: Any) -> list[dict[str, Any]]:
+    names = [column[0] for column in cursor.description]
+    return [dict(zip(names, values, strict=True)) for values in cursor]
+
+
+def records(db: Connection, kind: Any, query: str, *values: object) -> list[Any]:
+    return [msgspec.json.decode(record, type=kind) for (record,) in db.execute(query, values)]

@@ -1,14 +1,12 @@
-"""Lineages on SQLite.
+"""The store of lineages. Losing it costs each conversation that had notes one miss.
 
 A visit's row holds digests in place of its texts, and each distinct text is one row per key. Saving
 a visit renews its texts, so no text is older than a visit that needs it, and both expire by age.
 """
 
-import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import islice
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -16,17 +14,25 @@ from msgspec.structs import replace
 from permafrost.lineage.ancestry import digest
 from permafrost.lineage.table import PER_HANDLE
 from permafrost.lineage.visit import Visit
-from permafrost.store.database import Database
+from permafrost.store.database import Connection, Database, batches, marks
 from permafrost.store.interface import StoreError
-from permafrost.store.migrations import LINEAGES
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
 _HANDLES_LOADED = 6
 
 
-class SqliteLineages:
-    def __init__(self, path: Path, max_bytes: int, retention_s: float) -> None:
-        self._database = Database(path, LINEAGES, "synchronous = NORMAL", "secure_delete = ON")
+_COLUMNS = ("lineage", "root", "handle", "session_handle", "used_at", "size", "record")
+_SAVE = (
+    f"INSERT INTO visits VALUES ({marks(2 + len(_COLUMNS))}) ON CONFLICT (key, id) DO UPDATE SET "
+    + ", ".join(f"{name} = excluded.{name}" for name in _COLUMNS)
+)
+
+
+class LineageStore:
+    """One thread makes all the calls."""
+
+    def __init__(self, database: Database, max_bytes: int, retention_s: float) -> None:
+        self._database = database
         self._max_bytes = max_bytes
         self._retention_s = retention_s
         self._size = 0  # never less than the truth; counted afresh by each sweep
@@ -39,57 +45,57 @@ class SqliteLineages:
         record = msgspec.msgpack.encode(replace(visit, pins=visit.pins.map_texts(digest)))
         handle, session_handle, *_ = (*visit.handles, None)
         with self._database.transaction() as db:
-            for text in set(visit.pins.texts()):
+            for text in sorted(set(visit.pins.texts())):
                 self._keep(db, visit, text)
             size = len(record) + _ROW_BYTES
             names = visit.key, visit.id, visit.lineage, visit.root, handle, session_handle
-            db.execute(
-                "INSERT OR REPLACE INTO visits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (*names, visit.at, size, record),
-            )
+            db.execute(_SAVE, (*names, visit.at, size, record))
             self._size += size
         if self._size > self._max_bytes:
             self.sweep(visit.at)
 
     def find(self, key: str, handles: Sequence[bytes], root: bytes) -> list[Visit]:
+        """The visits under the first few handles that have any, and the root's newest.
+
+        `handles` run from the longest link to the shortest.
+        """
         with self._database.transaction() as db:
 
             def newest(column: str, value: bytes) -> list[tuple[float, bytes]]:
                 query = f"SELECT used_at, record FROM visits WHERE key = ? AND {column} = ?"
                 order = " ORDER BY used_at DESC LIMIT ?"
-                return db.execute(query + order, (key, value, PER_HANDLE)).fetchall()
+                return list(db.execute(query + order, (key, value, PER_HANDLE)))
 
             def under(handle: bytes) -> list[tuple[float, bytes]]:
                 return newest("handle", handle) + newest("session_handle", handle)
 
             rows = newest("root", root)
             if rows:  # every ancestor has the same root
-                hits = islice(filter(None, map(under, handles)), _HANDLES_LOADED)
-                rows += [row for found in hits for row in found]
+                known = islice(_known(db, key, handles), _HANDLES_LOADED)
+                rows += [row for handle in known for row in under(handle)]
             return self._load(db, key, [record for _, record in sorted(set(rows))])
 
     def latest(self, key: str, limit: int) -> list[Visit]:
         with self._database.transaction() as db:
             rows = db.execute(
-                "SELECT record, max(used_at) AS at FROM visits WHERE key = ?"
-                " GROUP BY lineage ORDER BY at DESC LIMIT ?",
+                "SELECT record FROM (SELECT record, used_at, row_number() OVER"
+                " (PARTITION BY lineage ORDER BY used_at DESC) AS place FROM visits WHERE key = ?)"
+                " AS ranked WHERE place = 1 ORDER BY used_at DESC LIMIT ?",
                 (key, limit),
             )
-            return self._load(db, key, [record for record, _ in rows])
+            return self._load(db, key, [record for (record,) in rows])
 
     def forget(self, key: str) -> int:
+        """Erases all of a key's visits and text. Returns how many visits there were."""
         with self._database.transaction() as db:
             count = db.execute("DELETE FROM visits WHERE key = ?", (key,)).rowcount
             db.execute("DELETE FROM texts WHERE key = ?", (key,))
-        with self._database.transaction() as db:  # the log still holds the pages as they were
-            (busy, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        if busy:
-            raise StoreError("another program has the database open, so its log was not erased")
-        return count
+        self._database.scrub()
+        return int(count)
 
     def sweep(self, now: float) -> int:
         sizes = "SELECT used_at, size FROM visits UNION ALL SELECT used_at, size FROM texts"
-        total = f"SELECT coalesce(sum(size), 0) FROM ({sizes})"
+        total = f"SELECT coalesce(sum(size), 0) FROM ({sizes}) AS sizes"
         with self._database.transaction() as db:
             cutoff = now - self._retention_s
             (size,) = db.execute(total).fetchone()
@@ -106,15 +112,17 @@ class SqliteLineages:
     def close(self) -> None:
         self._database.close()
 
-    def _keep(self, db: sqlite3.Connection, visit: Visit, text: bytes) -> None:
+    def _keep(self, db: Connection, visit: Visit, text: bytes) -> None:
         names = visit.key, digest(text)
-        renew = "UPDATE texts SET used_at = max(used_at, ?) WHERE key = ? AND digest = ?"
-        if not db.execute(renew, (visit.at, *names)).rowcount:
+        latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
+        renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
+        if not db.execute(renew, (visit.at, visit.at, *names)).rowcount:
             size = len(text) + _ROW_BYTES
-            db.execute("INSERT INTO texts VALUES (?, ?, ?, ?, ?)", (*names, visit.at, size, text))
+            insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            db.execute(insert, (*names, visit.at, size, text))
             self._size += size
 
-    def _load(self, db: sqlite3.Connection, key: str, records: list[bytes]) -> list[Visit]:
+    def _load(self, db: Connection, key: str, records: list[bytes]) -> list[Visit]:
         @cache
         def text(name: bytes) -> bytes:
             query = "SELECT body FROM texts WHERE key = ? AND digest = ?"
@@ -125,3 +133,14 @@ class SqliteLineages:
 
         visits = (msgspec.msgpack.decode(record, type=Visit) for record in records)
         return [replace(visit, pins=visit.pins.map_texts(text)) for visit in visits]
+
+
+def _known(db: Connection, key: str, handles: Sequence[bytes]) -> Iterator[bytes]:
+    for some in batches(handles, 100):
+        found = set()
+        for column in ("handle", "session_handle"):
+            query = (
+                f"SELECT {column} FROM visits WHERE key = ? AND {column} IN ({marks(len(some))})"
+            )
+            found |= {handle for (handle,) in db.execute(query, (key, *some))}
+        yield from (handle for handle in some if handle in found)

@@ -1,11 +1,16 @@
-"""The schemas, as the steps that build them. A released step is never edited: add another."""
+"""The schemas, as the steps that build them. A released step is never edited: add another.
+
+They are written for SQLite, and `postgres.py` respells them.
+"""
 
 import sqlite3
 from collections.abc import Sequence
 
 from permafrost.store.interface import NewerSchema
 
-LINEAGES: tuple[Sequence[str], ...] = (
+Migrations = Sequence[Sequence[str]]
+
+LINEAGES: Migrations = (
     (
         """CREATE TABLE visits (
             key TEXT NOT NULL,
@@ -45,7 +50,7 @@ _MEASURES_1 = """
     peak_cost INTEGER NOT NULL, avoidable_tokens INTEGER NOT NULL, avoidable_cost INTEGER NOT NULL,
     proxy_saved INTEGER NOT NULL, keepalive_saved INTEGER NOT NULL, unpriced INTEGER NOT NULL"""
 
-ACCOUNTS: tuple[Sequence[str], ...] = (
+ACCOUNTS: Migrations = (
     (
         "CREATE TABLE settings (name TEXT PRIMARY KEY, value BLOB NOT NULL)",
         "CREATE TABLE keys (id TEXT PRIMARY KEY, record BLOB NOT NULL)",
@@ -82,18 +87,31 @@ ACCOUNTS: tuple[Sequence[str], ...] = (
         "CREATE TABLE cache_objects (name TEXT PRIMARY KEY, record BLOB NOT NULL)",
     ),
     ("CREATE INDEX ledger_by_key ON ledger (key, at)",),
+    (
+        "ALTER TABLE ledger ADD COLUMN node TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE ledger ADD COLUMN reserved INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE cache_objects ADD COLUMN node TEXT NOT NULL DEFAULT ''",
+        "CREATE TABLE nodes (id TEXT PRIMARY KEY, seen_at REAL NOT NULL)",
+        "CREATE TABLE feed (id INTEGER PRIMARY KEY, at REAL NOT NULL, record BLOB NOT NULL)",
+    ),
 )
 
+SPOOL: Migrations = (("CREATE TABLE spool (id TEXT PRIMARY KEY, record BLOB NOT NULL)",),)
 
-def migrate(db: sqlite3.Connection, migrations: Sequence[Sequence[str]]) -> None:
+
+def check_version(version: int, migrations: Migrations) -> None:
+    if version > len(migrations):
+        raise NewerSchema(
+            f"its schema is version {version}, and this release knows only {len(migrations)}"
+        )
+
+
+def migrate(db: sqlite3.Connection, migrations: Migrations) -> None:
     """Bring the schema up to date, wholly or not at all."""
     with db:
         db.execute("BEGIN IMMEDIATE")
         (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > len(migrations):
-            raise NewerSchema(
-                f"its schema is version {version}, and this release knows only {len(migrations)}"
-            )
+        check_version(version, migrations)
         for number, statements in enumerate(migrations[version:], version + 1):
             for statement in statements:
                 db.execute(statement)

@@ -62,9 +62,11 @@ class Change:
 class Registry:
     keys: Mapping[str, Key] = field(default_factory=dict)
     members: Mapping[tuple[Scope, str], Member] = field(default_factory=dict)
+    version: bytes = b""
 
-    def after(self, change: Change) -> "Registry":
+    def after(self, change: Change, version: bytes) -> "Registry":
         return Registry(
             {**self.keys, **{key.id: key for key in change.keys}},
             {**self.members, **{(m.scope, m.name.casefold()): m for m in change.members}},
+            version,
         )

@@ -27,6 +27,16 @@ def upstream_for(target: Target, policy: Policy, upstreams: Mapping[str, Upstrea
     raise Refusal(404, f"No upstream that this key may use serves the dialect {wanted[0]}.")
 
 
+def check_own_keys(presented: Collection[bytes], upstream: Upstream) -> None:
+    """Claude Code sends its login, or any key for Anthropic that it finds, to any base URL."""
+    lead = b"sk-ant-" if upstream.root == upstream.profile.url else b"sk-ant-oat"
+    if upstream.provider == "deepseek" and any(key.startswith(lead) for key in presented):
+        advice = "Unset it, and set ANTHROPIC_AUTH_TOKEN to your key for DeepSeek or this service."
+        raise Refusal(
+            401, f"That is a key or login for Anthropic, so it was not sent to DeepSeek. {advice}"
+        )
+
+
 def model_for(asked: str, policy: Policy, profile: Profile) -> str:
     """The name to send. An allowed list is checked against the model that would be billed."""
     aliases = (policy.aliases or {}).items()

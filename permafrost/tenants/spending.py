@@ -41,6 +41,7 @@ class Spending:
         self._spent: dict[tuple[Period, date], dict[Holder, Decimal]] = {}
         self._sessions: LRUCache[Holder, Decimal] = LRUCache(MAX_SESSIONS)
         self._reserved: dict[Holder, Decimal] = defaultdict(Decimal)
+        self._elsewhere: dict[Holder, Decimal] = {}  # reserved on other nodes
         self._dearest: LRUCache[str, Decimal] = LRUCache(MAX_SESSIONS)
 
     def check(self, caller: Caller, now: float) -> None:
@@ -73,15 +74,35 @@ class Spending:
                 )
             standing.append(((caller.key, session), spent, ceiling, "session's ceiling"))
         for holder, spent, limit, name in standing:
-            if spent + self._reserved.get(holder, 0) >= limit:
-                message = f"Requests in flight may use up the {name}. Try again when they end."
-                raise Refusal(429, message, RETRY_S)
+            self._check_room(holder, spent, limit, name)
         # Every level, so that a budget that is set a moment later sees what is in flight.
         shared = _holders(caller.developer, caller.team) if caller.payer == "org" else ()
         reservation = Reservation((*shared, (caller.key, session)), amount)
         for holder in reservation.holders:
             self._reserved[holder] += amount
         return reservation
+
+    def confirm(self, caller: Caller, reserved: Decimal, now: float) -> None:
+        """Checks again, once the other nodes can see the reservation and this one has theirs."""
+        self.check(caller, now)
+        for budget in caller.budgets:
+            spent = self.spent(budget, now) - reserved
+            self._check_room(_holder(budget), spent, budget.limit, str(budget))
+
+    def reserved_elsewhere(self, amounts: Iterable[tuple[str, str, Decimal]]) -> None:
+        self._elsewhere = defaultdict(Decimal)
+        for developer, team, amount in amounts:
+            for holder in _holders(developer, team):
+                self._elsewhere[holder] += amount
+
+    def forget_settled(self) -> None:
+        self._spent.clear()
+        self._sessions.clear()
+
+    def _check_room(self, holder: Holder, spent: Decimal, limit: Decimal, name: str) -> None:
+        if spent + self._reserved.get(holder, 0) + self._elsewhere.get(holder, 0) >= limit:
+            message = f"Requests in flight may use up the {name}. Try again when they end."
+            raise Refusal(429, message, RETRY_S)
 
     def release(self, reservation: Reservation) -> None:
         for holder in reservation.holders:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -9,67 +10,88 @@ from typing import Any, TypeVar
 from twisted.internet import defer
 from twisted.internet.defer import Deferred, DeferredLock
 from twisted.internet.interfaces import IReactorTime
+from twisted.internet.task import deferLater
 from twisted.logger import LogLevel
+from twisted.python.failure import Failure
 
 from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import dollars
-from permafrost.store.interface import AccountStore, StoreError
+from permafrost.store.accounts import FEED_S
+from permafrost.store.interface import News, Outdated, Standing, StoreError
+from permafrost.store.spool import Spool
+from permafrost.store.stores import SPOOL_FILE, Stores
 from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import Change, Registry
 from permafrost.tenants.spending import Spending
-from permafrost.warmth.cache_objects import CacheObject
 from permafrost.web.ledger import Ledger
 from permafrost.web.logs import log, log_failure
 from permafrost.web.metrics import Metrics
+from permafrost.web.spooler import Spooler
 from permafrost.web.worker import Backlog, Worker
 
 T = TypeVar("T")
 
 PATIENT_S = 30
+LISTEN_S = 0.5  # between a node's looks at a shared database
+GRACE_S = 60  # for which budgets are judged by what was last known
 # At the start, the spend of this many of the dearest sessions is read, from this far back.
 SESSIONS, SESSION_DAYS = 10_000, 14
 
+_BEAT_S = 5
 _DAY_S = 86_400
+_ATTEMPTS = 5
 
 
 @dataclass(frozen=True)
 class Loaded:
-    salt: bytes
-    registry: Registry
-    spent: dict[float, list[dict[str, Any]]]  # since the month began, and since midnight
+    standing: Standing
     sessions: list[dict[str, Any]]
-    cache_objects: list[CacheObject]
 
 
 class Accounts:
     def __init__(
         self,
         config: Config,
-        store: AccountStore,
+        stores: Stores,
         writer: Worker,
         reader: Worker,
+        spooler: Spooler,
         clock: IReactorTime,
         metrics: Metrics,
     ) -> None:
-        self.store = store
-        self.on_load: Callable[[list[CacheObject]], None] = lambda objects: None
-        self.ledger = Ledger(store, writer, clock, metrics)
+        self.store, self.reports = stores.accounts, stores.reports
+        self.on_forget: Callable[[str], object] = lambda key: None
+        self.ledger = Ledger(self.store, writer, spooler, self._hear, clock, metrics)
         self.spending = Spending(config.time_zone)
         self.admin_token = secrets.token_bytes(32)
         self._salt = secrets.token_bytes(32)
         self._registry: Registry | None = None
         self._writer = writer
         self._reader = reader
+        self._spooler = spooler
         self._clock = clock
         self._metrics = metrics
         self._changing = DeferredLock()
+        self._heard_at = self._beat_at = clock.seconds()
+        self._looks_missed = self._peers = 0
+        self._is_looking = False
         self.configure(config)
         labels = "scope", "name", "period"
         metrics.watch_each("budget_limit_usd", "A budget.", labels, partial(self._budgets, False))
         metrics.watch_each("budget_spent_usd", "Spent of it.", labels, partial(self._budgets, True))
+        metrics.watch("store_up", "1 while the ledger's database answers.", lambda: self.healthy)
+
+    @property
+    def healthy(self) -> bool:
+        return self.ledger.healthy and self._looks_missed < 10
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether other nodes may have spent much that this one does not know of."""
+        return self._looks_missed >= 10 and self._clock.seconds() - self._heard_at > GRACE_S
 
     def configure(self, config: Config) -> None:
         self.directory = Directory(config, self._registry, self._salt, self.admin_token)
@@ -82,23 +104,23 @@ class Accounts:
 
     def load(self) -> Loaded:
         """Blocks. Raises StoreError."""
-        now, zone = self._clock.seconds(), self.directory.config.time_zone
-        today = periods.day_of(now, zone)
+        now, config = self._clock.seconds(), self.directory.config
+        today, zone = periods.day_of(now, config.time_zone), config.time_zone
         month, day = (
             periods.start_of(d, zone) for d in (periods.first_day("monthly", today), today)
         )
-        salt, registry = self.store.open()
-        spent = {
-            span[0]: self.store.sums(("developer", "team"), span, {"payer": "org"})
-            for span in ((month, day), (day, periods.end_of(today, zone)))
-        }
+        with closing(Spool(config.state_dir / SPOOL_FILE)) as spool:
+            self.store.recover(spooled := spool.read())
+            spool.remove(spooled)
+        standing = self.store.open(now, ((month, day), (day, periods.end_of(today, zone))))
         recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
-        sessions = self.store.sums(("key", "session"), recent, {}, SESSIONS)
-        return Loaded(salt, registry, spent, sessions, self.store.cache_objects())
+        return Loaded(standing, self.reports.sums(("key", "session"), recent, {}, SESSIONS))
 
     def adopt(self, loaded: Loaded) -> None:
-        self._salt, self._registry = loaded.salt, loaded.registry
-        for at, rows in loaded.spent.items():
+        self._salt, self._registry = loaded.standing.salt, loaded.standing.registry
+        self._heard_at, self._looks_missed = self._clock.seconds(), 0
+        self.spending.forget_settled()
+        for at, rows in loaded.standing.spent.items():
             for row in rows:
                 self.spending.add(row["developer"], row["team"], dollars(row["cost"]), at)
         for row in loaded.sessions:
@@ -106,43 +128,80 @@ class Accounts:
         self.configure(self.directory.config)
         self.check_entries()
         self.ledger.start()
-        self.on_load(loaded.cache_objects)
 
     def unavailable(self, error: Exception) -> None:
         self._metrics.store_errors.labels("open").inc()
         log("accounts_unavailable", LogLevel.error, reason=str(error))
 
     async def recover(self) -> None:
-        """Try again, if the store could not be opened at the start."""
-        if self._registry is None and not self._writer.pending:
+        """Loads again, if the store could not be opened or has been away for most of its feed."""
+        behind = self.is_stale and self._clock.seconds() - self._heard_at > FEED_S / 2
+        if (self._registry is None or behind) and not self._writer.pending:
             try:
                 self.adopt(await self._writer.run(self.load))
                 log("accounts_recovered")
             except StoreError:
                 self._metrics.store_errors.labels("open").inc()
 
+    async def listen(self) -> None:
+        """Looks for what other nodes have done. It does not wait, since the database may hang."""
+        now = self._clock.seconds()
+        if self._registry is None or (self.is_stale and now - self._heard_at > FEED_S / 2):
+            return
+        self._looks_missed += 1
+        if self._is_looking:
+            return
+        beats, self._is_looking = now - self._beat_at >= _BEAT_S, True
+        self._beat_at = now if beats else self._beat_at
+
+        def look() -> News:
+            if beats:
+                self.store.beat(now)
+            return self.store.news()
+
+        def failed(failure: Failure) -> None:
+            failure.trap(StoreError, Backlog)
+            self._metrics.store_errors.labels("accounts").inc()
+
+        looking = self._writer.run(look).addCallbacks(self._hear, failed)
+        looking.addErrback(log_failure, "background_error")
+        looking.addBoth(lambda _: setattr(self, "_is_looking", False))
+
     async def administer(self, source: str, operation: Callable[[Admin], T]) -> T:
         """One at a time, and in force only once it is stored, even if its caller has left."""
 
-        async def apply() -> T:
-            self._need_store()
-            admin = Admin(self.directory, self._clock.seconds(), source)
-            result = operation(admin)
-            await self._writer.run(lambda: self.store.apply(admin.change))
-            self._registry = self.directory.registry.after(admin.change)
+        async def attempt() -> T:
+            if self.store.shared:
+                self._hear(await self._writer.run(self.store.news))
+            admin = Admin(before := self.directory, self._clock.seconds(), source)
+            result, version = operation(admin), before.registry.version
+            version = await self._writer.run(lambda: self.store.apply(admin.change, version))
+            self._registry = before.registry.after(admin.change, version)
             self.configure(self.directory.config)
             for event in admin.change.events:
                 log("admin", action=event.action, subject=event.subject, source=source)
             return result
 
+        async def apply() -> T:
+            self._need_store()
+            for _ in range(_ATTEMPTS - 1):
+                with suppress(Outdated):
+                    return await attempt()
+            return await attempt()
+
         applied: Deferred[T] = self._changing.run(lambda: Deferred.fromCoroutine(apply()))
         watched: Deferred[T] = Deferred()
         applied.chainDeferred(watched)
-        return await self._bounded(watched)
+        result = await self._bounded(watched)
+        if self._peers:  # so that a new key works on every node by the time that it is shown
+            await deferLater(self._clock, 2 * LISTEN_S)
+        return result
 
     def audit(self, change: Change) -> None:
         if self._registry is not None:
-            self._writer.run(lambda: self.store.apply(change)).addErrback(log_failure, "audit_lost")
+            self._writer.run(lambda: self.store.apply(change, b"")).addErrback(
+                log_failure, "audit_lost"
+            )
 
     async def read(self, job: Callable[[], T]) -> T:
         self._need_store()
@@ -155,15 +214,33 @@ class Accounts:
         return await self._bounded(self._writer.run(job))
 
     async def roll_up(self) -> None:
-        before = self._clock.seconds() - self.directory.config.ledger_days * _DAY_S
-        more = self._registry is not None
+        now = self._clock.seconds()
+        before, more = now - self.directory.config.ledger_days * _DAY_S, self._registry is not None
         while more:
-            more = await self.write(lambda: self.store.roll_up(before))
+            more = await self.write(lambda: self.store.roll_up(before, now))
 
     async def close(self) -> None:
         await self.ledger.close()
-        await self._bounded(self._reader.run(self.store.close_reader))
+        await self._spooler.close()
+        if self.store.shared and self.healthy:
+            with suppress(Refusal):
+                await self._bounded(self._writer.run(self.store.leave))
+        await self._bounded(self._reader.run(self.reports.close))
         await self._bounded(self._writer.run(self.store.close))
+
+    def _hear(self, news: News) -> None:
+        self._heard_at, self._looks_missed, self._peers = self._clock.seconds(), 0, news.peers
+        for notice in news.notices:
+            for spend in notice.spend:
+                self.spending.add_to_session(spend.key, spend.session, dollars(spend.cost))
+                if spend.payer == "org":
+                    self.spending.add(spend.developer, spend.team, dollars(spend.cost), spend.at)
+            for key in notice.forgotten:
+                self.on_forget(key)
+        self.spending.reserved_elsewhere((who, team, dollars(n)) for who, team, n in news.reserved)
+        if news.registry:
+            self._registry = news.registry
+            self.configure(self.directory.config)
 
     def _budgets(self, spent: bool) -> Iterator[tuple[tuple[str, ...], float]]:
         now = self._clock.seconds()

@@ -153,7 +153,7 @@ class AdminViews:
         await self._change(request, lambda a: a.set(given.scope, given.name or "", settings))
 
     async def _report(self, request: Request) -> None:
-        query, store = self._query(Query, request), self._accounts.store
+        query, store = self._query(Query, request), self._accounts.reports
         zone = self._live.config.time_zone
         span = query.span(self._seconds(), zone)
 
@@ -163,7 +163,7 @@ class AdminViews:
         await self._answer(request, lambda: report.rows(query, read, zone))
 
     async def _timeline(self, request: Request) -> None:
-        query, store = _parse(_TimelineQuery, _arguments(request)), self._accounts.store
+        query, store = _parse(_TimelineQuery, _arguments(request)), self._accounts.reports
         zone = self._live.config.time_zone
         today = periods.day_of(self._seconds(), zone)
 
@@ -178,12 +178,13 @@ class AdminViews:
         await self._answer(request, lambda: [*map(spend, days)])
 
     async def _ledger(self, request: Request) -> None:
-        query, store = self._query(_RowsQuery, request), self._accounts.store
+        query, store = self._query(_RowsQuery, request), self._accounts.reports
         zone = self._live.config.time_zone
         span = query.span(self._seconds(), zone)
 
         def shown(row: Row) -> dict[str, Any]:
             fields = msgspec.structs.asdict(row)
+            del fields["node"], fields["reserved"]
             money = {f"{name}_usd": dollars(fields.pop(name)) for name in MONEY}
             return (
                 fields | money | {"at": periods.spelt(row.at, zone), "unpriced": bool(row.unpriced)}
@@ -199,7 +200,7 @@ class AdminViews:
             request,
             lambda: [
                 msgspec.structs.asdict(event) | {"at": periods.spelt(event.at, zone)}
-                for event in self._accounts.store.audit(limit)
+                for event in self._accounts.reports.audit(limit)
             ],
         )
 
@@ -229,7 +230,7 @@ class AdminViews:
         span = Query(since=query.since, until=query.until).span(self._seconds(), config.time_zone)
         if span[1] > self._seconds():
             await self._balances.read(name)
-        readings = await self._accounts.read(lambda: self._accounts.store.readings(name, span))
+        readings = await self._accounts.read(lambda: self._accounts.reports.readings(name, span))
         if len(readings) < 2:
             raise Refusal(409, "That period has fewer than two readings of the balance.")
         ends = {"since": readings[0].at, "until": readings[-1].at}

@@ -1,6 +1,7 @@
 """Makes, renews, books and deletes Gemini's cache objects. Each belongs to one key."""
 
 import re
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -72,12 +73,20 @@ class CacheObjects:
         self._judge = Judge()
         self._objects: dict[str, CacheObject] = {}
         self._own_keys: dict[str, Envelope] = {}  # only in memory, for each own key's object
+        self._deleted: deque[str] = deque(maxlen=MAX_OBJECTS)  # the store may lag behind
         self._waiting: dict[str, list[Deferred[None]]] = {}
         self._busy: dict[str, Deferred[None]] = {}
         metrics.watch("cache_objects", "Gemini's cache objects.", lambda: len(self._objects))
 
-    def adopt(self, stored: list[CacheObject]) -> None:
-        self._objects = {held.head: held for held in stored} | self._objects
+    async def _adopt(self) -> None:
+        """Takes over from this node's last run, and from nodes that have died."""
+        with suppress(Refusal):
+            stored = await self._accounts.write(self._accounts.store.adopt_objects)
+            known = {*self._deleted, *(held.name for held in self._objects.values())}
+            for held in (held for held in stored if held.name not in known):
+                if held.head in self._objects:  # it has a successor, so it is only to be deleted
+                    held.head, held.used_at = held.name, 0
+                self._objects[held.head] = held
 
     async def find(
         self, slip: Slip, envelope: Envelope, body: bytes, compute: Compute
@@ -144,6 +153,8 @@ class CacheObjects:
                 self._book_rent(held)
             else:
                 self._retire(held)
+        if any(u.profile.cache == "gemini-context" for u in config.upstreams.values()):
+            await self._adopt()
 
     async def close(self) -> None:
         for work in list(self._busy.values()):
@@ -243,6 +254,7 @@ class CacheObjects:
             self._metrics.cache_object_events.labels("deleted").inc()
         self._book_rent(held)
         del self._objects[held.head]
+        self._deleted.append(held.name)
         self._own_keys.pop(held.head, None)
         await self._accounts.write(lambda: self._accounts.store.drop_object(held.name))
 

@@ -12,7 +12,7 @@ from twisted.web.iweb import IResponse
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.prices import FREE
 from permafrost.ledger.pricing import new_id
-from permafrost.ledger.rows import Row
+from permafrost.ledger.rows import Row, pico
 from permafrost.lineage import passage
 from permafrost.lineage.passage import Outgoing, anchor_of
 from permafrost.profiles import Profile
@@ -81,7 +81,7 @@ class Dispatch:
             if fallback is None:
                 raise
             if self._slip.reached and failure.reached:
-                self._slip.abandoned = replace_in(self._row(), state="estimate")
+                self._slip.abandoned = replace_in(self._row(), state="estimate", reserved=0)
         self._divert(fallback)
         await self._take_place()
         profile = self._setup.config.upstreams[fallback].profile
@@ -140,6 +140,7 @@ class Dispatch:
         spending = parts.accounts.spending
         cost = spending.likely_cost(slip.key, slip.request_bytes, slip.max_tokens, rates or FREE)
         parts.gate.reserve(slip.caller, slip.session, cost, slip.held)
+        slip.reserved = cost
 
     @property
     def _is_capped(self) -> bool:
@@ -173,6 +174,9 @@ class Dispatch:
         slip.row_id = slip.row_id or new_id(slip.sent_at)
         if self._parts.books.accepted(slip.key):
             await self._open_row()
+            accounts = self._parts.accounts
+            if accounts.store.shared and not slip.fell_back:
+                accounts.spending.confirm(slip.caller, slip.reserved, self._parts.clock.seconds())
         return await self.send_again(outgoing)
 
     def _open_row(self) -> Deferred[None]:
@@ -180,4 +184,6 @@ class Dispatch:
         return self._parts.accounts.ledger.put(self._slip.row_id, self._row())
 
     def _row(self) -> Row:
-        return opening_row(self._slip, self._slip.sent_at or self._slip.started, self._setup.config)
+        slip = self._slip
+        row = opening_row(slip, slip.sent_at or slip.started, self._setup.config)
+        return replace_in(row, reserved=pico(slip.reserved))

@@ -17,7 +17,8 @@ from permafrost.dialects.targets import Target
 from permafrost.lineage import passage
 from permafrost.lineage.passage import Arrival, Outgoing, Terms
 from permafrost.profiles import Profile
-from permafrost.tenants.routing import upstream_for
+from permafrost.tenants import keys
+from permafrost.tenants.routing import check_own_keys, upstream_for
 from permafrost.web import encodings, headers
 from permafrost.web.delivery import Delivery
 from permafrost.web.dispatch import Dispatch
@@ -48,6 +49,9 @@ class Exchange:
         now, setup = parts.clock.seconds(), parts.live.setup
         caller = parts.accounts.directory.caller(request.label.key, now)
         upstream = upstream_for(target, caller.policy, setup.config.upstreams)
+        if caller.payer == "own":
+            presented = keys.presented(request.header_values, request.query)
+            check_own_keys(presented, setup.config.upstreams[upstream])
         self.slip = Slip(caller, target, now, upstream)
         self._request = request
         self._config = setup.config

@@ -58,7 +58,11 @@ class Gate:
         accounts, now = self._accounts, self._clock.seconds()
         if caller.payer == "org" and not accounts.directory.complete:
             raise Refusal(503, "The store of budgets cannot be read.", retry_after=10)
-        if accounts.ledger.full and caller.payer == "org":
+        if accounts.is_stale and (caller.budgets or caller.policy.session_usd is not None):
+            raise Refusal(
+                503, "The database is away, so budgets cannot be checked.", retry_after=10
+            )
+        if accounts.ledger.is_full(caller.payer):
             raise Refusal(503, "The ledger cannot be written.", retry_after=10)
         accounts.spending.check(caller, now)
 

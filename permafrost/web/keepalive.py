@@ -38,6 +38,10 @@ class Busy(Exception):
     """Real traffic needs the room."""
 
 
+class MovedOn(Exception):
+    """Another node has served a later turn."""
+
+
 @dataclass(eq=False)
 class Held:
     """A request as it was sent. `usage` is that of its latest answer, once there is one."""
@@ -238,6 +242,9 @@ class Keepalive:
             slip = await self.replay(held, True)
         except Busy:
             slip = None
+        except MovedOn:
+            self._stop(held, "newer_turn")
+            return
         finally:
             held.in_flight = False
         if slip is None:

@@ -1,5 +1,8 @@
 """Writes ledger rows in batches, a transaction at a time, and keeps them until they are stored."""
 
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
 from twisted.internet import defer
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IDelayedCall, IReactorTime
@@ -7,9 +10,11 @@ from twisted.logger import LogLevel
 from twisted.python.failure import Failure
 
 from permafrost.ledger.rows import Row
-from permafrost.store.interface import AccountStore, StoreError
+from permafrost.store.accounts import AccountStore
+from permafrost.store.interface import News, StoreError
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
+from permafrost.web.spooler import Spooler
 from permafrost.web.worker import Worker
 
 WAIT_S = 5  # the longest that a request waits for its row
@@ -18,14 +23,22 @@ MAX_PENDING = 50_000
 
 
 class Ledger:
-    """While the store is failing nobody waits for it, and rows gather here until it is `full`."""
+    """While the store is failing, rows gather here and on the spool, and requests wait for that."""
 
     def __init__(
-        self, store: AccountStore, worker: Worker, clock: IReactorTime, metrics: Metrics
+        self,
+        store: AccountStore,
+        worker: Worker,
+        spooler: Spooler,
+        hear: Callable[[News], None],
+        clock: IReactorTime,
+        metrics: Metrics,
     ) -> None:
         self.healthy = False
         self._store = store
         self._worker = worker
+        self._spooler = spooler
+        self._hear = hear
         self._clock = clock
         self._metrics = metrics
         self._started = False
@@ -39,9 +52,9 @@ class Ledger:
     def behind(self) -> int:
         return len(self._pending) + len(self._writing)
 
-    @property
-    def full(self) -> bool:
-        return self.behind >= MAX_PENDING
+    def is_full(self, payer: str) -> bool:
+        """Own keys cost the organisation nothing, so they go on for longer."""
+        return self.behind >= MAX_PENDING * (1 if payer == "org" else 2)
 
     def start(self) -> None:
         """Call once the store is open."""
@@ -50,11 +63,12 @@ class Ledger:
 
     def put(self, row_id: str, row: Row | None) -> Deferred[None]:
         """None takes the row out. The result fires when that is durable, or cannot be made so."""
-        self._pending[row_id] = row
-        if not self.healthy:
-            self._write()
-            return defer.succeed(None)
-        return self.flushed()
+        change = {row_id: row and replace(row, node=self._store.node)}
+        self._pending |= change
+        if self.healthy and not self._spooler.has(row_id):
+            return self.flushed()
+        self._write()
+        return self._spooler.put(change)
 
     def flushed(self) -> Deferred[None]:
         if not self._started:
@@ -62,7 +76,7 @@ class Ledger:
         stored: Deferred[None] = Deferred()
         self._waiting.append(stored)
         self._write()
-        return stored.addTimeout(WAIT_S, self._clock, self._late)
+        return stored.addTimeout(WAIT_S, self._clock).addErrback(self._late)
 
     async def close(self) -> None:
         self._cancel_retry()
@@ -70,7 +84,9 @@ class Ledger:
         self._started = False
         self._cancel_retry()
         if self.behind:
-            log("ledger_rows_lost", LogLevel.error, rows=self.behind)
+            await self._spooler.put(self._writing | self._pending)
+            event = "ledger_rows_spooled" if self._spooler.healthy else "ledger_rows_lost"
+            log(event, LogLevel.error, rows=self.behind)
 
     def _write(self) -> None:
         if self._writing or self._retry or not self._started:
@@ -80,38 +96,51 @@ class Ledger:
         if not batch:
             _release(waiting)
             return
-        rows = [row for row in batch.values() if row]
-        dropped = [row_id for row_id, row in batch.items() if not row]
-        self._worker.run(lambda: self._store.write(rows, dropped)).addBoth(self._written, waiting)
+        self._worker.run(lambda: self._store_rows(batch)).addBoth(self._written, waiting)
 
-    def _written(self, result: int | Failure, waiting: list[Deferred[None]]) -> None:
+    def _store_rows(self, batch: Mapping[str, Row | None]) -> tuple[int, News | None]:
+        """Blocks. A request that has just reserved has to see what other nodes have reserved."""
+        refused = self._store.write(batch)
+        reserving = any(row and row.state == "open" for row in batch.values())
+        return refused, self._store.news() if self._store.shared and reserving else None
+
+    def _written(
+        self, result: tuple[int, News | None] | Failure, waiting: list[Deferred[None]]
+    ) -> None:
         batch, self._writing = self._writing, {}
         if isinstance(result, Failure):
             self._pending = batch | self._pending
-            self._failed(
-                str(result.value) if result.check(StoreError) else type(result.value).__name__
-            )
             waiting, self._waiting = waiting + self._waiting, []
             if self._started:
                 self._retry = self._clock.callLater(RETRY_S, self._try_again)
-        else:
-            if result:
-                self._metrics.store_errors.labels("ledger").inc(result)
-                log("ledger_rows_lost", LogLevel.error, rows=result)
-            if not self.healthy:
-                log("ledger_recovered")
-            self.healthy = True
-            self._write()
+            reason = str(result.value) if result.check(StoreError) else type(result.value).__name__
+            self._failed(reason).addBoth(lambda _: _release(waiting))
+            return
+        refused, news = result
+        if news:
+            self._hear(news)
+        if refused:
+            self._metrics.store_errors.labels("ledger").inc(refused)
+            log("ledger_rows_lost", LogLevel.error, rows=refused)
+        if not self.healthy:
+            log("ledger_recovered")
+        self.healthy = True
+        self._spooler.remove(batch.keys() - self._pending.keys())
+        self._write()
         _release(waiting)
 
-    def _late(self, result: object, seconds: float) -> None:
-        self._failed("the store did not answer in time")
+    def _late(self, failure: Failure) -> Deferred[None]:
+        failure.trap(defer.TimeoutError)
+        return self._failed("the store did not answer in time")
 
-    def _failed(self, reason: str) -> None:
+    def _failed(self, reason: str) -> Deferred[None]:
+        """The result fires when all that is unwritten is on the spool."""
         self._metrics.store_errors.labels("ledger").inc()
-        if self.healthy:
-            log("ledger_failing", LogLevel.error, reason=reason)
+        if not self.healthy:
+            return self._spooler.put({})
+        log("ledger_failing", LogLevel.error, reason=reason)
         self.healthy = False
+        return self._spooler.put(self._writing | self._pending)
 
     def _try_again(self) -> None:
         self._retry = None

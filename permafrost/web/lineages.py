@@ -15,7 +15,8 @@ from permafrost.lineage.kin import Kin
 from permafrost.lineage.passage import Arrival
 from permafrost.lineage.table import Table
 from permafrost.lineage.visit import Visit
-from permafrost.store.interface import LineageStore, StoreError
+from permafrost.store.interface import StoreError
+from permafrost.store.lineages import LineageStore
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
 from permafrost.web.worker import Backlog, Worker
@@ -78,11 +79,13 @@ class Lineages:
         newest = {visit.lineage: visit for visit in visits}
         return sorted(newest.values(), key=lambda visit: -visit.at)[:limit]
 
+    def forget_in_memory(self, key: str) -> int:
+        return self._table.forget(key)
+
     async def forget(self, key: str) -> int:
-        held = self._table.forget(key)
         try:
             erased = self._worker.run(lambda: self._store.forget(key))
-            return max(held, await erased.addTimeout(PATIENT_S, self._clock))
+            return await erased.addTimeout(PATIENT_S, self._clock)
         except _FAULTS as error:
             raise Refusal(503, f"The stored text may not be erased: {_reason(error)}.") from None
 

@@ -1,4 +1,7 @@
-"""The Prometheus metrics. Every label takes its values from the operator or a fixed list."""
+"""The Prometheus metrics. Every label takes its values from the operator or a fixed list.
+
+The one exception is the version of a known client, of which only the latest few are kept.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,8 +22,10 @@ from prometheus_client.registry import Collector
 from permafrost import __version__
 from permafrost.align.plan import STEP_NAMES
 from permafrost.align.state import Cause
+from permafrost.dialects.client import product_label
 from permafrost.dialects.names import DIALECT_NAMES
 from permafrost.ledger.tally import Entry
+from permafrost.lineage.advice import EXPECTED
 from permafrost.lineage.verdict import Verdict
 from permafrost.profiles import OTHER, Profile
 from permafrost.warmth.coalescer import Event
@@ -39,6 +44,8 @@ Outcome = Literal[
 ]
 
 Samples = Callable[[], Iterable[tuple[Sequence[str], float]]]
+
+MAX_CLIENTS = 100
 
 _FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
@@ -92,6 +99,12 @@ class Metrics:
         )
         self._missed_tokens = self._counter("missed_tokens", "Missed tokens, by cause.", "cause")
         self._missed_usd = self._counter("missed_usd", "What they cost over a hit.", "cause")
+        self._clients: dict[str, None] = {}
+        self._by_client = (
+            self._counter("client_prompt_tokens", "Prompt tokens, by client.", "client"),
+            self._counter("client_avoidable_tokens", "Of those, the avoidable misses.", "client"),
+        )
+        self._book_client("other", 0, 0)
         self.step_failures = self._counter("step_failures", "Steps that were skipped.", "step")
         self.rewrites_refused = self._counter(
             "rewrites_refused", "Rewritten requests that passed only once sent unaligned."
@@ -133,7 +146,7 @@ class Metrics:
             self.keepalive_stops.labels(reason)
         for step in (*STEP_NAMES, "lineage"):
             self.step_failures.labels(step)
-        for operation in ("open", "find", "save", "sweep", "record", "ledger", "accounts"):
+        for operation in ("open", "find", "save", "sweep", "record", "ledger", "spool", "accounts"):
             self.store_errors.labels(operation)
         for result in ("reloaded", "refused"):
             self.reloads.labels(result)
@@ -175,9 +188,22 @@ class Metrics:
                 self._by_model[name].labels(upstream, model).inc(amount)
         if verdict:
             self._request_misses.observe(usage.prompt - usage.hit)
+            miss = verdict.miss
+            avoidable = miss.tokens if miss and miss.reason.cause not in EXPECTED else 0
+            self._book_client(product_label(verdict.visit.product), usage.prompt, avoidable)
         if verdict and verdict.miss:
             self._missed_tokens.labels(verdict.miss.reason.cause).inc(verdict.miss.tokens)
             self._missed_usd.labels(verdict.miss.reason.cause).inc(float(verdict.missed_usd))
+
+    def _book_client(self, client: str, *amounts: int) -> None:
+        self._clients.pop(client, None)
+        self._clients[client] = None
+        for counter, amount in zip(self._by_client, amounts, strict=True):
+            counter.labels(client).inc(amount)
+        if len(self._clients) > MAX_CLIENTS:
+            del self._clients[oldest := next(iter(self._clients))]
+            for counter in self._by_client:
+                counter.remove(oldest)
 
     def scrape(self) -> bytes:
         return generate_latest(self._registry)

@@ -8,9 +8,10 @@ from twisted.web.iweb import IResponse
 from permafrost.config.settings import Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.reply import scanner_for
+from permafrost.ledger.rows import label
 from permafrost.warmth.replays import as_replay
 from permafrost.web.dispatch import Dispatch
-from permafrost.web.keepalive import Busy, Held
+from permafrost.web.keepalive import Busy, Held, MovedOn
 from permafrost.web.parts import Parts
 from permafrost.web.relay import Relay, discard, is_stream
 from permafrost.web.settlement import settle
@@ -40,6 +41,7 @@ async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
             raise Busy
         if yielding:
             parts.gate.check_money(slip.caller)
+            await _check_still_ours(first, parts)
         else:  # asked for by the client, so it counts as one of its requests
             parts.gate.screen(slip.caller, slip.target)
             parts.gate.count_in(slip.caller, slip.held)
@@ -61,13 +63,25 @@ async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
         slip.outcome, slip.reason = "refused", refusal.message
     except CancelledError:
         slip.outcome = "shutdown" if yielding else "client_left"
-    except Busy:
+    except (Busy, MovedOn):
         raise
     except Exception:
         settle(slip, setup.config, parts)
         raise
     settle(slip, setup.config, parts)
     return slip
+
+
+async def _check_still_ours(first: Slip, parts: Parts) -> None:
+    store, session = parts.accounts.store, label(first.client.session)
+    try:
+        moved_on = store.shared and await parts.accounts.write(
+            lambda: store.has_moved_on(first.key, session, first.lineage, first.sent_at or 0)
+        )
+    except Refusal:
+        raise Busy from None
+    if moved_on:
+        raise MovedOn
 
 
 async def _read(

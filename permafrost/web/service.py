@@ -11,15 +11,18 @@ from twisted.application.service import Service
 from twisted.internet import defer
 from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.endpoints import serverFromString
-from twisted.internet.task import LoopingCall
+from twisted.internet.task import LoopingCall, deferLater
 from twisted.python.failure import Failure
 
 from permafrost import __version__
 from permafrost.config.reader import ConfigError
 from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
-from permafrost.store.interface import LineageStore, NewerSchema, StoreError
+from permafrost.store.interface import NewerSchema, StoreError
+from permafrost.store.lineages import LineageStore
+from permafrost.web.accounts import LISTEN_S
 from permafrost.web.balances import Balances
+from permafrost.web.booked import REFRESH_S, Booked
 from permafrost.web.exchange import Exchange
 from permafrost.web.logs import log, log_error
 from permafrost.web.parts import Parts
@@ -48,6 +51,7 @@ class Permafrost(Service):
     parts: Parts
     lineage_store: LineageStore
     balances: Balances
+    booked: Booked
     site: Site
     metrics_site: Site
     exchanges: set[Exchange]
@@ -81,6 +85,9 @@ class Permafrost(Service):
         self._every(LAG_INTERVAL_S, self._measure_lag)
         self._every(RECOVERY_INTERVAL_S, accounts.recover)
         self._every(RECOVERY_INTERVAL_S, self._review_keepalive)
+        self._every(REFRESH_S, self.booked.refresh)
+        if accounts.store.shared:
+            self._every(LISTEN_S, accounts.listen)
         self._every(RENT_INTERVAL_S, self.parts.cache_objects.review)
         for chore in (
             self.parts.lineages.sweep,
@@ -108,6 +115,9 @@ class Permafrost(Service):
     async def _stop(self) -> None:
         log("draining", open_streams=len(self.exchanges))
         self.parts.keepalive.close()
+        if self.parts.accounts.store.shared and self.config.timeouts.lame_duck_s:
+            self.site.leaving = True
+            await deferLater(self.parts.clock, self.config.timeouts.lame_duck_s)
         await maybeDeferred(self.ports[0].stopListening)
         if not await self._drained(self.site, self.config.timeouts.drain_s):
             for exchange in list(self.exchanges):
@@ -163,7 +173,7 @@ class Permafrost(Service):
         folder, accounts = self.config.state_dir, self.parts.accounts
         try:
             make_private(folder)
-            accounts.admin_token = admin_token(folder)
+            accounts.admin_token = (self.config.admin_token or "").encode() or admin_token(folder)
         except ConfigError as error:
             raise StartError(str(error)) from None
         accounts.configure(self.config)
@@ -174,7 +184,8 @@ class Permafrost(Service):
             try:
                 open_store()
             except NewerSchema as error:
-                raise StartError(f"cannot use the database in {folder}: {error}") from None
+                where = "" if self.config.database else f" in {folder}"
+                raise StartError(f"cannot use the database{where}: {error}") from None
             except StoreError as error:
                 failed(error)
 

@@ -22,7 +22,7 @@ class SessionViews:
         key, accounts = request.label.key, self._parts.accounts
 
         def read() -> bytes:
-            return as_json([*map(_session, accounts.store.sessions(key, MAX_SESSIONS))])
+            return as_json([*map(_session, accounts.reports.sessions(key, MAX_SESSIONS))])
 
         request.answer(200, await accounts.read(read))
 
@@ -38,7 +38,7 @@ class SessionViews:
         mode = accounts.directory.caller(key, self._parts.clock.seconds()).policy.mode or ""
 
         def read() -> bytes:
-            rows = accounts.store.turns(key, label(session), MAX_TURNS)
+            rows = accounts.reports.turns(key, label(session), MAX_TURNS)
             return as_json([_turn(row, findings.get(row.id, {}), mode) for row in rows])
 
         request.answer(200, await accounts.read(read))

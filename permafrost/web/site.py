@@ -304,6 +304,7 @@ class Site(ServerFactory):
         self.timeouts = timeouts
         self.channels: set[Channel] = set()
         self.buffered = 0
+        self.leaving = False  # it still serves, but tells a load balancer not to come
         self.draining = False
         self._waiting: list[Deferred[None]] = []
 
@@ -321,7 +322,7 @@ class Site(ServerFactory):
 
     def drain(self) -> Deferred[None]:
         """Close each connection once its reply is out. Fires when none is left."""
-        self.draining = True
+        self.leaving = self.draining = True
         for channel in [channel for channel in self.channels if channel.idle]:
             channel.loseConnection()
         if not self.channels:

@@ -45,6 +45,7 @@ class Slip:
     expected: Usage | None = None  # for a replay: what the request came to the last time
     kept_alive: bool = False
     held_s: float = 0.0
+    reserved: Decimal = Decimal(0)
     cost: Decimal = Decimal(0)
     passage: Passage | None = None
     lineage: str = ""

@@ -36,12 +36,12 @@ class Views:
 
     async def ready(self, request: Request) -> None:
         # A failing store does not make the service unready: requests go through without it.
-        ready = not request.site.draining
-        store = (
-            "ok"
-            if self._parts.lineages.healthy and self._parts.accounts.ledger.healthy
-            else "failing"
+        # But a node that has never read the keys should leave them to the others.
+        accounts = self._parts.accounts
+        ready = not request.site.leaving and (
+            accounts.directory.complete or not accounts.store.shared
         )
+        store = "ok" if self._parts.lineages.healthy and accounts.healthy else "failing"
         request.answer_json({"ready": ready, "store": store}, 200 if ready else 503)
 
     async def stats(self, request: Request) -> None:
@@ -111,6 +111,15 @@ class Views:
         await self._forget(request, key)
 
     async def _forget(self, request: Request, key: str) -> None:
+        parts, store = self._parts, self._parts.accounts.store
+        count = max(await self.forget_here(key), await parts.lineages.forget(key))
+        if store.shared and count:
+            now = parts.clock.seconds()
+            await parts.accounts.write(lambda: store.announce_forgetting(key, now))
+        request.answer_json({"key": key, "requests_forgotten": count})
+
+    async def forget_here(self, key: str) -> int:
+        """All that this node holds of a key's text outside the database."""
         parts = self._parts
         for exchange in self._exchanges:
             if exchange.slip.key == key:
@@ -118,8 +127,9 @@ class Views:
         parts.books.forget(key)
         parts.keepalive.forget(key)
         parts.cache_objects.forget(key)
+        count = parts.lineages.forget_in_memory(key)
         await parts.recorder.forget(key)
-        request.answer_json({"key": key, "requests_forgotten": await parts.lineages.forget(key)})
+        return count
 
     async def start_recording(self, request: Request) -> None:
         if not self._parts.live.config.recording:

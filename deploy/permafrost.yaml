@@ -1,0 +1,9 @@
+# The config of the container. ../permafrost.yaml lists every setting.
+listen: tcp:8787
+metrics_listen: tcp:9787
+log_format: json
+database: ${PERMAFROST_DATABASE:-}
+admin_token: ${PERMAFROST_ADMIN_TOKEN:-}
+upstreams:
+  deepseek:
+    api_key: ${DEEPSEEK_API_KEY:-} # without it, developers use their own keys

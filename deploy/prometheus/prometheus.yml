@@ -1,0 +1,10 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [rules.yml]
+
+scrape_configs:
+  - job_name: permafrost # the rules go by this name
+    static_configs:
+      - targets: ["permafrost:9787"] # every node's metrics_listen, and not the load balancer

@@ -1,0 +1,79 @@
+"""Reads the ledger and the audit trail, on a connection of its own, so that no request waits."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from permafrost.ledger.reconcile import Reading
+from permafrost.ledger.rows import MEASURES, Row
+from permafrost.store import rows
+from permafrost.store.database import Database, named, records
+from permafrost.tenants.records import Event
+
+Span = tuple[float, float]
+
+_SESSION = "coalesce(nullif(session, ''), lineage)"
+_RECENT = (
+    "(SELECT * FROM ledger WHERE key = ? AND kind = 'request' AND state != 'open'"
+    " ORDER BY at DESC LIMIT 20000) AS recent"
+)
+
+
+class Reports:
+    """Column names must never be a user's text."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def sums(
+        self,
+        columns: Sequence[str],
+        span: Span,
+        filters: Mapping[str, str],
+        dearest: int | None = None,
+    ) -> list[dict[str, Any]]:
+        """With `dearest`, only that many groups are given, the dearest first."""
+        with self._database.transaction() as db:
+            return rows.sums(db, columns, span, filters, dearest)
+
+    def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> list[Row]:
+        """The newest, in order."""
+        with self._database.transaction() as db:
+            matches, names = rows.matching(db, span, filters)
+            where = f"WHERE at >= ? AND at < ?{matches} ORDER BY at DESC, id DESC LIMIT ?"
+            return rows.select(db, where, *span, *names, limit)[::-1]
+
+    def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
+        """Sums over the key's newest requests. One with no session goes by its lineage."""
+        measures = ", ".join(f"sum({name}) AS {name}" for name in MEASURES)
+        query = (
+            f"SELECT {_SESSION} AS session, min(at) AS first, max(at) AS last,"
+            f" count(*) AS requests, max(client) AS client, {measures} FROM {_RECENT}"
+            " GROUP BY 1 ORDER BY max(at) DESC LIMIT ?"
+        )
+        with self._database.transaction() as db:
+            return named(db.execute(query, (key, limit)))
+
+    def turns(self, key: str, session: str, limit: int) -> list[Row]:
+        """The newest requests of one of those, in order."""
+        where = f"WHERE {_SESSION} = ? ORDER BY at DESC LIMIT ?"
+        with self._database.transaction() as db:
+            return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
+
+    def audit(self, limit: int) -> list[Event]:
+        with self._database.transaction() as db:
+            return records(db, Event, "SELECT record FROM audit ORDER BY id DESC LIMIT ?", limit)[
+                ::-1
+            ]
+
+    def readings(self, upstream: str, span: Span) -> list[Reading]:
+        """Those in the span, after the last one before it."""
+        opening = "SELECT coalesce(max(at), 0) FROM balances WHERE upstream = ? AND at <= ?"
+        query = (
+            f"SELECT record FROM balances WHERE upstream = ? AND at >= ({opening}) AND at <= ?"
+            " ORDER BY at, rowid"
+        )
+        with self._database.transaction() as db:
+            return records(db, Reading, query, upstream, upstream, *span)
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,109 @@
+"""The ledger's rows and their totals, within a transaction.
+
+A row is added to `totals` in the transaction that closes it, so reports never read the rows, and
+old rows can be deleted without changing any total.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import astuple
+
+from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, Row
+from permafrost.store.database import Connection, batches, marks, named
+
+_COUNTED = ("requests", "estimated", *MEASURES)
+_FIELDS = Row.__struct_fields__
+_COLUMNS = ", ".join(_FIELDS)
+_GROUP = ", ".join(("bucket", *DIMENSIONS))
+_PUT = (
+    f"INSERT INTO ledger ({_COLUMNS}) VALUES ({marks(len(_FIELDS))}) ON "
+    "CONFLICT (id) DO UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in _FIELDS[1:])
+)
+_ADD_TO_TOTALS = (
+    f"INSERT INTO totals ({_GROUP}, {', '.join(_COUNTED)})"
+    f" VALUES ({marks(1 + len(DIMENSIONS) + len(_COUNTED))}) ON CONFLICT ({_GROUP}) DO UPDATE SET "
+    + ", ".join(f"{name} = totals.{name} + excluded.{name}" for name in _COUNTED)
+)
+_ADD_TO_BOOKED = (
+    "INSERT INTO booked VALUES (?, ?, ?, ?) ON CONFLICT (upstream, model) DO UPDATE"
+    " SET tokens = booked.tokens + excluded.tokens, other = booked.other + excluded.other"
+)
+
+
+def select(db: Connection, where: str, *values: object, table: str = "ledger") -> list[Row]:
+    found = db.execute(f"SELECT {_COLUMNS} FROM {table} {where}", values)
+    return [Row(**dict(zip(_FIELDS, row, strict=True))) for row in found]
+
+
+def by_id(db: Connection, ids: Sequence[str]) -> dict[str, Row]:
+    found = (select(db, f"WHERE id IN ({marks(len(some))})", *some) for some in batches(ids))
+    return {row.id: row for rows in found for row in rows}
+
+
+def put(db: Connection, changes: Mapping[str, Row | None]) -> tuple[list[Row], list[Row]]:
+    """Replaces any earlier form of each row, so writing it twice books it once.
+
+    Returns the rows that have left the totals, and those that have joined them.
+    """
+    earlier = by_id(db, list(changes))
+    changed = {name: row for name, row in changes.items() if row != earlier.get(name)}
+    left = [row for name, row in earlier.items() if name in changed and row.state != "open"]
+    joined = [row for row in changed.values() if row and row.state != "open"]
+    signed = [*((-1, row) for row in left), *((1, row) for row in joined)]
+    for query, values in (
+        ("DELETE FROM ledger WHERE id = ?", [(name,) for name, row in changed.items() if not row]),
+        (_PUT, [astuple(row) for row in changed.values() if row]),
+        (_ADD_TO_TOTALS, [_in_totals(sign, row) for sign, row in signed]),
+        (_ADD_TO_BOOKED, [_in_booked(sign, row) for sign, row in signed if row.payer == "org"]),
+    ):
+        if values:
+            db.executemany(query, values)
+    return left, joined
+
+
+def sums(
+    db: Connection,
+    columns: Sequence[str],
+    span: tuple[float, float],
+    filters: Mapping[str, str],
+    dearest: int | None = None,
+) -> list[dict[str, Any]]:
+    group, (where, names) = ", ".join(columns), matching(db, span, filters)
+    measures = ", ".join(f"sum({name}) AS {name}" for name in _COUNTED)
+    query = (
+        f"SELECT {group}, {measures},"
+        " sum(CASE payer WHEN 'own' THEN cost ELSE 0 END) AS own_cost,"
+        " sum(CASE kind WHEN 'keepalive' THEN cost ELSE 0 END) AS keepalive_cost FROM totals"
+        f" WHERE bucket >= ? AND bucket < ?{where}"
+        f" GROUP BY {group} HAVING sum(requests) > 0 OR sum(cost) > 0"
+    )
+    query += f" ORDER BY sum(cost) DESC LIMIT {dearest:d}" if dearest else ""
+    return named(db.execute(query, (*_buckets(span), *names)))
+
+
+def matching(
+    db: Connection, span: tuple[float, float], filters: Mapping[str, str]
+) -> tuple[str, list[str]]:
+    """Conditions, and their values, that disregard case. Databases fold only some letters."""
+    where, values = "", list[str]()
+    for name, wanted in filters.items():
+        query = f"SELECT DISTINCT {name} FROM totals WHERE bucket >= ? AND bucket < ?"
+        known = () if name == "payer" else db.execute(query, _buckets(span))
+        spellings = [wanted, *(s for (s,) in known if s.casefold() == wanted.casefold())]
+        where, values = f"{where} AND {name} IN ({marks(len(spellings))})", values + spellings
+    return where, values
+
+
+def _buckets(span: tuple[float, float]) -> list[int]:
+    return [int(at // BUCKET_S) for at in span]
+
+
+def _in_totals(sign: int, row: Row) -> tuple[object, ...]:
+    amounts = row.kind != "cache", row.state == "estimate", *(getattr(row, m) for m in MEASURES)
+    group = int(row.at // BUCKET_S), *(getattr(row, name) for name in DIMENSIONS)
+    return *group, *(sign * amount for amount in amounts)
+
+
+def _in_booked(sign: int, row: Row) -> tuple[object, ...]:
+    return row.upstream, row.model, sign * (row.cost - row.other_cost), sign * row.other_cost

@@ -1,0 +1,51 @@
+"""Which databases a config stands for."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from permafrost.config.settings import MIB, Config
+from permafrost.store.accounts import AccountStore
+from permafrost.store.database import Database, Sqlite
+from permafrost.store.lineages import LineageStore
+from permafrost.store.migrations import ACCOUNTS, LINEAGES
+from permafrost.store.reports import Reports
+from permafrost.store.spool import Spool
+
+ACCOUNTS_FILE, LINEAGES_FILE, SPOOL_FILE = "accounts.db", "lineages.db", "spool.db"
+
+
+@dataclass
+class Stores:
+    accounts: AccountStore
+    reports: Reports
+    lineages: LineageStore
+    spool: Spool
+
+    def close(self) -> None:
+        for store in (self.accounts, self.reports, self.lineages, self.spool):
+            store.close()
+
+
+def stores_for(config: Config) -> Stores:
+    """Nothing is opened yet."""
+    writer, reader, lineages = _databases(config.database, config.state_dir)
+    kept = config.lineages
+    return Stores(
+        AccountStore(writer),
+        Reports(reader),
+        LineageStore(lineages, kept.disk_mib * MIB, kept.retention_s),
+        Spool(config.state_dir / SPOOL_FILE),
+    )
+
+
+def _databases(url: str | None, folder: Path) -> tuple[Database, Database, Database]:
+    """Lineages are a cache, so their writes do not wait for the disk."""
+    if url:
+        from permafrost.store.postgres import Postgres
+
+        return Postgres(url), Postgres(url), Postgres(url, durable=False)
+    return (
+        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS, "synchronous = FULL"),
+        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
+        Sqlite(folder / LINEAGES_FILE, LINEAGES, "synchronous = NORMAL", "secure_delete = ON"),
+    )

@@ -1,0 +1,78 @@
+"""A PostgreSQL server of the tests' own, on a socket in a folder of its own."""
+
+import os
+import shutil
+import subprocess
+from itertools import count
+from pathlib import Path
+from tempfile import mkdtemp
+
+import psycopg
+import pytest
+
+
+def programs():
+    found = [
+        *Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"),
+        *filter(None, [shutil.which("pg_ctl")]),
+    ]
+    if not found:
+        pytest.skip("needs PostgreSQL's server: install postgresql")
+    return Path(found[0]).parent
+
+
+class Server:
+    def __init__(self):
+        self._programs, self._numbers = programs(), count()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        self.folder = Path(mkdtemp(dir="/tmp"))
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._run(
+            "initdb",
+            "--no-sync",
+            "--auth=trust",
+            "--username=test",
+            "--encoding=UTF8",
+            "--locale=C",
+        )
+        self.start()
+
+    def start(self):
+        options = f"-k {self.folder} -c listen_addresses= -c fsync=off"
+        self._run("pg_ctl", "start", "--wait", "--log", self.folder / "log", "-o", options)
+
+    def stop(self):
+        self._run("pg_ctl", "stop", "--wait", "--mode", "fast")
+
+    def close(self):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        name = f"test{next(self._numbers)}"
+        self.execute(f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def let_in(self, url, allowed):
+        """An outage of one database, which leaves the server to the other tests."""
+        name = psycopg.conninfo.conninfo_to_dict(url)["dbname"]
+        self.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS {allowed}")
+        if not allowed:
+            self.execute(
+                "SELECT pg_terminate_backend(pid, 5000) FROM "
+                f"pg_stat_activity WHERE datname = '{name}'"
+            )
+
+    def execute(self, statement):
+        with psycopg.connect(self._url("postgres"), autocommit=True) as db:
+            db.execute(statement)
+
+    def _url(self, name):
+        return f"postgresql://test@/{name}?host={self.folder}"
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", self.folder / "data", *arguments]
+        subprocess.run(
+            command, user=self._user, cwd=self.folder, env={}, check=True, stdout=subprocess.DEVNULL
+        )
