@@ -1,5 +1,6 @@
 """Internal. The options of `twistd permafrost`, and the one place that wires the parts together."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from permafrost.config.reader import ConfigError
 from permafrost.config.settings import MIB, Config, Limits
 from permafrost.config.sources import load
 from permafrost.ledger.books import Books
+from permafrost.lineage.bookmarks import Shelf
 from permafrost.lineage.table import Table
 from permafrost.store.recordings import Recordings
 from permafrost.store.stores import Stores, stores_for
@@ -33,6 +35,7 @@ from permafrost.web.live import Live
 from permafrost.web.logs import log_failure
 from permafrost.web.metrics import Metrics
 from permafrost.web.ownership import Ownership
+from permafrost.web.parsers import Parser, Parsers
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Recorder
 from permafrost.web.replay import replay
@@ -84,9 +87,17 @@ def makeService(options: Options) -> Permafrost:
         service = build(options.config, reactor, any_reactor, os.environ, read)
     except ConfigError as error:
         raise StartError(str(error)) from None
+    _tune_interpreter()
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: any_reactor.callFromThread(service.hang_up))
     return service
+
+
+def _tune_interpreter() -> None:
+    gc.freeze()  # the modules live for good, and a full collection stops every stream
+    gc.set_threshold(20_000)
+    # The reactor gives up the interpreter at each system call, and waits this long to get it back.
+    sys.setswitchinterval(0.0005)
 
 
 def build(
@@ -133,8 +144,8 @@ def build(
         books,
         metrics,
         Recorder(recordings, worker("recorder", 16), clock, metrics),
-        worker("parser", config.limits.connections),
-        worker("slow parser", config.limits.connections),
+        Parsers(*(Parser(worker(name, config.limits.connections)) for name in ("quick", "slow"))),
+        Shelf(),
     )
     parts.keepalive.replay = partial(replay, parts)
     balances = Balances(parts.live, accounts, clock, metrics)

@@ -8,7 +8,7 @@ import pytest
 from permafrost.align import pipeline
 from permafrost.align.head import head_of
 from permafrost.align.plan import PREFIX_STEPS, plan_for
-from permafrost.align.state import Context
+from permafrost.align.state import Context, Places
 from permafrost.align.wording import reminder
 from permafrost.dialects import bodies
 from permafrost.dialects.client import Client
@@ -27,7 +27,7 @@ NUDGE = (
 
 def aligned(body, mode="aggressive", off=()):
     read = bodies.read(body)
-    context = Context(plan_for(mode, off), OTHER, Client(), "group", [])
+    context = Context(plan_for(mode, off), OTHER, Client(), "group", Places())
     result = pipeline.align(read.prompt, head_of(read.prompt), context)
     return bodies.write(result.draft.prompt, read), result.draft
 

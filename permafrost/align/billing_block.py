@@ -1,11 +1,12 @@
 """Makes the nonce and the version suffix of Claude Code's billing block constant."""
 
 import re
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from permafrost.align.head import billing_blocks
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import text_of, with_text
+from permafrost.dialects.parts import text_of, with_text
 
 _NONCE = re.compile(r"(?<=\bcch=)\w+")
 _SUFFIX = re.compile(r"(\bcc_version=\d+\.\d+\.\d+\.)\w+")

@@ -1,18 +1,16 @@
 """Strips cache markers. An automatic cache has no use for them, and they slide on every turn."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import MARKER, Prompt, Turn, results_of, unmarked
-
-_HINT = MARKER.encode()
+from permafrost.dialects import rawjson
+from permafrost.dialects.parts import MARKER, MARKER_HINT, Turn, unmarked
+from permafrost.dialects.prompt import Prompt
 
 
 def markers_in(prompt: Prompt) -> int:
-    blocks = [block for turn in prompt.turns if _HINT in turn.json for block in turn.blocks]
-    results = [result for block in blocks for result in results_of(block)]
     holders = [prompt.fields, *prompt.system, *(tool.fields for tool in prompt.tools)]
-    return sum(MARKER in holder for holder in holders + blocks + results)
+    return sum([MARKER in holder for holder in holders + prompt.blocks_near(MARKER_HINT)])
 
 
 def strip(draft: Draft, context: Context) -> Draft:
@@ -21,14 +19,14 @@ def strip(draft: Draft, context: Context) -> Draft:
         return draft
     stripped = replace(
         prompt,
-        fields={name: value for name, value in prompt.fields.items() if name != MARKER},
+        fields=rawjson.without(prompt.fields, MARKER),
         system=[unmarked(block) for block in prompt.system],
         tools=[tool.unmarked() for tool in prompt.tools],
-        opening=[_unmarked(turn) for turn in prompt.opening],
-        history=[_unmarked(turn) for turn in prompt.history],
+        opening=[_unmarked(turn) if MARKER_HINT in turn.json else turn for turn in prompt.opening],
+        history=prompt.history.edited(prompt.history.having(MARKER_HINT), lambda t: [_unmarked(t)]),
     )
     return replace(draft, prompt=stripped, counts={**draft.counts, "cache_control_stripped": found})
 
 
 def _unmarked(turn: Turn) -> Turn:
-    return turn.with_blocks([unmarked(b) for b in turn.blocks]) if _HINT in turn.json else turn
+    return turn.with_blocks([unmarked(block) for block in turn.blocks])

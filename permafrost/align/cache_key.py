@@ -1,12 +1,11 @@
 """Names the cache that a request should be routed to, where the client has not."""
 
-from dataclasses import replace
-
+from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from permafrost.align.state import Context, Draft
 from permafrost.dialects import rawjson
-from permafrost.dialects.prompt import text_of
+from permafrost.dialects.parts import text_of
 
 # One name serves about 15 requests a minute, so each key has its own for each kind of prompt.
 _TELLING_CHARS = 1024

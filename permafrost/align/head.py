@@ -5,23 +5,23 @@ only a slot for each of its blocks, so that it is never stored.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from permafrost.align import wording
 from permafrost.dialects import rawjson
-from permafrost.dialects.prompt import (
+from permafrost.dialects.memo import memoised, shared
+from permafrost.dialects.parts import (
     Block,
-    Prompt,
     Turn,
     is_text,
-    join,
     parse_tools,
     parse_turns,
     text_of,
     unmarked,
 )
+from permafrost.dialects.prompt import Prompt
 
 TASK_SLOT: Block = {"type": rawjson.raw("permafrost_task")}
 
@@ -55,7 +55,12 @@ def is_context(turn: Turn, block: Block) -> bool:
     """Whether a block of the opening was put there by the client, not written by the user."""
     if not is_text(block):
         return False
-    return turn.role in ("system", "developer") or wording.is_context(text_of(block))
+    return turn.role in ("system", "developer") or _is_worded_as_context(bytes(block["text"]))
+
+
+@memoised(len)
+def _is_worded_as_context(text: bytes) -> bool:
+    return wording.is_context(rawjson.read_string(text))
 
 
 def task_of(prompt: Prompt) -> Iterator[Block]:
@@ -73,10 +78,19 @@ def head_of(prompt: Prompt) -> Head:
         for turn in prompt.opening
     ]
     return Head(
-        rawjson.encode([unmarked(block) for block in system]),
-        join(tool.unmarked() for tool in prompt.tools),
-        rawjson.encode(opening),
+        shared(rawjson.encode([unmarked(block) for block in system])),
+        tools_of(prompt),
+        shared(rawjson.encode(opening)),
     )
+
+
+def tools_of(prompt: Prompt) -> bytes:
+    return _joined(*[tool.unmarked().json for tool in prompt.tools])
+
+
+@memoised(lambda *tools: 2 * sum(map(len, tools)))
+def _joined(*tools: bytes) -> bytes:
+    return shared(b"[%b]" % b",".join(tools))
 
 
 def with_head(prompt: Prompt, head: Head) -> Prompt:

@@ -6,16 +6,17 @@ from permafrost.align import changes, notes, volatile
 from permafrost.align.state import Additions, Break, Context, Pins
 from permafrost.align.tool_order import is_built_in
 from permafrost.dialects import rawjson
-from permafrost.dialects.prompt import (
+from permafrost.dialects.history import History
+from permafrost.dialects.parts import (
+    REFERENCE_HINT,
     Block,
-    Prompt,
     Tool,
-    Turn,
     parse_tools,
     referenced_tool,
     results_of,
     text_block,
 )
+from permafrost.dialects.prompt import Prompt
 from permafrost.profiles import Model
 
 
@@ -167,7 +168,7 @@ def _way_to_add(context: Context) -> str | None:
     return "inline" if wanted == "inline" else None
 
 
-def without_references(history: list[Turn], inlined: frozenset[str]) -> list[Turn]:
+def without_references(history: History, inlined: frozenset[str]) -> History:
     """A reference to an undeclared tool would be refused, so it becomes the tool's name."""
 
     def plain(block: Block) -> Block:
@@ -178,12 +179,8 @@ def without_references(history: list[Turn], inlined: frozenset[str]) -> list[Tur
             return {**block, "content": rawjson.raw([plain(result) for result in results])}
         return block
 
-    return [
-        turn.with_blocks([plain(block) for block in turn.blocks])
-        if inlined and b'"tool_reference"' in turn.json
-        else turn
-        for turn in history
-    ]
+    referring = history.having(REFERENCE_HINT) if inlined else []
+    return history.edited(referring, lambda turn: [turn.with_blocks([*map(plain, turn.blocks)])])
 
 
 def _by_name(tools: list[Tool]) -> dict[str, Tool]:

@@ -3,15 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 import msgspec
 
 from permafrost.align import wording
 from permafrost.align.changes import Change, Line
-from permafrost.align.state import Note
+from permafrost.align.state import Note, Places
 from permafrost.dialects import rawjson
-from permafrost.dialects.prompt import Block, Tool, Turn, text_block
+from permafrost.dialects.history import History
+from permafrost.dialects.parts import Block, Tool, Turn, text_block
 
 _LEAD = "Update to this conversation's context, added by the Permafrost proxy."
 _CITED = 80  # characters from each end of a long line that only gives the place
@@ -86,27 +88,24 @@ def _schema(tool: Tool) -> str:
     return _TAG.sub(r"\\u003c", msgspec.json.format(rawjson.encode(schema), indent=0).decode())
 
 
-def newest_place(history: list[Turn], places: list[tuple[int, int]], already_sent: int) -> int:
+def newest_place(history: History, places: Places, already_sent: int) -> int:
     """The position for a new note: the end of the newest user turn, if that is yet to be cached."""
-    users = (n for n in range(len(places), 0, -1) if history[places[n - 1][0]].role == "user")
-    position = next(users, 0)
-    return position if position >= max(already_sent, 1) else len(places)
+    uncached = range(len(places), max(already_sent, 1) - 1, -1)
+    roles = history.roles
+    return next((n for n in uncached if roles[places.at(n)[0]] == ord("u")), len(places))
 
 
-def inserted(
-    history: list[Turn], places: list[tuple[int, int]], notes: Sequence[Note]
-) -> list[Turn]:
+def inserted(history: History, places: Places, notes: Sequence[Note]) -> History:
     after: dict[int, dict[int, list[Note]]] = defaultdict(lambda: defaultdict(list))
     for note in notes:
-        turn, block = places[note.position - 1]
+        turn, block = places.at(note.position)
         after[turn][block].append(note)
-    result: list[Turn] = []
-    for number, own in enumerate(history):
-        result += _with_notes(own, after[number]) if number in after else [own]
-    return result
+    for number, within in after.items():
+        history = history.edited([number], partial(_with_notes, within))
+    return history
 
 
-def _with_notes(turn: Turn, after: dict[int, list[Note]]) -> Iterator[Turn]:
+def _with_notes(after: dict[int, list[Note]], turn: Turn) -> Iterator[Turn]:
     """The turn, cut where a note of another role stands inside it."""
     parts: list[tuple[str, Block]] = []
     for number, block in enumerate(turn.blocks):

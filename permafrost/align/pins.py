@@ -1,20 +1,20 @@
 """Decides whether a lineage's pinned head can be sent again, with a note, or must be rebased."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.align import changes, late_tools, notes
 from permafrost.align.head import TASK_SLOT, Head, with_head
 from permafrost.align.plan import StepName
 from permafrost.align.state import Additions, Break, Context, Note, Pins, tools_hidden
 from permafrost.dialects import rawjson
-from permafrost.dialects.prompt import Prompt, is_text, join, parse_turns
+from permafrost.dialects.parts import is_text, join, parse_turns
+from permafrost.dialects.prompt import Prompt
 
 
-@dataclass(frozen=True)
-class Carried:
+class Carried(Struct, frozen=True):
     """`prompt` extends the parent's. `by` names the steps that had something new to do for that."""
 
     prompt: Prompt
@@ -44,7 +44,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         repair = late_tools.repair(found, parent, added, prompt, context)
         if isinstance(repair, Break):
             return repair
-        sent = msgspec.structs.replace(sent, tools=join(repair.declared))
+        sent = replace(sent, tools=join(repair.declared))
         added = Additions(added.notes, repair.inlined, repair.withdrawn)
         paragraphs += repair.paragraphs
         introduced = repair.introduced
@@ -52,13 +52,13 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
             by.add("pins" if found.changed else "late_tools")
 
     if by:
-        if prompt.history[-1].role == "assistant" or not context.places:
+        if prompt.history.roles.endswith(b"a") or not context.places:
             return Break(
                 "rewrite_dropped", "a prompt that ends with the model's turn takes no note"
             )
         new = _notes(prompt, told, paragraphs, introduced, parent, context)
-        added = msgspec.structs.replace(added, notes=(*added.notes, *new))
-        own = told.size + sum(len(turn.json) for turn in prompt.history)
+        added = replace(added, notes=(*added.notes, *new))
+        own = told.size + prompt.history.size()
         if sum(len(note.text) for note in added.notes) > own:
             return Break("rewrite_dropped", "notes would have been over half of the prompt")
 
@@ -107,7 +107,7 @@ def _notes(
     context: Context,
 ) -> Iterator[Note]:
     def message(position: int) -> int:
-        return len(parse_turns(told.opening)) + context.places[position - 1][0] + 1
+        return len(parse_turns(told.opening)) + context.places.at(position)[0] + 1
 
     if paragraphs:
         position = notes.newest_place(prompt.history, context.places, parent.position)

@@ -1,9 +1,9 @@
 """The steps, in order. What comes out is a pure function of the request and the lineage."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 
-import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.align import (
     billing_block,
@@ -17,10 +17,10 @@ from permafrost.align import (
     todo_reminder,
     tool_order,
 )
-from permafrost.align.head import Head, head_of
+from permafrost.align.head import Head, head_of, tools_of
 from permafrost.align.plan import StepName
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Pins, tools_hidden
-from permafrost.dialects.prompt import Prompt, join
+from permafrost.dialects.prompt import Prompt
 
 Step = Callable[[Draft, Context], Draft]
 
@@ -43,8 +43,7 @@ LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
 _KEEP_THE_HEAD: frozenset[StepName] = frozenset({"tool_order", "pins", "late_tools"})
 
 
-@dataclass(frozen=True)
-class Aligned:
+class Aligned(Struct, frozen=True):
     """`broke` is set if the parent's head could not be kept.
 
     `suspects` are the steps to blame if the provider refuses the result.
@@ -61,7 +60,9 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
     draft = Draft(prompt, context.client.betas)
     for name, step in HEAD_STEPS:
         draft = _run(name, step, draft, context)
-    told = msgspec.structs.replace(head, tools=join(t.unmarked() for t in draft.prompt.tools))
+    told = (
+        head if draft.prompt.tools == prompt.tools else replace(head, tools=tools_of(draft.prompt))
+    )
 
     parent, outcome = context.parent, None
     if parent:
@@ -104,9 +105,7 @@ def as_the_client_sent(state: Pins, head: Head, suspend: Collection[StepName]) -
     """Pins for a request that went unaligned, so that the next one extends it."""
     # That request held its nudges, and dropping them from here on would be one more break.
     plan = state.plan.without([*suspend, "todo_reminder"])
-    return msgspec.structs.replace(
-        state, plan=plan, told=head, sent=head, betas=(), additions=NO_ADDITIONS
-    )
+    return replace(state, plan=plan, told=head, sent=head, betas=(), additions=NO_ADDITIONS)
 
 
 def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:

@@ -4,13 +4,15 @@ Personal lines leave `system`, where they stand ahead of the tools, for the firs
 client's static lists leave their place behind the task for one ahead of it.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from permafrost.align import wording
-from permafrost.align.head import is_context
+from permafrost.align.head import billing_blocks, is_context
 from permafrost.align.state import Context, Draft
 from permafrost.align.wording import FRAMING, RULES, Rule
-from permafrost.dialects.prompt import Block, Turn, text_block, text_of, with_text
+from permafrost.dialects import rawjson
+from permafrost.dialects.memo import memoised, parsed_size
+from permafrost.dialects.parts import Block, Turn, text_block, text_of, with_text
 
 Moved = list[tuple[Rule, str]]
 
@@ -19,9 +21,22 @@ def share(draft: Draft, context: Context) -> Draft:
     prompt = draft.prompt
     if not prompt.opening or prompt.opening[0].role != "user":
         return draft
-    system, moved = _take(prompt.system, "system")
+    billing = billing_blocks(prompt)
+    texts = rawjson.encode(prompt.system[len(billing) :]), *[turn.json for turn in prompt.opening]
+    system, opening, counts = _shared(*texts)
+    return replace(
+        draft,
+        prompt=replace(prompt, system=billing + system, opening=opening),
+        counts={**draft.counts, **counts},
+    )
+
+
+@memoised(lambda *texts: 2 * parsed_size(*texts))
+def _shared(blocks_json: bytes, *turns: bytes) -> tuple[list[Block], list[Turn], dict[str, int]]:
+    opening = [Turn.parse(turn) for turn in turns]
+    system, moved = _take(rawjson.split_objects(blocks_json), "system")
     later: list[Turn] = []
-    for turn in prompt.opening[1:]:
+    for turn in opening[1:]:
         blocks, lists = (
             _take(turn.blocks, "opening") if turn.role == "system" else (turn.blocks, [])
         )
@@ -29,7 +44,7 @@ def share(draft: Draft, context: Context) -> Draft:
         if blocks or not lists or turn.extras:
             later.append(turn.with_blocks(blocks))
 
-    first = prompt.opening[0]
+    first = opening[0]
     lead = next((n for n, b in enumerate(first.blocks) if not is_context(first, b)), None)
     ranked = [(_rank(text_of(block)), block) for block in first.blocks[:lead]]
     task = first.blocks[len(ranked) :]
@@ -38,11 +53,7 @@ def share(draft: Draft, context: Context) -> Draft:
     first = first.with_blocks([block for _, block in ranked] + task)
 
     counts = {"blocks_relocated": len(moved), "relocated_chars": sum(len(t) for _, t in moved)}
-    return replace(
-        draft,
-        prompt=replace(prompt, system=system, opening=[first, *later]),
-        counts={**draft.counts, **counts},
-    )
+    return system, [first, *later], counts
 
 
 def _take(blocks: list[Block], place: str) -> tuple[list[Block], Moved]:

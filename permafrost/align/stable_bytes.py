@@ -1,9 +1,10 @@
 """Keeps the spelling of a schema, and the id that the provider splits its cache by, constant."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import Prompt, Tool, parse_tools
+from permafrost.dialects.parts import Tool, parse_tools
+from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.targets import DIALECTS
 
 

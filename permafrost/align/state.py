@@ -1,7 +1,8 @@
 """What alignment carries from one request of a lineage to the next, and from step to step."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import msgspec
@@ -10,6 +11,7 @@ from permafrost.align.head import Head
 from permafrost.align.plan import Plan, StepName
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
+from permafrost.dialects.history import Numbers
 from permafrost.dialects.prompt import Prompt
 from permafrost.profiles import Model
 
@@ -70,6 +72,8 @@ class Additions(msgspec.Struct, frozen=True):
 
 NO_ADDITIONS = Additions().encode()
 
+_decode_additions = msgspec.json.Decoder(Additions).decode
+
 
 class Pins(msgspec.Struct, frozen=True):
     """`told` is the client's latest head, which the model knows from `sent` and the notes."""
@@ -85,7 +89,7 @@ class Pins(msgspec.Struct, frozen=True):
     additions: bytes = NO_ADDITIONS  # encoded, to be stored once like the parts of a head
 
     def added(self) -> Additions:
-        return msgspec.json.decode(self.additions, type=Additions)
+        return _decode_additions(self.additions)
 
     def texts(self) -> tuple[bytes, ...]:
         told, sent = msgspec.structs.astuple(self.told), msgspec.structs.astuple(self.sent)
@@ -98,8 +102,7 @@ class Pins(msgspec.Struct, frozen=True):
         )
 
 
-@dataclass(frozen=True)
-class Marking:
+class Marking(msgspec.Struct, frozen=True):
     """Where a write is likely to be read: after the tools, some system blocks, the last turn.
 
     `system` counts blocks, without the billing block.
@@ -110,35 +113,52 @@ class Marking:
     last_turn: bool = False
 
 
-@dataclass(frozen=True)
-class Context:
+class Places:
+    """The turn and the block of each position in the client's history. The first is position 1."""
+
+    def __init__(self, earlier: "Places | None" = None) -> None:
+        self._places: Numbers = earlier._places[:] if earlier else array("Q")
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def add(self, turn: int, block: int) -> None:
+        self._places.append(turn << 32 | block)
+
+    def at(self, position: int) -> tuple[int, int]:
+        return divmod(self._places[position - 1], 1 << 32)
+
+    def before(self, turn: int) -> int:
+        """The last position ahead of that turn."""
+        return bisect_left(self._places, turn << 32)
+
+
+class Context(msgspec.Struct, frozen=True):
     """Everything beside the request that a step may depend on.
 
-    `places` gives the turn and block of each position in the client's history. `user_id` and
-    `cache_key` are empty where the provider has no use for them.
+    `user_id` and `cache_key` are empty where the provider has no use for them.
     """
 
     plan: Plan
     model: Model
     client: Client
     user_id: str
-    places: list[tuple[int, int]]
+    places: Places
     parent: Pins | None = None
     earlier_betas: tuple[str, ...] = ()
     latest_tools: bytes = b"[]"
     cache_key: str = ""
-    marking: Marking = field(default_factory=Marking)
+    marking: Marking = Marking()
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(msgspec.Struct, frozen=True):
     """A request on its way through the steps, with the report of what they did."""
 
     prompt: Prompt
     betas: tuple[str, ...]
     applied: frozenset[StepName] = frozenset()
     failed: frozenset[StepName] = frozenset()
-    counts: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, int] = {}
 
 
 def tools_hidden(prompt: Prompt) -> bool:

@@ -1,6 +1,6 @@
 """Keeps a lineage's beta flags in their first-seen order, and never withholds a new one."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
 

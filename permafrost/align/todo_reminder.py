@@ -1,25 +1,23 @@
 """Drops Claude Code's periodic nudge towards its task tools. A task list beside it stays."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from permafrost.align import wording
 from permafrost.align.head import is_context
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import Block, Turn, text_of, with_text
+from permafrost.dialects.parts import Block, Turn, text_of, with_text
 
 
 def drop(draft: Draft, context: Context) -> Draft:
-    history: list[Turn] = []
-    for turn in draft.prompt.history:
-        if wording.NUDGE_HINT not in turn.json:
-            history.append(turn)
-            continue
+    def without_nudges(turn: Turn) -> list[Turn]:
         rest = (without_nudge(turn, block, context.plan.rules_version) for block in turn.blocks)
-        blocks = [block for block in rest if block is not None]
-        if blocks:
-            history.append(turn.with_blocks(blocks))
-        elif turn.role != "system" or turn.extras:  # it cannot be empty, and it cannot go
-            history.append(turn)
+        if blocks := [block for block in rest if block is not None]:
+            return [turn.with_blocks(blocks)]
+        # It cannot be empty, and only a bare system turn can go.
+        return [] if turn.role == "system" and not turn.extras else [turn]
+
+    history = draft.prompt.history
+    history = history.edited(history.having(wording.NUDGE_HINT), without_nudges)
     return replace(draft, prompt=replace(draft.prompt, history=history))
 
 

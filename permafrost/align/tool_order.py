@@ -1,10 +1,11 @@
 """Orders tools from the most widely shared to the least; a conversation keeps its first order."""
 
 from collections import Counter
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.prompt import Tool, parse_tools
+from permafrost.dialects.parts import Tool, parse_tools
 
 # Claude Code's main agent has these however it is launched.
 _ALWAYS_THERE = frozenset(
@@ -33,6 +34,8 @@ def is_built_in(tool: Tool) -> bool:
 def order(draft: Draft, context: Context) -> Draft:
     tools = draft.prompt.tools
     earlier = parse_tools(context.parent.told.tools) if context.parent else []
+    if len(earlier) == len(tools) == len({t.json for t in earlier} & {t.json for t in tools}):
+        return replace(draft, prompt=replace(draft.prompt, tools=earlier))
     # After a rewind, tools that had come later take the places in which the provider has them.
     earlier += parse_tools(context.latest_tools) if context.parent else []
     pinned = {tool.name: place for place, tool in reversed(list(enumerate(earlier)))}

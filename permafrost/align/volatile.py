@@ -17,7 +17,7 @@ _KINDS = {
     "hexhash": r"(?=[a-f]*\d)(?=\d*[a-f])[0-9a-f]{7,64}|\d{10,64}",
 }
 _TOKEN = re.compile(
-    "(?<![0-9A-Za-z])(?:"
+    r"(?=[0-9A-Fa-fJMNOSTW])(?<![0-9A-Za-z])(?:"  # the first part only makes the search quicker
     + "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items())
     + ")(?![0-9A-Za-z])"
 )

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
-from permafrost.align.plan import StepName
+from permafrost.align.plan import STEP_NAMES, StepName
 from permafrost.config.values import Count, Id, Name, Rate, Secret, Url, between
 from permafrost.dialects.names import DialectName, Route
 from permafrost.ledger.prices import ALWAYS, Price, Rates
@@ -106,10 +106,11 @@ class Upstream:
         )
 
     def steps_for(self, dialect: DialectName) -> frozenset[StepName]:
-        usual = self.profile.steps
-        return frozenset(
-            s for s in self.profile.steps_for(dialect) if self.steps.get(s, s in usual)
-        )
+        return self.profile.steps_for(dialect) & self._switched_on
+
+    @cached_property
+    def _switched_on(self) -> frozenset[StepName]:
+        return frozenset(s for s in STEP_NAMES if self.steps.get(s, s in self.profile.steps))
 
     @property
     def credentials(self) -> dict[str, str]:

@@ -1,12 +1,15 @@
 """Reads a request's body in its dialect, and writes it again."""
 
-from dataclasses import dataclass, replace
+import re
+import secrets
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect
+from permafrost.dialects.history import UNSETTLED, History, Settled
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import Object
 from permafrost.dialects.refusal import Refusal
@@ -15,12 +18,13 @@ from permafrost.dialects.targets import TO_MESSAGES, Target
 # Splitting makes an object per value. No prompt that fits a context window has this many.
 MAX_COMMAS = 1_000_000
 
+# A turn that no client can spell, which stands for the settled ones while the rest is parsed.
+_STAND_IN = b'{"role":"%%b","content":"%b"}' % secrets.token_hex().encode()
 _NO_LIMIT = 10**9
-_SPACE = b" \t\r\n"
+_BETWEEN = re.compile(rb'\s*[{,]\s*("[^"]*")\s*:\s*')
 
 
-@dataclass(frozen=True)
-class Body:
+class Body(msgspec.Struct, frozen=True):
     """A request as it came. `prompt` is None if it is stateful, or of a shape that is not known.
 
     `mended` is the body with any half emoji replaced, which is what `prompt` was read from.
@@ -34,23 +38,61 @@ class Body:
     max_tokens: int = _NO_LIMIT
     fields: Object | None = None  # None if there are too many values to split
     prompt: Prompt | None = None
+    unsettled: Object = {}  # the fields without the settled turns
+    repeats: bool = False  # it may give a field twice
+    was_mended: bool = False
 
 
 class _Envelope(msgspec.Struct):
     model: Raw = rawjson.NULL
 
 
-def read(data: bytes, target: Target = TO_MESSAGES) -> Body:
-    """Split a request body, or refuse one that is not a JSON object."""
+def read(data: bytes, target: Target = TO_MESSAGES, settled: Settled = UNSETTLED) -> Body:
+    """Split a request body, or refuse one that is not a JSON object.
+
+    `settled` must come from a body that was the same as this one up to the end of those turns.
+    """
+
+    def read_as(text: bytes) -> Body:
+        return (settled.roles and _skim(data, text, target, settled)) or _read(data, text, target)
+
     try:
         try:
-            return _read(data, data, target)
+            return read_as(rawjson.mend_surrogates(data) if settled.mended else data)
         except msgspec.DecodeError:
-            return _read(data, rawjson.mend_surrogates(data), target)
+            return read_as(rawjson.mend_surrogates(data))
     except RecursionError:
         raise Refusal(400, "The request body is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refusal(400, f"The request body is not a JSON object: {error}") from None
+
+
+def _skim(original: bytes, data: bytes, target: Target, settled: Settled) -> Body | None:
+    """Parses all but the settled turns. None if the rest makes something else of them."""
+    dialect, span = target.dialect, settled.span
+    stand_in = _STAND_IN % dialect.model_role.encode()
+    rest = b"".join([data[: span.start], stand_in, memoryview(data)[span.stop :]])
+    if len(data) > MAX_COMMAS and rest.count(b",") + settled.commas > MAX_COMMAS:
+        return None
+    try:
+        body = _read(rest, rest, target)
+    except msgspec.DecodeError:
+        return None  # so that the error gives the true place
+    prompt = body.prompt
+    if not (prompt and prompt.history and prompt.history[0].json == stand_in):
+        return None
+    before, _, after = bytes(prompt.fields[dialect.turns_field]).partition(stand_in)
+    turns = memoryview(data)[span.start - len(before) : span.stop + len(after)]
+    fields = {**prompt.fields, dialect.turns_field: Raw(turns)}
+    history = History(prompt.history.recent[1:], settled, data, dialect.turn)
+    return replace(
+        body,
+        original=original,
+        mended=data,
+        fields=fields,
+        prompt=replace(prompt, fields=fields, history=history),
+        was_mended=data is not original,
+    )
 
 
 def _read(original: bytes, data: bytes, target: Target) -> Body:
@@ -73,8 +115,22 @@ def _read(original: bytes, data: bytes, target: Target) -> Body:
         target.streamed or fields.get("stream") == rawjson.TRUE,
         _NO_LIMIT if limit is None else limit,
         fields,
-        prompt,
+        prompt and replace(prompt, history=replace(prompt.history, body=data)),
+        fields,
+        _repeats(data, fields),
+        data is not original,
     )
+
+
+def _repeats(data: bytes, fields: Object) -> bool:
+    """Whether there is more in the body than its fields, once each, and white space."""
+    at = 0
+    for name, value in fields.items():
+        lead = _BETWEEN.match(data, at)
+        if not (lead and lead[1] == rawjson.encode(name) and data.startswith(value, lead.end())):
+            return True
+        at = lead.end() + len(value)
+    return data[at:].strip() not in (b"}", b"{}")
 
 
 def for_model(body: Body, model: str) -> Body:
@@ -85,20 +141,18 @@ def for_model(body: Body, model: str) -> Body:
         fields = body.dialect.with_model(body.fields, model)
         if model != body.model or fields != body.fields:
             return replace(with_fields(body, fields), model=model)
-    data = rawjson.encode(body.fields)
-    if data == body.mended or data.translate(None, _SPACE) == body.mended.translate(None, _SPACE):
-        return body
-    return replace(body, original=data, mended=data)
+    return with_fields(body, body.fields) if body.repeats else body
 
 
 def with_fields(body: Body, fields: Object) -> Body:
     """For a change to fields that are no part of the prompt."""
-    data, prompt = rawjson.encode(fields), body.prompt and replace(body.prompt, fields=fields)
-    return replace(body, original=data, mended=data, fields=fields, prompt=prompt)
+    data = rawjson.join_object({**fields})
+    prompt = body.prompt and replace(body.prompt, fields=fields)
+    return replace(body, original=data, mended=data, fields=fields, prompt=prompt, repeats=False)
 
 
 def write(prompt: Prompt, body: Body) -> bytes:
     """The bytes for a rewritten prompt. Whatever equals the client's own is left as it came."""
     if body.prompt is None or prompt == body.prompt:
         return body.mended
-    return rawjson.encode(body.dialect.spell(prompt, body.prompt))
+    return rawjson.join_object(body.dialect.spell(prompt, body.prompt))

@@ -7,20 +7,19 @@ from msgspec import Raw
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total
-from permafrost.dialects.prompt import (
+from permafrost.dialects.parts import (
     MARKER,
     Block,
-    Prompt,
     Turn,
     blocks_of,
     is_text,
-    join,
     parse_tools,
     text_block,
     text_of,
     with_text,
 )
-from permafrost.dialects.rawjson import NULL, TRUE, Object
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.rawjson import NULL, TRUE, Object, Piece, Spelling
 from permafrost.ledger.usage import Usage
 
 SYSTEM_ROLES = ("system", "developer")
@@ -44,24 +43,55 @@ class Chat(Dialect):
     delta = b'"delta"'
 
     def split(self, fields: Object) -> Prompt:
-        turns = [_turn(message) for message in rawjson.split_array(fields.get("messages", NULL))]
-        system = turns.pop(0).blocks if turns and turns[0].role in SYSTEM_ROLES else []
+        items = rawjson.split_array(fields.get("messages", NULL))
+        turns = [self.turn(item) for item in items]
+        lead = items[0] if turns and turns[0].role in SYSTEM_ROLES else None
+        system = turns.pop(0).blocks if lead else []
         if turns and turns[0].role == "user":
             turns[0] = _cut_at_reminders(turns[0])
         tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
-        return Prompt.of(self.name, fields, system, tools, turns)
+        return Prompt.of(self.name, fields, system, tools, turns, lead)
 
-    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
-        fields = dict(prompt.fields)
+    def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
+        fields: Spelling = dict(prompt.fields)
         if prompt.tools != asked.tools:
-            fields["tools"] = Raw(join(prompt.tools))
-        if (prompt.system, prompt.turns) != (asked.system, asked.turns):
-            lead = rawjson.split_array(fields["messages"])[: -len(asked.turns) or None]
-            if prompt.system != asked.system:
-                first = _turn(lead[0]) if lead else Turn.new("system", [])
-                lead = [_spelt(first.with_blocks(prompt.system))] if prompt.system else []
-            fields["messages"] = rawjson.raw([*lead, *map(_spelt, prompt.turns)])
+            fields["tools"] = [tool.json for tool in prompt.tools]
+        lead: Piece | None = asked.lead
+        if prompt.system != asked.system:
+            first = self.turn(asked.lead) if asked.lead else Turn.new("system", [])
+            lead = self.respell(first.with_blocks(prompt.system)) if prompt.system else None
+        if lead is not asked.lead or not prompt.has_the_turns_of(asked):
+            fields["messages"] = self.spell_turns(prompt, lead)
         return fields
+
+    @staticmethod
+    def turn(item: Raw) -> Turn:
+        fields = rawjson.split_object(item)
+        role = rawjson.string_at(fields, "role")
+        blocks = blocks_of(fields["content"]) if rawjson.is_given(fields, "content") else []
+        if MARKER in fields and blocks:
+            blocks[-1] = {**blocks[-1], MARKER: fields[MARKER]}
+        if role == "assistant" or not blocks:
+            rest = {"type": _REST, "thinking": fields.get("reasoning_content", NULL)}
+            for call in rawjson.objects_at(fields, "tool_calls")[:1]:
+                rest |= {"input": fields["tool_calls"]} | (
+                    {"id": call["id"]} if "id" in call else {}
+                )
+            blocks.append(rest)
+        return Turn.of_dialect(
+            role, blocks, rawjson.without(fields, "role", "content", MARKER), item
+        )
+
+    def respell(self, turn: Turn) -> Raw:
+        parts, lead = [], ""
+        for block in turn.blocks:
+            if "then" in block:
+                lead += text_of(block) + rawjson.string_at(block, "then")
+            elif block.get("type") != _REST:
+                parts.append(with_text(block, lead + text_of(block)) if lead else block)
+                lead = ""
+        plain = len(parts) == 1 and is_text(parts[0]) and len(parts[0]) == 2
+        return rawjson.raw({**turn.fields, "content": parts[0]["text"] if plain else parts or None})
 
     def max_tokens(self, fields: Object) -> int | None:
         limit = rawjson.count_at(fields, "max_completion_tokens", "max_tokens")
@@ -146,22 +176,6 @@ class UsageHider:
         return isinstance(event, dict) and not (event.get("choices") or event.get("error"))
 
 
-def _turn(message: Raw) -> Turn:
-    fields = rawjson.split_object(message)
-    role = rawjson.string_at(fields, "role")
-    blocks = blocks_of(fields["content"]) if rawjson.is_given(fields, "content") else []
-    if MARKER in fields and blocks:
-        blocks[-1] = {**blocks[-1], MARKER: fields[MARKER]}
-    if role == "assistant" or not blocks:
-        rest = {"type": _REST, "thinking": fields.get("reasoning_content", NULL)}
-        for call in rawjson.objects_at(fields, "tool_calls")[:1]:
-            rest |= {"input": fields["tool_calls"]} | ({"id": call["id"]} if "id" in call else {})
-        blocks.append(rest)
-    return Turn.of_dialect(
-        role, blocks, rawjson.without(fields, "role", "content", MARKER), message
-    )
-
-
 def _cut_at_reminders(turn: Turn) -> Turn:
     if len(turn.blocks) != 1:
         return turn
@@ -173,20 +187,6 @@ def _cut_at_reminders(turn: Turn) -> Turn:
         return turn
     blocks.append(with_text(turn.blocks[0], text[done:]))
     return Turn.of_dialect(turn.role, blocks, turn.extras, Raw(turn.json))
-
-
-def _spelt(turn: Turn) -> Raw:
-    if turn.foreign:
-        return Raw(turn.json)
-    parts, lead = [], ""
-    for block in turn.blocks:
-        if "then" in block:
-            lead += text_of(block) + rawjson.string_at(block, "then")
-        elif block.get("type") != _REST:
-            parts.append(with_text(block, lead + text_of(block)) if lead else block)
-            lead = ""
-    plain = len(parts) == 1 and is_text(parts[0]) and len(parts[0]) == 2
-    return rawjson.raw({**turn.fields, "content": parts[0]["text"] if plain else parts or None})
 
 
 CHAT = Chat()

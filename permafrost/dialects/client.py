@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.prompt import Prompt
@@ -21,8 +21,7 @@ _SESSION_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id")
 _SIDE_CLASSES = ("auxiliary", "compaction")
 
 
-@dataclass(frozen=True)
-class Client:
+class Client(Struct, frozen=True):
     """Labels that the client chose. They break ties and name things, and are never trusted."""
 
     product: str = ""
@@ -63,9 +62,13 @@ def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
         side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
         compacting=headers.get("x-claude-code-request-class") == "compaction",
         compacted="x-claude-code-context-compacted" in headers,
-        sends_system_turns=bool(prompt and any(turn.role == "system" for turn in prompt.turns)),
+        sends_system_turns=prompt is not None and _has_system_turns(prompt),
         betas=tuple(dict.fromkeys(filter(None, flags))),
     )
+
+
+def _has_system_turns(prompt: Prompt) -> bool:
+    return any(turn.role == "system" for turn in prompt.opening) or b"s" in prompt.history.roles
 
 
 def _session_in(prompt: Prompt) -> str:

@@ -2,13 +2,17 @@
 
 import re
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.names import DialectName
+from permafrost.dialects.parts import Turn
 from permafrost.dialects.prompt import Prompt
-from permafrost.dialects.rawjson import Object
+from permafrost.dialects.rawjson import Object, Piece, Spelling
 from permafrost.ledger.usage import Usage
 
 Json = dict[str, Any]
@@ -47,6 +51,8 @@ class Progress:
 
 class Dialect(ABC):
     name: DialectName
+    turns_field = "messages"
+    model_role = "assistant"
     # A line of a stream is parsed only if it has this in it.
     telling: re.Pattern[bytes]
     delta: bytes  # is in each event that carries output
@@ -57,9 +63,27 @@ class Dialect(ABC):
     def split(self, fields: Object) -> Prompt | None:
         """None, or a ValidationError, for a shape that only the provider can judge."""
 
+    @staticmethod
     @abstractmethod
-    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
+    def turn(item: Raw) -> Turn: ...
+
+    @abstractmethod
+    def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
         """The fields for a rewritten prompt. What equals the client's own is left as it came."""
+
+    def respell(self, turn: Turn) -> Piece:
+        """A turn that has been edited, and so is in the shape of Messages."""
+        return turn.json
+
+    def spell_turns(self, prompt: Prompt, lead: Piece | None = None) -> list[Piece]:
+        def spell(turn: Turn) -> Piece:
+            return turn.json if turn.foreign else self.respell(turn)
+
+        return [
+            *([lead] if lead else []),
+            *map(spell, prompt.opening),
+            *prompt.history.spelt(spell),
+        ]
 
     @abstractmethod
     def max_tokens(self, fields: Object) -> int | None: ...

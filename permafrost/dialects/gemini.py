@@ -6,8 +6,9 @@ from msgspec import Raw
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
-from permafrost.dialects.prompt import Block, Prompt, Tool, Turn, is_text, parse_tools
-from permafrost.dialects.rawjson import NULL, Object
+from permafrost.dialects.parts import Block, Tool, Turn, is_text, parse_tools
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.rawjson import NULL, Object, Spelling
 from permafrost.ledger.usage import Usage
 
 _TEXT = rawjson.raw("text")
@@ -30,26 +31,27 @@ _STATUSES = {
 
 class Gemini(Dialect):
     name = "gemini"
+    turns_field, model_role = "contents", "model"
     telling = re.compile(rb'"(?:usageMetadata|finishReason|blockReason|error)"')
     delta = b'"parts"'
     usage_field = "usageMetadata"
 
     def split(self, fields: Object) -> Prompt:
         instruction = fields.get(_key(fields, "systemInstruction"), NULL)
-        system = [] if instruction == NULL else _turn(instruction).blocks
+        system = [] if instruction == NULL else self.turn(instruction).blocks
         entries = (
             rawjson.split_objects(fields["tools"]) if rawjson.is_given(fields, "tools") else []
         )
         tools = [tool for entry in entries for tool in _tools(entry)]
-        turns = [_turn(content) for content in rawjson.split_array(fields.get("contents", NULL))]
+        turns = [self.turn(item) for item in rawjson.split_array(fields.get("contents", NULL))]
         return Prompt.of(self.name, fields, system, tools, turns)
 
-    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
-        fields = dict(prompt.fields)
+    def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
+        fields: Spelling = dict(prompt.fields)
         if prompt.system != asked.system:
-            name = _key(fields, "systemInstruction")
+            name = _key(prompt.fields, "systemInstruction")
             parts = [_part(block) for block in prompt.system]
-            fields[name] = rawjson.raw({**rawjson.object_at(fields, name), "parts": parts})
+            fields[name] = rawjson.raw({**rawjson.object_at(prompt.fields, name), "parts": parts})
             if not parts:
                 del fields[name]
         if prompt.tools != asked.tools:
@@ -58,9 +60,27 @@ class Gemini(Dialect):
             fields["tools"] = rawjson.raw(
                 [*([{"functionDeclarations": own}] if own else []), *others]
             )
-        if prompt.turns != asked.turns:
-            fields["contents"] = rawjson.raw([_spelt(turn) for turn in prompt.turns])
+        if not prompt.has_the_turns_of(asked):
+            fields["contents"] = self.spell_turns(prompt)
         return fields
+
+    @staticmethod
+    def turn(item: Raw) -> Turn:
+        fields = rawjson.split_object(item)
+        parts = rawjson.split_objects(fields["parts"]) if rawjson.is_given(fields, "parts") else []
+        role = rawjson.string_at(fields, "role")
+        if role == "model":
+            role = "assistant"
+        else:
+            results = [
+                part for part in parts if "functionResponse" in part or "function_response" in part
+            ]
+            role = "tool" if results else "user"
+        blocks = [_block(part, role) for part in parts]
+        return Turn.of_dialect(role, blocks, rawjson.without(fields, "role", "parts"), item)
+
+    def respell(self, turn: Turn) -> Raw:
+        return rawjson.raw({"role": "user", "parts": [*map(_part, turn.blocks)], **turn.extras})
 
     def max_tokens(self, fields: Object) -> int | None:
         settings = _object(fields, "generationConfig")
@@ -140,21 +160,6 @@ def _tools(entry: Object) -> list[Tool]:
     return tools
 
 
-def _turn(content: Raw) -> Turn:
-    fields = rawjson.split_object(content)
-    parts = rawjson.split_objects(fields["parts"]) if rawjson.is_given(fields, "parts") else []
-    role = rawjson.string_at(fields, "role")
-    if role == "model":
-        role = "assistant"
-    else:
-        results = [
-            part for part in parts if "functionResponse" in part or "function_response" in part
-        ]
-        role = "tool" if results else "user"
-    blocks = [_block(part, role) for part in parts]
-    return Turn.of_dialect(role, blocks, rawjson.without(fields, "role", "parts"), content)
-
-
 def _block(part: Object, role: str) -> Block:
     if part.keys() == {"text"}:
         return {"type": _TEXT, **part}
@@ -167,12 +172,6 @@ def _block(part: Object, role: str) -> Block:
 
 def _part(block: Block) -> Object:
     return {"text": block["text"]} if is_text(block) else block
-
-
-def _spelt(turn: Turn) -> Raw:
-    if turn.foreign:
-        return Raw(turn.json)
-    return rawjson.raw({"role": "user", "parts": [*map(_part, turn.blocks)], **turn.extras})
 
 
 GEMINI = Gemini()

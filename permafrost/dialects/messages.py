@@ -1,14 +1,15 @@
 """Anthropic's Messages format."""
 
 import re
-from dataclasses import replace
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, is_count, named
-from permafrost.dialects.prompt import Prompt, blocks_of, join, parse_tools, parse_turns
-from permafrost.dialects.rawjson import NULL, Object
+from permafrost.dialects.parts import Turn, blocks_of, parse_tools, parse_turns
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.rawjson import NULL, Object, Spelling
 from permafrost.ledger.usage import Usage
 
 _INPUTS = {
@@ -46,16 +47,20 @@ class Messages(Dialect):
             parse_turns(fields.get("messages", NULL)),
         )
 
-    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
-        fields = dict(prompt.fields)
+    @staticmethod
+    def turn(item: Raw) -> Turn:
+        return Turn.parse(item)
+
+    def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
+        fields: Spelling = dict(prompt.fields)
         if prompt.system != asked.system:
             fields["system"] = rawjson.raw(prompt.system)
             if not prompt.system:
                 del fields["system"]
         if prompt.tools != asked.tools:
-            fields["tools"] = Raw(join(prompt.tools))
-        if prompt.turns != asked.turns:
-            fields["messages"] = Raw(join(prompt.turns))
+            fields["tools"] = [tool.json for tool in prompt.tools]
+        if not prompt.has_the_turns_of(asked):
+            fields["messages"] = self.spell_turns(prompt)
         return fields
 
     def max_tokens(self, fields: Object) -> int | None:

@@ -1,180 +1,26 @@
-"""A request body as alignment sees it: system blocks, tools and turns, each still in its bytes.
+"""A request body as alignment sees it, whatever its dialect."""
 
-Every dialect is read into the shapes of Messages, with two more roles: `developer`, and `tool` for
-a turn that holds only results.
-"""
+from msgspec import Raw, Struct
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-
-from msgspec import Raw
-
-from permafrost.dialects import rawjson
+from permafrost.dialects.history import History
 from permafrost.dialects.names import DialectName
+from permafrost.dialects.parts import REFERENCE_HINT, Block, Tool, Turn, referenced_tool, results_of
 from permafrost.dialects.rawjson import Object
 
-Block = Object
 
-MARKER = "cache_control"
-_TEXT = Raw(b'"text"')
-_TOOL_RESULT = Raw(b'"tool_result"')
-_SCHEMAS = ("input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema")
+class Prompt(Struct, frozen=True):
+    """`opening` is every turn before the first assistant turn, and `history` is the rest.
 
-
-def text_block(text: str) -> Block:
-    return {"type": _TEXT, "text": rawjson.raw(text)}
-
-
-def is_text(block: Block) -> bool:
-    return block.get("type") == _TEXT and "text" in block and rawjson.is_string(block["text"])
-
-
-def text_of(block: Block) -> str:
-    """The block's text, or an empty string for any other kind of block."""
-    return rawjson.read_string(block["text"]) if is_text(block) else ""
-
-
-def with_text(block: Block, text: str) -> Block:
-    return {**block, "text": rawjson.raw(text)}
-
-
-def blocks_of(content: Raw) -> list[Block]:
-    """Content as a list of blocks, whether it is spelt as one or as a string."""
-    if rawjson.is_string(content):
-        return [{"type": _TEXT, "text": content}]
-    return rawjson.split_objects(content)
-
-
-def results_of(block: Block) -> list[Block]:
-    """The blocks inside a tool result whose content is a list."""
-    content = block.get("content")
-    if block.get("type") == _TOOL_RESULT and content is not None and rawjson.is_array(content):
-        return rawjson.split_objects(content)
-    return []
-
-
-def unmarked(block: Block) -> Block:
-    """The block without cache markers where the protocol puts them. Deeper ones are data."""
-    plain = {name: value for name, value in block.items() if name != MARKER}
-    results = results_of(block)
-    if any(MARKER in result for result in results):
-        plain["content"] = rawjson.raw([unmarked(result) for result in results])
-    return plain
-
-
-@dataclass(frozen=True, slots=True)
-class Turn:
-    """If it is `foreign`, `json` is as another dialect spells it. An edited turn never is."""
-
-    role: str
-    blocks: list[Block]
-    fields: Object
-    json: bytes
-    foreign: bool = False
-
-    @classmethod
-    def parse(cls, json: bytes) -> "Turn":
-        fields = rawjson.split_object(json)
-        content = fields.get("content")
-        blocks = [] if content is None else blocks_of(content)
-        return cls(rawjson.string_at(fields, "role"), blocks, fields, json)
-
-    @classmethod
-    def new(cls, role: str, blocks: list[Block]) -> "Turn":
-        return cls.parse(rawjson.encode({"role": role, "content": blocks}))
-
-    @classmethod
-    def of_dialect(cls, role: str, blocks: list[Block], extras: Object, json: Raw) -> "Turn":
-        fields = {"role": rawjson.raw(role), "content": rawjson.NULL, **extras}
-        return cls(role, blocks, fields, bytes(json), foreign=True)
-
-    @property
-    def extras(self) -> Object:
-        """Fields beside the role and the content, such as a change of effort."""
-        return {k: v for k, v in self.fields.items() if k not in ("role", "content")}
-
-    def with_blocks(self, blocks: list[Block]) -> "Turn":
-        if blocks == self.blocks:
-            return self
-        return self.parse(rawjson.encode({**self.fields, "content": blocks}))
-
-
-@dataclass(frozen=True)
-class Tool:
-    name: str
-    fields: Object
-    json: bytes
-
-    @classmethod
-    def parse(cls, json: bytes) -> "Tool":
-        fields = rawjson.split_object(json)
-        name = rawjson.string_at(_definition(fields), "name") or rawjson.string_at(fields, "type")
-        return cls(name, fields, json)
-
-    @classmethod
-    def of(cls, fields: Object) -> "Tool":
-        return cls.parse(rawjson.encode(fields))
-
-    @property
-    def deferred(self) -> bool:
-        return self.fields.get("defer_loading") == rawjson.TRUE
-
-    @property
-    def description(self) -> str:
-        return rawjson.string_at(_definition(self.fields), "description")
-
-    @property
-    def parameters(self) -> Raw:
-        definition = _definition(self.fields)
-        return next((definition[name] for name in _SCHEMAS if name in definition), Raw(b"{}"))
-
-    @property
-    def runs_at_the_provider(self) -> bool:
-        return rawjson.string_at(self.fields, "type") not in ("", "custom", "function", "namespace")
-
-    def undescribed(self) -> "Tool":
-        definition = rawjson.without(_definition(self.fields), "description")
-        nested = "function" in self.fields
-        return self.of(
-            {**self.fields, "function": rawjson.raw(definition)} if nested else definition
-        )
-
-    @cached_property
-    def canonical(self) -> str:
-        return rawjson.canonical(self.json)
-
-    def unmarked(self) -> "Tool":
-        return self.of(unmarked(self.fields)) if MARKER in self.fields else self
-
-
-def _definition(tool: Object) -> Object:
-    """Chat keeps a tool's name and schema one level down."""
-    return rawjson.object_at(tool, "function") or tool
-
-
-def join(parts: Iterable[Turn | Tool]) -> bytes:
-    return b"[" + b",".join(part.json for part in parts) + b"]"
-
-
-def parse_turns(array: bytes | Raw) -> list[Turn]:
-    return [Turn.parse(bytes(item)) for item in rawjson.split_array(array)]
-
-
-def parse_tools(array: bytes | Raw) -> list[Tool]:
-    return [Tool.parse(bytes(item)) for item in rawjson.split_array(array)]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """`opening` is every turn before the first assistant turn, and `history` is the rest."""
+    `lead` is the message that `system` was read from, if it was one.
+    """
 
     fields: Object
     system: list[Block]
     tools: list[Tool]
     opening: list[Turn]
-    history: list[Turn]
+    history: History
     dialect: DialectName = "messages"
+    lead: Raw | None = None
 
     @classmethod
     def of(
@@ -184,30 +30,20 @@ class Prompt:
         system: list[Block],
         tools: list[Tool],
         turns: list[Turn],
+        lead: Raw | None = None,
     ) -> "Prompt":
         first = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        return cls(fields, system, tools, turns[:first], turns[first:], dialect)
+        return cls(fields, system, tools, turns[:first], History(turns[first:]), dialect, lead)
 
-    @property
-    def turns(self) -> list[Turn]:
-        return self.opening + self.history
+    def has_the_turns_of(self, other: "Prompt") -> bool:
+        return (self.opening, self.history) == (other.opening, other.history)
+
+    def blocks_near(self, hint: bytes) -> list[Block]:
+        """Those of the turns that have these bytes, and those inside their results."""
+        turns = [t for t in self.opening if hint in t.json] + self.history.turns_having(hint)
+        blocks = [block for turn in turns for block in turn.blocks]
+        return blocks + [result for block in blocks for result in results_of(block)]
 
     def references(self) -> frozenset[str]:
         """Names of the tools that some turn loads by reference."""
-        return frozenset(self._references()) - {""}
-
-    def _references(self) -> Iterator[str]:
-        for turn in self.turns:
-            if b'"tool_reference"' in turn.json:
-                for block in turn.blocks:
-                    yield from map(referenced_tool, [block, *results_of(block)])
-
-
-def referenced_tool(block: Block) -> str:
-    """The name of the tool that this block loads, or an empty string."""
-    match rawjson.string_at(block, "type"):
-        case "tool_reference":
-            return rawjson.string_at(block, "tool_name")
-        case "tool_addition":
-            return rawjson.string_at(rawjson.object_at(block, "tool"), "name")
-    return ""
+        return frozenset(map(referenced_tool, self.blocks_near(REFERENCE_HINT))) - {""}

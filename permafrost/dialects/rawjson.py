@@ -7,6 +7,8 @@ import msgspec
 from msgspec import Raw
 
 Object = dict[str, Raw]
+Piece = bytes | memoryview | Raw
+Spelling = dict[str, Raw | list[Piece]]  # an object, in which a list stands for an array
 
 NULL, TRUE, FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
 
@@ -16,6 +18,7 @@ split_objects = msgspec.json.Decoder(list[Object]).decode
 read_string = msgspec.json.Decoder(str).decode
 encode = msgspec.json.Encoder().encode
 
+_QUOTE, _BRACKET, _BRACE = b'"[{'
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
 _SURROGATES = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
@@ -26,20 +29,30 @@ def raw(value: object) -> Raw:
     return Raw(encode(value))
 
 
-def _opens_with(value: Raw, character: bytes) -> bool:
-    return memoryview(value)[0] == character[0]
+def join_object(fields: Spelling) -> bytes:
+    """Copies each value once, however large it is."""
+    pieces: list[Piece] = []
+    for name, value in fields.items():
+        pieces += b",", encode(name), b":"
+        if isinstance(value, list):
+            items: list[Piece] = [b","] * (2 * len(value) - 1)
+            items[::2] = value
+            pieces += b"[", *items, b"]"
+        else:
+            pieces.append(value)
+    return b"".join([b"{", *pieces[1:], b"}"])
 
 
 def is_string(value: Raw) -> bool:
-    return _opens_with(value, b'"')
+    return memoryview(value)[0] == _QUOTE
 
 
 def is_array(value: Raw) -> bool:
-    return _opens_with(value, b"[")
+    return memoryview(value)[0] == _BRACKET
 
 
 def is_object(value: Raw) -> bool:
-    return _opens_with(value, b"{")
+    return memoryview(value)[0] == _BRACE
 
 
 def is_given(fields: Object, name: str) -> bool:

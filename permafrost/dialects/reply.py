@@ -73,6 +73,9 @@ class StreamScanner(Scanner):
         return self._output > 0 or self.usage.prompt > 0
 
     def feed(self, data: bytes) -> None:
+        if data[-1:] == b"\n" and not self._partial.size:
+            self._scan(data)
+            return
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end and self._partial.size:
             first = min(at for at in (data.find(b"\n"), data.find(b"\r")) if at >= 0)

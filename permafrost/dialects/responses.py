@@ -1,24 +1,23 @@
 """OpenAI's Responses format."""
 
 import re
-from dataclasses import replace
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.chat import SYSTEM_ROLES, openai_error
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
-from permafrost.dialects.prompt import (
+from permafrost.dialects.parts import (
     Block,
-    Prompt,
     Turn,
     blocks_of,
     is_text,
-    join,
     parse_tools,
     text_of,
 )
-from permafrost.dialects.rawjson import FALSE, NULL, Object
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.rawjson import FALSE, NULL, Object, Piece, Spelling
 from permafrost.ledger.usage import Usage
 
 _TEXT, _INPUT_TEXT = rawjson.raw("text"), rawjson.raw("input_text")
@@ -31,6 +30,7 @@ _FIRST_TYPE = re.compile(r'"type"\s*:\s*"([\w.]+)"')
 
 class Responses(Dialect):
     name = "responses"
+    turns_field = "input"
     telling = re.compile(
         rb'"response\.(?:created|completed|incomplete|failed)"|"error"(?!\s*:\s*n)'
     )
@@ -38,30 +38,51 @@ class Responses(Dialect):
     window = 1024 * 1024  # the closing event repeats the tools and all of the output
 
     def split(self, fields: Object) -> Prompt | None:
-        turns = [_turn(item) for item in _items(fields)]
-        system: list[Block] = []
+        items, system, lead = _items(fields), list[Block](), None
+        turns = [self.turn(item) for item in items]
         if rawjson.is_given(fields, "instructions"):
             system = blocks_of(fields["instructions"])
         elif turns and turns[0].role in SYSTEM_ROLES:
-            system = turns.pop(0).blocks
+            system, lead = turns.pop(0).blocks, items[0]
         tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
-        prompt = Prompt.of(self.name, fields, system, tools, turns)
+        prompt = Prompt.of(self.name, fields, system, tools, turns, lead)
         return None if any(turn.role == "tool" for turn in prompt.opening) else prompt
 
-    def spell(self, prompt: Prompt, asked: Prompt) -> Object:
-        fields, as_field = dict(prompt.fields), rawjson.is_given(asked.fields, "instructions")
+    def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
+        fields: Spelling = dict(prompt.fields)
         if prompt.tools != asked.tools:
-            fields["tools"] = Raw(join(prompt.tools))
-        if as_field and prompt.system != asked.system:
+            fields["tools"] = [tool.json for tool in prompt.tools]
+        lead: Piece | None = asked.lead
+        if prompt.system != asked.system and rawjson.is_given(asked.fields, "instructions"):
             fields["instructions"] = rawjson.raw("\n\n".join(map(text_of, prompt.system)))
-        reworded = not as_field and prompt.system != asked.system
-        if reworded or prompt.turns != asked.turns:
-            lead = _items(fields)[: -len(asked.turns) or None]
-            if reworded:
-                role = _turn(lead[0]).role if lead else "developer"
-                lead = [_spelt(Turn.new(role, prompt.system))] if prompt.system else []
-            fields["input"] = rawjson.raw([*lead, *map(_spelt, prompt.turns)])
+        elif prompt.system != asked.system:
+            role = self.turn(asked.lead).role if asked.lead else "developer"
+            lead = self.respell(Turn.new(role, prompt.system)) if prompt.system else None
+        if lead is not asked.lead or not prompt.has_the_turns_of(asked):
+            fields["input"] = self.spell_turns(prompt, lead)
         return fields
+
+    @staticmethod
+    def turn(item: Raw) -> Turn:
+        fields = rawjson.without(rawjson.split_object(item), *_UNREAD)
+        kind, role = rawjson.string_at(fields, "type"), rawjson.string_at(fields, "role")
+        if role and kind in ("", "message") and rawjson.is_given(fields, "content"):
+            blocks = [_block(part) for part in blocks_of(fields["content"])]
+            extras = rawjson.without(fields, "type", "role", "content")
+            return Turn.of_dialect(role, blocks, extras, item)
+        if kind.endswith(("_output", "_response")):
+            return Turn.of_dialect("tool", [fields], {}, item)
+        if "call_id" in fields:
+            fields |= {"type": rawjson.raw("tool_use"), "id": fields["call_id"]}
+        elif _is_reference(fields):
+            fields = rawjson.split_object(item)
+        return Turn.of_dialect("assistant", [fields], {}, item)
+
+    def respell(self, turn: Turn) -> Raw:
+        parts = [
+            {**block, "type": _INPUT_TEXT} if is_text(block) else block for block in turn.blocks
+        ]
+        return rawjson.raw({"type": "message", **turn.fields, "content": parts})
 
     def max_tokens(self, fields: Object) -> int | None:
         return rawjson.count_at(fields, "max_output_tokens")
@@ -163,33 +184,10 @@ def _items(fields: Object) -> list[Raw]:
     return rawjson.split_array(given)
 
 
-def _turn(item: Raw) -> Turn:
-    fields = rawjson.without(rawjson.split_object(item), *_UNREAD)
-    kind, role = rawjson.string_at(fields, "type"), rawjson.string_at(fields, "role")
-    if role and kind in ("", "message") and rawjson.is_given(fields, "content"):
-        blocks = [_block(part) for part in blocks_of(fields["content"])]
-        extras = rawjson.without(fields, "type", "role", "content")
-        return Turn.of_dialect(role, blocks, extras, item)
-    if kind.endswith(("_output", "_response")):
-        return Turn.of_dialect("tool", [fields], {}, item)
-    if "call_id" in fields:
-        fields |= {"type": rawjson.raw("tool_use"), "id": fields["call_id"]}
-    elif _is_reference(fields):
-        fields = rawjson.split_object(item)
-    return Turn.of_dialect("assistant", [fields], {}, item)
-
-
 def _block(part: Block) -> Block:
     if part.get("type") not in _TEXTS:
         return part
     return {**rawjson.without(part, "annotations", "logprobs"), "type": _TEXT}
-
-
-def _spelt(turn: Turn) -> Raw:
-    if turn.foreign:
-        return Raw(turn.json)
-    parts = [{**block, "type": _INPUT_TEXT} if is_text(block) else block for block in turn.blocks]
-    return rawjson.raw({"type": "message", **turn.fields, "content": parts})
 
 
 RESPONSES = Responses()

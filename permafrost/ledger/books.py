@@ -1,9 +1,11 @@
 """Books an answered request: prices it, has the doctor judge it, and adds it to its totals."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from cachetools import LRUCache
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.ledger.prices import FREE, Rates
 from permafrost.ledger.tally import Entry, Tally
@@ -23,8 +25,7 @@ class Account:
     casebook: Casebook = field(default_factory=Casebook)
 
 
-@dataclass(frozen=True)
-class Charge:
+class Charge(Struct, frozen=True):
     """`passage` is given only if the provider reported the prompt's counts itself."""
 
     key: str

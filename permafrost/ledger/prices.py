@@ -1,9 +1,12 @@
 """Dated prices, peak hours, and what a request costs. Money is exact: `Decimal`, in US dollars."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.ledger.usage import Usage
 
@@ -21,8 +24,7 @@ class Tier:
     output: Decimal
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(Struct, frozen=True):
     """Dollars per million tokens."""
 
     hit: Decimal
@@ -48,7 +50,7 @@ class Rates:
         if self.tier and usage.prompt > self.tier.above:
             prompt, output = prompt * self.tier.input, output * self.tier.output
         factor = (self.fast if usage.fast else 1) * (self.us_only if usage.us_only else 1)
-        return self.other_cost(usage) + (prompt + output) * factor / _MILLION
+        return usage.searches * self.search + (prompt + output) * factor / _MILLION
 
     def cost_if_all_miss(self, usage: Usage) -> Decimal:
         return self.cost(replace(usage, hit=0, miss=usage.prompt, write=0))
@@ -80,6 +82,8 @@ class PeakHours:
     holidays: frozenset[date] = frozenset()
 
     def include(self, at: float) -> bool:
+        if not self.hours:
+            return False
         local = datetime.fromtimestamp(at, self.zone)
         return (
             local.weekday() < 5 and local.hour in self.hours and local.date() not in self.holidays
@@ -87,5 +91,6 @@ class PeakHours:
 
 
 def in_force(prices: Sequence[Price], at: float) -> Price | None:
-    begun = (price for price in prices if price.since.timestamp() <= at)
+    now = datetime.fromtimestamp(at, UTC)
+    begun = [price for price in prices if price.since <= now]
     return max(begun, key=lambda price: price.since, default=None)

@@ -43,7 +43,7 @@ MONEY = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved", "ke
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class Row(msgspec.Struct, frozen=True):
     """An `open` row holds a guess, which stands as an estimate if the process dies.
 
     `peak_cost` is the part of `cost` that the same call would not have had off-peak. While a row is

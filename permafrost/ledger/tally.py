@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from cachetools import LRUCache
+from msgspec import Struct
 
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.advice import EXPECTED
@@ -16,8 +17,7 @@ def usd(amount: Decimal) -> float:
     return float(round(amount, 6))
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """One forwarded request."""
 
     at: float

@@ -1,10 +1,9 @@
 """Token counts."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """`hit`, `miss` and `write` are disjoint, and add up to the prompt.
 
     `long_write` is the part of `write` that bought the longer lifetime. `fast` and `us_only` are

@@ -9,8 +9,9 @@ A chain with a tool-call id in it is unique, and is its own handle. Two conversa
 chain without one ("hi", "go on"), so its handles also cover the opening, or the session and agent.
 """
 
-from bisect import bisect_left
-from dataclasses import dataclass
+import re
+from array import array
+from collections.abc import Iterator
 
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest, xxh32_intdigest
@@ -18,49 +19,84 @@ from xxhash import xxh3_128, xxh3_128_digest, xxh32_intdigest
 from permafrost.align import wording
 from permafrost.align.head import Head, task_of
 from permafrost.align.plan import RULES_VERSION
+from permafrost.align.state import Places
 from permafrost.align.todo_reminder import without_nudge
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
-from permafrost.dialects.prompt import MARKER, Block, Prompt, is_text, results_of, text_of, unmarked
+from permafrost.dialects.history import Numbers
+from permafrost.dialects.parts import MARKER, Block, is_text, results_of, text_of, unmarked
+from permafrost.dialects.prompt import Prompt
 
 # How many of the newest links are searched. The first request is always looked for as well.
 MAX_LINKS = 4096
 
+_REPLY = re.compile(rb"(?<!a)a")
 _OPENAI_MARKER = "prompt_cache_breakpoint"
 _sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-@dataclass(frozen=True)
-class Ancestry:
-    """`links` holds the handles of each link, from the task onwards; the last are the request's.
+class Trail(msgspec.Struct, frozen=True):
+    """The chain as it stood after some turns, from which a later request can go on."""
+
+    root: bytes
+    chain: xxh3_128
+    unique: bool  # it has a tool-call id in it
+    places: Places
+    turns: Numbers
+
+
+class Ancestry(msgspec.Struct, frozen=True):
+    """`links` holds the handles of each link from position `first`; the last are the request's.
 
     `turns` has a short digest of each message of the history, to say which one was edited.
     """
 
     root: bytes  # of the task
     thread: bytes  # of the session and agent, or else of the system prompt
+    first: int
     links: list[tuple[bytes, ...]]
-    places: list[tuple[int, int]]
-    turns: tuple[int, ...]
-    replies: tuple[int, ...]  # which of `turns` are the model's
+    places: Places
+    turns: Numbers
+    roles: bytes  # as `History.roles`
     compacted: bool
+    trail: Trail | None
 
     @property
     def handles(self) -> tuple[bytes, ...]:
         return self.links[-1]
 
     @property
+    def last_reply(self) -> int:
+        """The turn with which the model's latest reply begins, or -1."""
+        return reply_start(self.roles)
+
+    @property
     def last_reply_at(self) -> int:
         """The position at which the request that drew the model's latest turn ended."""
-        return bisect_left(self.places, (self.replies[-1], 0)) if self.replies else 0
+        return self.places.before(max(0, self.last_reply))
 
-    def positions_after(self, position: int) -> list[int]:
+    def replies(self, start: int, end: int | None = None) -> int:
+        """How many replies begin in those turns. In Responses, one reply is several turns."""
+        return len(_REPLY.findall(self.roles, start, len(self.roles) if end is None else end))
+
+    def handles_after(self, position: int) -> Iterator[tuple[int, tuple[bytes, ...]]]:
         """The links to search that are longer than `position`, longest first."""
-        searched = range(max(position + 1, len(self.links) - MAX_LINKS, 1), len(self.links))
-        return [*reversed(searched), *([0] if position < 0 else [])]
+        last = len(self.places)
+        for at in range(last, max(position, last - MAX_LINKS, self.first - 1, 0), -1):
+            yield at, self.links[at - self.first]
+        if position < 0 and not self.first:
+            yield 0, self.links[0]
 
 
-def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
+def reply_start(roles: bytes) -> int:
+    end = roles.rfind(b"a")
+    return len(roles[:end].rstrip(b"a")) if end >= 0 else -1
+
+
+def trace(
+    prompt: Prompt, head: Head, client: Client, trail: Trail | None = None, pause_at: int = -1
+) -> Ancestry:
+    """Goes on from `trail`, if that is this prompt's, and leaves one ahead of turn `pause_at`."""
     task = list(task_of(prompt))
     dialect = [] if prompt.dialect == "messages" else [prompt.dialect.encode()]
     chain = xxh3_128(b"\0".join([*dialect, *map(_spelling, task)]))
@@ -72,12 +108,19 @@ def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
     else:  # the whole head, to tell it from the many that may share its opening
         thread = digest(b"system", head.system)
         scopes.append(digest(scopes[0], head.tools))
+    places, turns, left = Places(), array("I"), None
+    if trail and trail.root == root:
+        chain, scopes = trail.chain.copy(), [] if trail.unique else scopes
+        places, turns = Places(trail.places), trail.turns[:]
 
     def handles() -> tuple[bytes, ...]:
         return tuple(digest(chain.digest(), s) for s in scopes) if scopes else (chain.digest(),)
 
-    links, places, turns = [handles()], [], []
-    for number, turn in enumerate(prompt.history):
+    first, links = len(places), [handles()]
+    for number in range(len(turns), len(prompt.history)):
+        if number == pause_at:
+            left = Trail(root, chain.copy(), not scopes, Places(places), turns[:])
+        turn = prompt.history[number]
         speaker = turn.role.encode() + (_sorted(turn.extras) if len(turn.fields) > 2 else b"")
         spellings = [_spelling(block) for block in turn.blocks]
         turns.append(xxh32_intdigest(b"\0".join([speaker, *spellings])))
@@ -87,13 +130,13 @@ def trace(prompt: Prompt, head: Head, client: Client) -> Ancestry:
                 continue
             if scopes and rawjson.string_at(block, "type").endswith("tool_use") and "id" in block:
                 scopes = []
-            chain.update(b"\1%b\0%b" % (speaker, spellings[place]))
+            chain.update(b"\1%b\0" % speaker)
+            chain.update(spellings[place])
             links.append(handles())
-            places.append((number, place))
-    roles = [turn.role for turn in prompt.history]  # in Responses, one reply is several turns
-    replies = tuple(n for n, r in enumerate(roles) if r == "assistant" and roles[n - 1 : n] != [r])
+            places.add(number, place)
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)
-    return Ancestry(root, thread, links, places, tuple(turns), replies, compacted)
+    roles = prompt.history.roles
+    return Ancestry(root, thread, first, links, places, turns, roles, compacted, left)
 
 
 def digest(*parts: bytes) -> bytes:

@@ -1,6 +1,6 @@
 """Sets the hit that a request was promised against the hit that came, and names one cause."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from permafrost.align.state import Break
 from permafrost.ledger.usage import Usage
@@ -12,8 +12,7 @@ IDLE_S = 300
 SLACK = 128  # tokens
 
 
-@dataclass(frozen=True)
-class Expectation:
+class Expectation(Struct, frozen=True):
     """`suspect` is what is known to differ from the prompt that made the promise.
 
     `loose`: the prompt ends differently each time by the provider's own rendering, as it does when
@@ -27,8 +26,7 @@ class Expectation:
     anchor: str = ""  # of the prompt that made the promise
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(Struct, frozen=True):
     reason: Break
     tokens: int
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from permafrost.align.head import Head
 from permafrost.align.wording import CLOSE, OPEN
-from permafrost.dialects.prompt import parse_tools, parse_turns, text_of
+from permafrost.dialects.parts import parse_tools, parse_turns, text_of
 from permafrost.lineage.visit import Visit
 
 

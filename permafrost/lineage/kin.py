@@ -1,17 +1,17 @@
 """Picks, from the remembered requests, the one that a request continues."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from permafrost.align.head import Head
 from permafrost.dialects.client import Client
-from permafrost.dialects.rawjson import split_array
+from permafrost.dialects.parts import parse_tools
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.visit import Visit
 
 
-@dataclass(frozen=True)
-class Kin:
+class Kin(Struct, frozen=True):
     """`parent` is the longest ancestor, and the only source of pins.
 
     `predecessor` is the request whose hit this one should have had. It is the parent, unless the
@@ -34,11 +34,12 @@ def find(
 
     # A side request or a fork may have been first to send the newest turn, under a head of its own.
     candidates: list[Visit] = []
-    for position in ancestry.positions_after(-1):
-        if candidates and position < ancestry.last_reply_at:
+    last_reply_at = ancestry.last_reply_at
+    for position, handles in ancestry.handles_after(-1):
+        if candidates and position < last_reply_at:
             break
-        candidates += [visit for handle in ancestry.links[position] for visit in under(handle)]
-    parent = max(candidates, key=fitness, default=None)
+        candidates += [visit for handle in handles for visit in under(handle)]
+    parent = candidates[0] if len(candidates) == 1 else max(candidates, key=fitness, default=None)
     same_task = under(ancestry.root)
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
     latest = None if latest is parent else latest
@@ -52,6 +53,11 @@ def find(
         same_task = [*same_task, *under(ancestry.thread)]
     relatives = (visit for visit in same_task if later.intersection(visit.turns[known:]))
     return Kin(parent, next(relatives, parent), latest)
+
+
+def is_complete(ancestry: Ancestry, parent: Visit | None) -> bool:
+    """Whether the links that were not traced would have made no difference."""
+    return not ancestry.first or (parent is not None and ancestry.first <= ancestry.last_reply_at)
 
 
 def is_certain(ancestry: Ancestry, head: Head, parent: Visit | None) -> bool:
@@ -68,7 +74,7 @@ def _likeness(visit: Visit, head: Head) -> tuple[int, ...]:
     told = visit.pins.told
     return (
         apart(told.system, head.system, _lines),
-        apart(told.tools, head.tools, lambda tools: map(bytes, split_array(tools))),
+        apart(told.tools, head.tools, lambda tools: (tool.json for tool in parse_tools(tools))),
         apart(told.opening, head.opening, _lines),
     )
 
@@ -80,12 +86,12 @@ def _lines(json: bytes) -> list[bytes]:
 def _is_next_turn(ancestry: Ancestry, parent: Visit | None) -> bool:
     """Whether there was no room for a request between the parent and this one."""
     if parent is None:
-        return not ancestry.replies
-    return sum(reply >= len(parent.turns) for reply in ancestry.replies) <= 1
+        return ancestry.last_reply < 0
+    return ancestry.replies(len(parent.turns)) <= 1
 
 
 def edited_turn(ancestry: Ancestry, earlier: Visit) -> int | None:
     """The first message of the earlier history that differs although the model has answered it."""
-    pairs = enumerate(zip(earlier.turns, ancestry.turns, strict=False))
-    first = next((number for number, (was, now) in pairs if was != now), None)
-    return first if first is not None and ancestry.replies[-1] >= first else None
+    answered = min(len(earlier.turns), ancestry.last_reply + 1)
+    was, now = earlier.turns[:answered], ancestry.turns[:answered]
+    return None if was == now else next(n for n in range(answered) if was[n] != now[n])

@@ -4,22 +4,22 @@ Nothing here does I/O, so the service and `permafrost analyze` run the very same
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace as changed
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.align import pipeline, stable_bytes
 from permafrost.align.cache_control import markers_in
 from permafrost.align.head import Head, head_of
 from permafrost.align.plan import Plan, StepName
-from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins, Places
 from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.client import Client
 from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.usage import Usage
-from permafrost.lineage import ancestry, kin
-from permafrost.lineage.ancestry import Ancestry
+from permafrost.lineage import ancestry, bookmarks, kin
+from permafrost.lineage.ancestry import Ancestry, Trail
 from permafrost.lineage.doctor import SLACK, Expectation
 from permafrost.lineage.kin import Kin
 from permafrost.lineage.patterns import volatile_lines
@@ -33,8 +33,7 @@ from permafrost.warmth.replays import Role, role
 MAX_HEAD_BYTES = 4 * 1024 * 1024
 
 
-@dataclass(frozen=True)
-class Arrival:
+class Arrival(Struct, frozen=True):
     """A request, read and placed, before anything is known of its lineage."""
 
     body: Body
@@ -44,8 +43,7 @@ class Arrival:
     ancestry: Ancestry
 
 
-@dataclass(frozen=True)
-class Terms:
+class Terms(Struct, frozen=True):
     """What the caller's key and the settings say about a request."""
 
     key: str
@@ -54,21 +52,19 @@ class Terms:
     profile: Profile
     model: Model
     served_by: str = ""  # the upstream and the credential
-    marking: Marking = field(default_factory=Marking)
+    marking: Marking = Marking()
 
     @property
     def cache_user(self) -> str:
         return self.user_id if self.profile.splits_by_user else ""
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(Struct, frozen=True):
     body: bytes
     betas: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Passage:
+class Passage(Struct, frozen=True):
     """What is kept while the reply streams. It holds no turn of the conversation."""
 
     visit: Visit
@@ -86,9 +82,11 @@ class Passage:
     volatile: list[str] | None  # looked for only in a head that is new
 
 
-def arrive(body: Body, prompt: Prompt, client: Client) -> Arrival:
-    head = head_of(prompt)
-    return Arrival(body, prompt, client, head, ancestry.trace(prompt, head, client))
+def arrive(body: Body, prompt: Prompt, client: Client, trail: Trail | None = None) -> Arrival:
+    head, pause_at = head_of(prompt), bookmarks.place_in(prompt.history)
+    return Arrival(
+        body, prompt, client, head, ancestry.trace(prompt, head, client, trail, pause_at)
+    )
 
 
 def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Outgoing, Passage]:
@@ -114,7 +112,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
     aligned = pipeline.align(prompt, arrival.head, context)
     draft, pins, broke = aligned.draft, aligned.pins, aligned.broke
     if parent and plan.mode != born.mode:
-        pins = pipeline.as_the_client_sent(changed(pins, plan=born), arrival.head, ())
+        pins = pipeline.as_the_client_sent(replace(pins, plan=born), arrival.head, ())
         if parent.pins.sent != parent.pins.told or parent.pins.additions != NO_ADDITIONS:
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
@@ -138,7 +136,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         served_by=terms.served_by,
         turns=line.turns,
         pins=pins,
-        promise=changed(expectation.promise or Promise(), pending=expectation.suspect),
+        promise=replace(expectation.promise or Promise(), pending=expectation.suspect),
         shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
     )
@@ -149,7 +147,7 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         expectation,
         shapes,
         arrival.head,
-        pins_are_new=not parent or pins.texts() != parent.pins.texts(),
+        pins_are_new=not parent or _binding(pins) != _binding(parent.pins),
         applied=draft.applied,
         failed=draft.failed,
         suspects=aligned.suspects,
@@ -178,9 +176,10 @@ def rebased(passage: Passage, suspend: Collection[StepName], why: str) -> Passag
         expectation = replace(expectation, suspect=Break("rewrite_dropped", why))
     return replace(
         passage,
-        visit=changed(passage.visit, pins=pins),
+        visit=replace(passage.visit, pins=pins),
         expectation=expectation,
         shapes=passage.shapes.unaligned(),
+        pins_are_new=True,
         applied=frozenset(),
         counts={"tools_count": passage.counts["tools_count"]},
     )
@@ -191,7 +190,7 @@ def diverted(passage: Passage, failed: str, fallback: str) -> Passage:
     suspect = Break("upstream_changed", "the fallback took the request", failed, fallback)
     return replace(
         passage,
-        visit=changed(passage.visit, served_by=fallback),
+        visit=replace(passage.visit, served_by=fallback),
         expectation=replace(passage.expectation, suspect=suspect),
     )
 
@@ -199,7 +198,7 @@ def diverted(passage: Passage, failed: str, fallback: str) -> Passage:
 def refused(passage: Passage) -> Passage:
     """A 400 clears the sticky betas."""
     return replace(
-        passage, visit=changed(passage.visit, pins=changed(passage.visit.pins, betas=()))
+        passage, visit=replace(passage.visit, pins=replace(passage.visit.pins, betas=()))
     )
 
 
@@ -212,22 +211,28 @@ def answered(passage: Passage, usage: Usage, profile: Profile, now: float) -> Vi
     unmarked = profile.cache == "ephemeral" and usage.miss > SLACK
     pending = Break("no_marker", "the end of the last request") if unmarked else None
     promise = Promise(tokens, usage.hit, added, now, pending)
-    return changed(passage.visit, at=now, promise=promise, tokens_per_byte=density)
+    return replace(passage.visit, at=now, promise=promise, tokens_per_byte=density)
+
+
+def _binding(pins: Pins) -> tuple[object, ...]:
+    """All that the bytes of later requests depend on."""
+    return pins.texts(), pins.plan, pins.betas, pins.model, pins.references, pins.tools_hidden
 
 
 def _expect(
     arrival: Arrival, family: Kin, terms: Terms, effort: str, pins: Pins, broke: Break | None
 ) -> Expectation:
     line, earlier = arrival.ancestry, family.predecessor
-    if earlier and not line.replies and earlier.pins.told.opening != arrival.head.opening:
+    answered = line.last_reply >= 0
+    if earlier and not answered and earlier.pins.told.opening != arrival.head.opening:
         earlier = None
     if earlier is None or not earlier.promise.tokens:
         compaction = Break("compaction", "the summary replaced the history")
         return Expectation(None, compaction if line.compacted else None)
 
     promise = earlier.promise
-    edited = kin.edited_turn(line, earlier) if line.replies else None
-    if earlier is not family.parent or not line.replies:  # it is not what the pins were set against
+    edited = kin.edited_turn(line, earlier) if answered else None
+    if earlier is not family.parent or not answered:  # it is not what the pins were set against
         same = earlier.pins.sent == pins.sent
         broke = None if same else _unpinned_break(arrival, earlier, terms) or broke
     if earlier.served_by != terms.served_by:
@@ -245,11 +250,11 @@ def _expect(
         broke = Break("history_edited", "message 1")
     elif broke is None and edited is not None:
         broke = Break("history_edited", f"message {len(arrival.prompt.opening) + edited + 1}")
-        tail_moved = not any(edited < reply < len(earlier.turns) for reply in line.replies)
+        tail_moved = not line.replies(edited + 1, len(earlier.turns))
     repeated = (line.turns, pins.additions) == (earlier.turns, earlier.pins.additions)
-    if not (broke or repeated or any(n >= len(earlier.turns) for n in line.replies)):
+    if not (broke or repeated or line.last_reply >= len(earlier.turns)):
         # The last turn grew, so the unit that ended with it is no prefix of this prompt.
-        promise = changed(promise, tokens=promise.hit)
+        promise = replace(promise, tokens=promise.hit)
     suspect, loose = broke or promise.pending, not arrival.prompt.tools
     return Expectation(promise, suspect, loose, tail_moved, anchor_of(earlier) if suspect else "")
 
@@ -266,8 +271,8 @@ def _unpinned_break(arrival: Arrival, earlier: Visit, terms: Terms) -> Break | N
         terms.model,
         arrival.client,
         terms.cache_user,
-        [],
-        changed(earlier.pins, additions=NO_ADDITIONS),
+        Places(),
+        replace(earlier.pins, additions=NO_ADDITIONS),
     )
     return pipeline.align(arrival.prompt, arrival.head, context).broke
 
@@ -281,10 +286,10 @@ def _marks(prompt: Prompt, head: Head, terms: Terms, setting: str) -> Marks:
     """Empty if no other request could gain by waiting for this one."""
     scope = f"{terms.key} {terms.served_by} {setting}"
     if terms.profile.cache == "ephemeral":  # it renders the tools first, and stores up to a marker
-        return marks(scope, [head.tools, head.system]) if markers_in(prompt) else ()
+        return marks(scope, head.tools, head.system) if markers_in(prompt) else ()
     if terms.profile.cache != "prefix" or not terms.model.shares_heads:
         return ()
-    return marks(scope, [head.system, head.tools, *(turn.json for turn in prompt.opening[:8])])
+    return marks(scope, head.system, head.tools, *[turn.json for turn in prompt.opening[:8]])
 
 
 def _visit_id(arrival: Arrival, model: Model, effort: str) -> bytes:

@@ -1,7 +1,7 @@
 """Spots trouble that shows only over several of a key's requests."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +10,8 @@ from cachetools import LRUCache
 from permafrost.align import volatile, wording
 from permafrost.align.changes import EXCERPT
 from permafrost.align.head import Head
-from permafrost.dialects.prompt import parse_tools
+from permafrost.dialects.memo import memoised
+from permafrost.dialects.parts import parse_tools
 
 REPEATS = 3  # once or twice is an accident
 _LINES_WATCHED = 32
@@ -30,8 +31,18 @@ def volatile_lines(head: Head) -> list[str]:
 
 
 def _volatile_lines(head: Head) -> Iterator[str]:
-    descriptions = [tool.description for tool in parse_tools(head.tools)]
-    for text in head.system_texts() + descriptions + head.opening_texts():
+    yield from _in_texts(head.system_texts())
+    yield from _in_tools(head.tools)
+    yield from _in_texts(head.opening_texts())
+
+
+@memoised(lambda tools: len(tools) + _LINES_WATCHED * 4 * EXCERPT)
+def _in_tools(tools: bytes) -> list[str]:
+    return list(islice(_in_texts(tool.description for tool in parse_tools(tools)), _LINES_WATCHED))
+
+
+def _in_texts(texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
         for rule, section in wording.sections(text):
             if rule is None:
                 yield from volatile.lines_with_tokens(section, EXCERPT)

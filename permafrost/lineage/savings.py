@@ -6,9 +6,8 @@ heads seen so far, says how far a direct request would have matched. Sizes are i
 tokens by the ratio that the provider reported for the lineage.
 """
 
-from dataclasses import replace
-
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.shapes import Outline, Shapes

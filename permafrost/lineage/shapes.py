@@ -1,30 +1,19 @@
 """Measures a request as the client sent it and as it was sent on, to estimate the savings."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from permafrost.align.head import TASK_SLOT, Head, task_of
-from permafrost.dialects.prompt import Prompt, parse_tools, parse_turns, text_of
+from permafrost.dialects.memo import memoised
+from permafrost.dialects.parts import parse_tools, parse_turns, readable_bytes, text_of
+from permafrost.dialects.prompt import Prompt
 from permafrost.profiles import Model
 
 MAX_SEGMENTS = 4096
-
-_READ_BY_THE_MODEL = frozenset(
-    {
-        "text",
-        "thinking",
-        "input",
-        "content",
-        "arguments",
-        "output",
-        "functionCall",
-        "functionResponse",
-    }
-)
 
 # For each line or tool of a head, in rendered order: the hash and the size of the prefix it ends.
 Outline = list[tuple[int, int]]
@@ -37,16 +26,15 @@ class Shape(msgspec.Struct, frozen=True):
     rendered: int = 0
 
 
-@dataclass(frozen=True)
-class Shapes:
+class Shapes(msgspec.Struct, frozen=True):
     """The outlines are empty unless the client's head renders differently from its parent's."""
 
     sent_bytes: int
     added_bytes: int
     before: Shape
     now: Shape
-    asked: Outline = field(default_factory=list)
-    sent: Outline = field(default_factory=list)
+    asked: Outline = []
+    sent: Outline = []
 
     def unaligned(self) -> "Shapes":
         own = self.sent_bytes - self.added_bytes
@@ -63,8 +51,10 @@ def measure(
     before: Shape,
 ) -> Shapes:
     """`setting` is whatever else splits the cache, or is rendered ahead of the head."""
-    sent_bytes = _rendered_bytes(sent, model)
-    shapes = Shapes(sent_bytes, sent_bytes - _rendered_bytes(asked, model), before, before)
+    history = asked.history.readable_bytes()
+    sent_bytes = _head_bytes(sent, sent_head, model) + history + sent.history.readable_growth()
+    added = sent_bytes - _head_bytes(asked, asked_head, model) - history
+    shapes = Shapes(sent_bytes, added, before, before)
     spelt = xxh3_64_intdigest(b"".join([setting.encode(), *msgspec.structs.astuple(asked_head)]))
     if spelt == before.spelt:
         return shapes
@@ -98,10 +88,18 @@ def _segments(head: Head, prompt: Prompt, model: Model) -> Iterator[bytes]:
             yield from text_of(next(task) if block == TASK_SLOT else block).encode().split(b"\n")
 
 
-def _rendered_bytes(prompt: Prompt, model: Model) -> int:
-    """About how much the model reads. Only differences and ratios of this are used."""
-    loaded = prompt.references()
-    tools = (tool for tool in prompt.tools if model.in_head(tool.deferred) or tool.name in loaded)
-    blocks = [*prompt.system, *(block for turn in prompt.turns for block in turn.blocks)]
-    sizes = (len(v) for block in blocks for k, v in block.items() if k in _READ_BY_THE_MODEL)
-    return sum(len(tool.unmarked().json) for tool in tools) + sum(sizes)
+def _head_bytes(prompt: Prompt, head: Head, model: Model) -> int:
+    """About how much of it the model reads. Only differences and ratios of this are used."""
+    blocks = [*prompt.system, *(block for turn in prompt.opening for block in turn.blocks)]
+    size, deferred = _tool_bytes(head.tools)
+    if deferred and model.loads_tools_in_place:
+        loaded = prompt.references()
+        size -= sum(own for name, own in deferred if name not in loaded)
+    return size + readable_bytes(blocks)
+
+
+@memoised(len)
+def _tool_bytes(array: bytes) -> tuple[int, list[tuple[str, int]]]:
+    """Of all the tools, and of each that is deferred."""
+    tools = parse_tools(array)
+    return sum(len(t.json) for t in tools), [(t.name, len(t.json)) for t in tools if t.deferred]

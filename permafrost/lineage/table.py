@@ -83,4 +83,4 @@ class Table:
 
 def _own_size(visit: Visit) -> int:
     names = [*visit.pins.references, *visit.pins.betas]
-    return _VISIT_BYTES + _ITEM_BYTES * (len(visit.turns) + len(names)) + sum(map(len, names))
+    return _VISIT_BYTES + 4 * len(visit.turns) + _ITEM_BYTES * len(names) + sum(map(len, names))

@@ -1,7 +1,9 @@
 """What an answered request came to: its cost, its miss and what Permafrost saved on it."""
 
-from dataclasses import dataclass, replace
 from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
@@ -13,8 +15,7 @@ from permafrost.lineage.visit import Visit
 from permafrost.profiles import Profile
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     """`proxy_saved_usd` is an estimate, and below zero where added text cost more than it saved."""
 
     visit: Visit

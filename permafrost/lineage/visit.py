@@ -3,6 +3,7 @@
 import msgspec
 
 from permafrost.align.state import Break, Pins
+from permafrost.dialects.history import Numbers
 from permafrost.lineage.shapes import Shape
 
 
@@ -35,7 +36,7 @@ class Visit(msgspec.Struct, frozen=True):
     product: str
     effort: str
     served_by: str
-    turns: tuple[int, ...]
+    turns: Numbers
     pins: Pins
     promise: Promise = Promise()
     shape: Shape = Shape()

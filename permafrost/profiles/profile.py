@@ -1,12 +1,15 @@
 """The form that the facts about a provider take."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from fractions import Fraction
+from functools import cached_property
 from typing import Literal
+
+from msgspec.structs import replace
 
 from permafrost.align.plan import StepName
 from permafrost.dialects.names import DialectName, Route
@@ -82,10 +85,13 @@ class Profile:
     keepalive_idle_stop_s: float = 7200
     overflow: bytes = b"maximum context length"  # in the error for too long a prompt
 
+    @cached_property
+    def _by_name(self) -> dict[str, Model]:
+        return {model.name: model for model in reversed(self.models)}
+
     def model(self, name: str) -> Model:
-        named = (model for model in self.models if model.name == name)
         aliased = (m for m in self.models if any(fnmatchcase(name, alias) for alias in m.aliases))
-        return next(named, None) or next(aliased, OTHER)
+        return self._by_name.get(name) or next(aliased, OTHER)
 
     def steps_for(self, dialect: DialectName) -> frozenset[StepName]:
         """All that may be used, the optional ones included."""
@@ -106,10 +112,23 @@ class Profile:
         )
 
     def rates(self, model: Model, at: float) -> Rates | None:
-        return self._rates(model, at, self.peak.include(at))
+        return self._at_second(model, at)[0]
 
     def off_peak_rates(self, model: Model, at: float) -> Rates | None:
-        return self._rates(model, at, peak=False)
+        return self._at_second(model, at)[1]
+
+    @cached_property
+    def _latest(self) -> dict[str, tuple[Model, float, tuple[Rates | None, Rates | None]]]:
+        return {}
+
+    def _at_second(self, model: Model, at: float) -> tuple[Rates | None, Rates | None]:
+        """One request asks several times, and prices change only on a whole second."""
+        second, latest = at // 1, self._latest.get(model.name)
+        if not (latest and latest[0] is model and latest[1] == second):
+            off_peak = self._rates(model, second, peak=False)
+            now = self._rates(model, second, peak=True) if self.peak.include(second) else off_peak
+            latest = self._latest[model.name] = model, second, (now, off_peak)
+        return latest[2]
 
     def _rates(self, model: Model, at: float, peak: bool) -> Rates | None:
         price = in_force(model.prices, at)

@@ -4,6 +4,7 @@ A visit's row holds digests in place of its texts, and each distinct text is one
 a visit renews its texts, so no text is older than a visit that needs it, and both expire by age.
 """
 
+from array import array
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import islice
@@ -19,7 +20,10 @@ from permafrost.store.interface import StoreError
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
 _HANDLES_LOADED = 6
+_RENEWED_AHEAD_S = 60  # so that most turns rewrite no text's row
 
+_encode = msgspec.msgpack.Encoder(enc_hook=array.tolist).encode
+_decode = msgspec.msgpack.Decoder(Visit, dec_hook=lambda _, numbers: array("I", numbers)).decode
 
 _COLUMNS = ("lineage", "root", "handle", "session_handle", "used_at", "size", "record")
 _SAVE = (
@@ -41,18 +45,22 @@ class LineageStore:
         with self._database.transaction():
             pass
 
-    def save(self, visit: Visit) -> None:
-        record = msgspec.msgpack.encode(replace(visit, pins=visit.pins.map_texts(digest)))
-        handle, session_handle, *_ = (*visit.handles, None)
+    def save(self, *visits: Visit) -> None:
+        name_of, kept = cache(digest), set[tuple[str, bytes]]()
         with self._database.transaction() as db:
-            for text in sorted(set(visit.pins.texts())):
-                self._keep(db, visit, text)
-            size = len(record) + _ROW_BYTES
-            names = visit.key, visit.id, visit.lineage, visit.root, handle, session_handle
-            db.execute(_SAVE, (*names, visit.at, size, record))
-            self._size += size
-        if self._size > self._max_bytes:
-            self.sweep(visit.at)
+            for visit in sorted(visits, key=lambda visit: (visit.key, -visit.at)):
+                texts = {name_of(text): text for text in visit.pins.texts()}
+                if new := {n: text for n, text in texts.items() if (visit.key, n) not in kept}:
+                    self._keep(db, visit, new)
+                    kept |= {(visit.key, name) for name in new}
+                record = _encode(replace(visit, pins=visit.pins.map_texts(name_of)))
+                handle, session_handle, *_ = (*visit.handles, None)
+                size = len(record) + _ROW_BYTES
+                names = visit.key, visit.id, visit.lineage, visit.root, handle, session_handle
+                db.execute(_SAVE, (*names, visit.at, size, record))
+                self._size += size
+        if visits and self._size > self._max_bytes:
+            self.sweep(max(visit.at for visit in visits))
 
     def find(self, key: str, handles: Sequence[bytes], root: bytes) -> list[Visit]:
         """The visits under the first few handles that have any, and the root's newest.
@@ -112,15 +120,22 @@ class LineageStore:
     def close(self) -> None:
         self._database.close()
 
-    def _keep(self, db: Connection, visit: Visit, text: bytes) -> None:
-        names = visit.key, digest(text)
-        latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
-        renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
-        if not db.execute(renew, (visit.at, visit.at, *names)).rowcount:
-            size = len(text) + _ROW_BYTES
-            insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-            db.execute(insert, (*names, visit.at, size, text))
-            self._size += size
+    def _keep(self, db: Connection, visit: Visit, texts: dict[bytes, bytes]) -> None:
+        query = (
+            f"SELECT digest, used_at FROM texts WHERE key = ? AND digest IN ({marks(len(texts))})"
+        )
+        renewed = dict(db.execute(query, (visit.key, *texts)).fetchall())
+        until = visit.at + _RENEWED_AHEAD_S
+        for name, text in sorted(texts.items()):
+            if renewed.get(name, 0) >= visit.at:
+                continue
+            latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
+            renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
+            if not db.execute(renew, (until, until, visit.key, name)).rowcount:
+                size = len(text) + _ROW_BYTES
+                insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+                db.execute(insert, (visit.key, name, until, size, text))
+                self._size += size
 
     def _load(self, db: Connection, key: str, records: list[bytes]) -> list[Visit]:
         @cache
@@ -131,7 +146,7 @@ class LineageStore:
                 raise StoreError("a stored head is missing")
             return bytes(row[0])
 
-        visits = (msgspec.msgpack.decode(record, type=Visit) for record in records)
+        visits = map(_decode, records)
         return [replace(visit, pins=visit.pins.map_texts(text)) for visit in visits]
 
 

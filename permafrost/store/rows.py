@@ -5,6 +5,7 @@ old rows can be deleted without changing any total.
 """
 
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import astuple
@@ -13,6 +14,7 @@ from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, Row
 from permafrost.store.database import Connection, batches, marks, named
 
 _COUNTED = ("requests", "estimated", *MEASURES)
+_dimensions, _measures = attrgetter(*DIMENSIONS), attrgetter(*MEASURES)
 _FIELDS = Row.__struct_fields__
 _COLUMNS = ", ".join(_FIELDS)
 _GROUP = ", ".join(("bucket", *DIMENSIONS))
@@ -33,7 +35,7 @@ _ADD_TO_BOOKED = (
 
 def select(db: Connection, where: str, *values: object, table: str = "ledger") -> list[Row]:
     found = db.execute(f"SELECT {_COLUMNS} FROM {table} {where}", values)
-    return [Row(**dict(zip(_FIELDS, row, strict=True))) for row in found]
+    return [Row(*row) for row in found]
 
 
 def by_id(db: Connection, ids: Sequence[str]) -> dict[str, Row]:
@@ -100,9 +102,9 @@ def _buckets(span: tuple[float, float]) -> list[int]:
 
 
 def _in_totals(sign: int, row: Row) -> tuple[object, ...]:
-    amounts = row.kind != "cache", row.state == "estimate", *(getattr(row, m) for m in MEASURES)
-    group = int(row.at // BUCKET_S), *(getattr(row, name) for name in DIMENSIONS)
-    return *group, *(sign * amount for amount in amounts)
+    amounts = row.kind != "cache", row.state == "estimate", *_measures(row)
+    group = int(row.at // BUCKET_S), *_dimensions(row)
+    return *group, *[sign * amount for amount in amounts]
 
 
 def _in_booked(sign: int, row: Row) -> tuple[object, ...]:

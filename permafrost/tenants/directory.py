@@ -5,12 +5,13 @@ Where both give a setting, the config wins. Names are matched without regard to 
 
 import hmac
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from permafrost.config.settings import Config
 from permafrost.config.tenants import Developer, Group, Policy, merged
@@ -22,9 +23,10 @@ from permafrost.tenants.records import Hash, Key, Member, Registry, Scope
 Payer = Literal["org", "own"]
 Status = Literal["active", "expired", "revoked"]
 
+_CALLERS_KEPT = 4096
 
-@dataclass(frozen=True)
-class Budget:
+
+class Budget(Struct, frozen=True):
     scope: Scope
     name: str
     period: Period
@@ -35,8 +37,7 @@ class Budget:
         return f"{self.period} budget of {whose}"
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True):
     """`policy` is complete: its mode and share are always set."""
 
     key: str
@@ -65,6 +66,7 @@ class Directory:
         }
         self.keys = dict(self.registry.keys)
         self._key_policies: dict[str, Policy] = {}
+        self._described = lru_cache(_CALLERS_KEPT)(self._describe)
         self._declare_keys()
         # Stored keys come last, so that declaring a secret again cannot undo its revocation.
         ordered = sorted(self.keys.values(), key=lambda key: key.id in self.registry.keys)
@@ -126,6 +128,10 @@ class Directory:
             raise Refusal(401, f"Key {key_id} was removed.")
         if key and (status := self.status(key, now)) != "active":
             raise Refusal(401, f"Key {key_id} is {status}. Ask the operator for another.")
+        return self._described(key_id)
+
+    def _describe(self, key_id: str) -> Caller:
+        own, key = keys.is_fingerprint(key_id), self.keys.get(key_id)
         developer = self.member("developer", key.developer if key else key_id)
         team = self.member("team", developer.team) if developer.team else None
         members = [m for m in (developer, team, self.member("organisation", "")) if m]
@@ -152,8 +158,8 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
-        today = periods.day_of(now, self.config.time_zone)
-        return "expired" if key.expires and today > key.expires else "active"
+        over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
+        return "expired" if over else "active"
 
     def member(self, scope: Scope, name: str) -> Member:
         """With the name as it was first spelt, and the settings that are in force."""

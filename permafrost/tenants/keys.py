@@ -14,6 +14,8 @@ ISSUED_PREFIX = b"pf-"
 OWN_PREFIX = "own-"
 MIN_LENGTH = 20
 
+_FINGERPRINT = re.compile(rf"{OWN_PREFIX}[0-9a-f]{{16}}")
+
 
 def presented(header: Callable[[bytes], Sequence[bytes]], query: bytes) -> list[bytes]:
     """Every key in the request, in the order of precedence."""
@@ -38,7 +40,7 @@ def fingerprint(key: bytes, salt: bytes) -> str:
 
 
 def is_fingerprint(key_id: str) -> bool:
-    return re.fullmatch(rf"{OWN_PREFIX}[0-9a-f]{{16}}", key_id) is not None
+    return _FINGERPRINT.fullmatch(key_id) is not None
 
 
 def cache_group(share: Share, developer: str, team: str = "", salt: bytes = b"") -> str:

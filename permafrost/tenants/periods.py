@@ -1,13 +1,19 @@
 """Days and months in the operator's time zone. A zone of None is the machine's own."""
 
 from datetime import date, datetime, time, timedelta, tzinfo
+from functools import lru_cache
 from typing import Literal
 
 Period = Literal["daily", "monthly"]
 
 
 def day_of(at: float, zone: tzinfo | None) -> date:
-    return datetime.fromtimestamp(at, zone).date()
+    return _day_of(at // 60, zone)
+
+
+@lru_cache(16)
+def _day_of(minute: float, zone: tzinfo | None) -> date:
+    return datetime.fromtimestamp(minute * 60, zone).date()
 
 
 def start_of(day: date, zone: tzinfo | None) -> float:

@@ -6,12 +6,12 @@ costs more than it reserved, a budget is overspent by at most the last request t
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import date, tzinfo
 from decimal import Decimal
 from typing import Any, get_args
 
 from cachetools import LRUCache
+from msgspec import Struct
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.prices import Rates
@@ -24,13 +24,13 @@ MAX_SESSIONS = 100_000
 LIKELY_OUTPUT = 4096
 RETRY_S = 2
 
+_PERIODS: tuple[Period, ...] = get_args(Period)
 _BYTES_PER_TOKEN = 3  # on the low side, so that the reservation is on the high side
 
 Holder = tuple[str, str]  # a scope and a name, or a key's id and a session
 
 
-@dataclass(frozen=True)
-class Reservation:
+class Reservation(Struct, frozen=True):
     holders: tuple[Holder, ...]
     amount: Decimal
 
@@ -124,7 +124,7 @@ class Spending:
 
     def add(self, developer: str, team: str, cost: Decimal, at: float) -> None:
         day = periods.day_of(at, self._zone)
-        for period in get_args(Period):
+        for period in _PERIODS:
             totals = self._spent.setdefault((period, periods.first_day(period, day)), {})
             for holder in _holders(developer, team):
                 totals[holder] = totals.get(holder, 0) + cost

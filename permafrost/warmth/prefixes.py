@@ -1,8 +1,8 @@
 """Marks along a prompt's head, by which two requests can tell how much of it they share."""
 
-from collections.abc import Sequence
-
 from xxhash import xxh3_64
+
+from permafrost.dialects.memo import memoised
 
 STEP_BYTES = 1024
 STEP_TOKENS = 256  # about
@@ -11,7 +11,8 @@ MAX_MARKS = 512
 Marks = tuple[int, ...]
 
 
-def marks(scope: str, parts: Sequence[bytes]) -> Marks:
+@memoised(lambda scope, *parts: sum(map(len, parts)))
+def marks(scope: str, *parts: bytes) -> Marks:
     """A hash of each whole step, in the provider's order. `scope` is whatever splits its cache."""
     limit = STEP_BYTES * MAX_MARKS
     data = b"".join(part[:limit] for part in parts)

@@ -9,7 +9,8 @@ from permafrost.dialects.client import Client
 from permafrost.dialects.dialect import REPLAY_TOKENS
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.names import DialectName
-from permafrost.dialects.prompt import Prompt, Tool, text_of
+from permafrost.dialects.parts import Tool, text_of
+from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
 from permafrost.profiles import Profile
@@ -33,8 +34,8 @@ def _is_compaction(prompt: Prompt, client: Client) -> bool:
 
 
 def _ends_with(prompt: Prompt, openings: tuple[str, ...]) -> bool:
-    last = next((turn for turn in reversed(prompt.history) if turn.role == "user"), None)
-    return last is not None and any(text_of(block).startswith(openings) for block in last.blocks)
+    last = prompt.history.roles.rfind(b"u")
+    return last >= 0 and any(text_of(b).startswith(openings) for b in prompt.history[last].blocks)
 
 
 Role = Literal["replayable", "supersedes", "aside"]

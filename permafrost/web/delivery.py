@@ -58,7 +58,7 @@ class Delivery:
         self._key, self._is_error = secret.encode(), response.code >= 300
 
         request.setResponseCode(response.code)
-        for name, values in headers.for_client(response.headers, secret).getAllRawHeaders():
+        for name, values in headers.for_client(response.headers, secret):
             request.responseHeaders.setRawHeaders(name, values)
         if relay.decode:
             request.responseHeaders.removeHeader(b"content-encoding")
@@ -119,7 +119,8 @@ class Delivery:
             self.take.add(data)
         if scanner and not self._decided.called:
             scanner.feed(data)
-            self._note_begun()
+            if self.on_begun:
+                self._note_begun()
             if scanner.failed and self._key:
                 data = data.replace(self._key, b"*" * len(self._key))
             if self._hider:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 
-from msgspec.structs import replace as replace_in
+from msgspec.structs import replace
 from twisted.internet.defer import Deferred
 from twisted.logger import LogLevel
 from twisted.web.iweb import IResponse
@@ -81,7 +80,7 @@ class Dispatch:
             if fallback is None:
                 raise
             if self._slip.reached and failure.reached:
-                self._slip.abandoned = replace_in(self._row(), state="estimate", reserved=0)
+                self._slip.abandoned = replace(self._row(), state="estimate", reserved=0)
         self._divert(fallback)
         await self._take_place()
         profile = self._setup.config.upstreams[fallback].profile
@@ -186,4 +185,4 @@ class Dispatch:
     def _row(self) -> Row:
         slip = self._slip
         row = opening_row(slip, slip.sent_at or slip.started, self._setup.config)
-        return replace_in(row, reserved=pico(slip.reserved))
+        return replace(row, reserved=pico(slip.reserved))

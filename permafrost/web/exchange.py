@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 from traceback import clear_frames
-from typing import TypeVar
 
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.iweb import IResponse
 
-from permafrost.align.state import Marking
 from permafrost.config.settings import MIB
 from permafrost.config.upstream import Upstream
 from permafrost.dialects import client
@@ -15,16 +13,17 @@ from permafrost.dialects.bodies import Body
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import Target
 from permafrost.lineage import passage
-from permafrost.lineage.passage import Arrival, Outgoing, Terms
+from permafrost.lineage.passage import Arrival, Outgoing, Passage, Terms
 from permafrost.profiles import Profile
 from permafrost.tenants import keys
 from permafrost.tenants.routing import check_own_keys, upstream_for
 from permafrost.web import encodings, headers
+from permafrost.web.aligning import Aligner
 from permafrost.web.delivery import Delivery
 from permafrost.web.dispatch import Dispatch
 from permafrost.web.headers import Envelope
-from permafrost.web.intake import take_in
 from permafrost.web.logs import log_error
+from permafrost.web.parsers import Parser
 from permafrost.web.parts import Parts
 from permafrost.web.recorder import Take
 from permafrost.web.relay import discard, read_start
@@ -32,14 +31,7 @@ from permafrost.web.settlement import settle
 from permafrost.web.site import Request, too_large
 from permafrost.web.slip import Slip
 from permafrost.web.upstream import UpstreamFailed
-from permafrost.web.worker import Backlog, Worker
 
-T = TypeVar("T")
-
-# A body with more bytes or values than this is read in a thread, so that streams keep flowing.
-INLINE_BYTES = 256 * 1024
-INLINE_COMMAS = 10_000
-QUICK_BYTES = 4 * MIB  # larger ones have a thread of their own, and hold up only each other
 MAX_ERROR_BYTES = 16 * 1024
 
 
@@ -57,7 +49,6 @@ class Exchange:
         self._config = setup.config
         self._mode = "off" if off else caller.policy.mode
         self._parts = parts
-        self._parser: Worker | None = parts.slow_parser
         self._replayable = False
         self._forgotten = False
         self._interrupted = False
@@ -134,15 +125,12 @@ class Exchange:
         if slip.target.spends:
             parts.gate.count_in(slip.caller, slip.held)
         data = await self._decoded(request.take_body())
-        if len(data) <= INLINE_BYTES and data.count(b",") <= INLINE_COMMAS:
-            self._parser = None
-        elif len(data) <= QUICK_BYTES:
-            self._parser = parts.parser
         if slip.target.route == "models":
             return await self._dispatch.send_again(Outgoing(data, slip.client.betas))
         if slip.target.route == "messages" and parts.recorder.is_on(slip.key):
             self._delivery.take = Take(slip.started, slip.target.path, sent_headers, data)
-        body = await self._read(data)
+        aligner = Aligner(data, slip, self._dispatch, self._config, parts)
+        body = await aligner.read()
         if not slip.target.spends:
             return await self._dispatch.send_again(Outgoing(body.original, slip.client.betas))
 
@@ -150,88 +138,38 @@ class Exchange:
         slip.model_name, slip.model = body.model, self._upstream.profile.model(body.model)
         slip.request_bytes, slip.max_tokens = len(data), body.max_tokens
         slip.streamed = body.streamed
-        if aligned := await self._align(body):
-            return await self._send_aligned(*aligned)
+        if aligned := await aligner.align(body, self._mode):
+            return await self._send_aligned(aligner.parser, *aligned)
         parts.keepalive.supersede(slip)
         return await self._dispatch.send(self._as_it_came(body))
-
-    async def _read(self, data: bytes) -> Body:
-        slip = self.slip
-        taken = await self._compute(
-            lambda: take_in(data, slip.target, slip.caller, slip.upstream, self._config)
-        )
-        slip.target, slip.hides_usage, slip.stores = taken.target, taken.hides_usage, taken.stores
-        if taken.named:
-            slip.bound_to = await self._parts.ownership.check(slip.key, taken.named)
-            if (holder := slip.bound_to.partition("/")[0]) == slip.caller.policy.fallback:
-                slip.upstream = holder
-            self._dispatch.choose_credential()
-        return taken.body
 
     async def _decoded(self, data: bytes) -> bytes:
         encoding = (self._request.getHeader(b"content-encoding") or b"").decode("latin-1").lower()
         if encoding in ("", "identity"):
             return data
-        limit = self._config.limits.body_mib * MIB
-        decoded = await self._compute(lambda: encodings.decode_request(data, encoding, limit))
+        limit, parser = self._config.limits.body_mib * MIB, self._parts.parsers.slow
+        decoded = await parser.run(lambda: encodings.decode_request(data, encoding, limit))
         if len(decoded) > limit:
             raise too_large(self._config.limits)
         self._request.hold(len(decoded))
         return decoded
 
-    async def _align(self, body: Body) -> tuple[Arrival, Outgoing, Terms] | None:
-        """None if the request has to go as it came."""
-        slip, parts, prompt, caller = self.slip, self._parts, body.prompt, self.slip.caller
-        if prompt is None:
-            return None
-        try:
-            arrival = await self._compute(lambda: passage.arrive(body, prompt, slip.client))
-            if arrival.head.size > passage.MAX_HEAD_BYTES:
-                return None
-            family = await parts.lineages.find(slip.key, arrival)
-            self._dispatch.choose_credential(
-                family.predecessor.served_by if family.predecessor else ""
-            )
-            user_id = parts.accounts.directory.cache_group(caller)
-            profile, now = self._upstream.profile, parts.clock.seconds()
-            plan = self._config.plan(self._mode, self._upstream, prompt.dialect)
-            marking = Marking()
-            if profile.cache == "ephemeral":
-                scope = f"{slip.key} {slip.served_by} {slip.model_name}"
-                marking = parts.habits.advise(scope, arrival, family, now)
-            terms = Terms(slip.key, user_id, plan, profile, slip.model, slip.served_by, marking)
-            outgoing, way = await self._compute(
-                lambda: passage.prepare(arrival, family, terms, now)
-            )
-        except (CancelledError, Refusal):
-            raise
-        except Exception as error:
-            log_error("alignment_failed", error)
-            parts.metrics.step_failures.labels("lineage").inc()
-            return None
-        slip.passage, slip.lineage = way, way.visit.lineage
-        for step in way.failed:
-            parts.metrics.step_failures.labels(step).inc()
-        if family.parent:  # so the provider accepted this key before the last restart
-            parts.books.accept(slip.key)
-        if parts.books.accepted(slip.key) and way.pins_are_new and not self._forgotten:
-            await parts.lineages.remember(way.visit)
-        return arrival, outgoing, terms
-
-    async def _send_aligned(self, arrival: Arrival, outgoing: Outgoing, terms: Terms) -> IResponse:
+    async def _send_aligned(
+        self, parser: Parser, arrival: Arrival, terms: Terms, outgoing: Outgoing, way: Passage
+    ) -> IResponse:
         slip, parts = self.slip, self._parts
-        self._replayable = slip.passage is not None and parts.keepalive.arrive(slip, slip.passage)
-        if slip.passage and self._config.coalesce.enabled:
-            rules = self._config.coalesce
-            self._delivery.on_begun = await parts.holding.hold(
-                slip, slip.passage, rules, terms.profile
-            )
+        slip.passage, slip.lineage = way, way.visit.lineage
+        if parts.books.accepted(slip.key) and way.pins_are_new and not self._forgotten:
+            await parts.lineages.remember(way.visit, urgent=True)
+        self._replayable = parts.keepalive.arrive(slip, way)
+        if (rules := self._config.coalesce).enabled:
+            self._delivery.on_begun = await parts.holding.hold(slip, way, rules, terms.profile)
 
         def for_fallback(profile: Profile) -> Outgoing:
             suits = profile.name == terms.profile.name and profile.cache == terms.profile.cache
             return outgoing if suits else self._as_it_came(arrival.body)
 
-        response = await self._send_first(outgoing, for_fallback)
+        response = await self._send_first(parser, outgoing, for_fallback)
         rewritten = slip.passage
         if (
             response.code not in (400, 422)
@@ -257,13 +195,13 @@ class Exchange:
         return self._kept(response, plain)
 
     async def _send_first(
-        self, outgoing: Outgoing, for_fallback: Callable[[Profile], Outgoing]
+        self, parser: Parser, outgoing: Outgoing, for_fallback: Callable[[Profile], Outgoing]
     ) -> IResponse:
         """By way of a cache object, if there is one. If that is refused, the whole request goes."""
         slip, objects, use = self.slip, self._parts.cache_objects, None
         if slip.target.route == "gemini" and self._mode != "off":
             await self._dispatch.admit()
-            use = await objects.find(slip, self._envelope, outgoing.body, self._compute)
+            use = await objects.find(slip, self._envelope, outgoing.body, parser.run)
         if use is None:
             return await self._dispatch.send(outgoing, for_fallback)
         response = await self._dispatch.send(Outgoing(use.body, outgoing.betas), for_fallback)
@@ -290,14 +228,6 @@ class Exchange:
         ):
             self._parts.keepalive.hold(self.slip, self._envelope, outgoing)
         return response
-
-    async def _compute(self, job: Callable[[], T]) -> T:
-        if self._parser is None:
-            return job()
-        try:
-            return await self._parser.run(job)
-        except Backlog:
-            raise Refusal(503, "Too many large requests are waiting.", retry_after=1) from None
 
     async def _settle(self) -> None:
         slip, delivery = self.slip, self._delivery

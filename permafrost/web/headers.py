@@ -1,7 +1,8 @@
 """Which headers cross the proxy. Their values travel as bytes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
+from msgspec import Struct
 from twisted.web.http_headers import Headers
 
 from permafrost.dialects.names import DialectName
@@ -33,11 +34,11 @@ _CHOOSE_AN_ACCOUNT = (
     b"x-goog-user-project",
     b"x-goog-fieldmask",
 )
+_NOT_SENT_UNDER_OURS = _NOT_SENT_ON.union(_CHOOSE_AN_ACCOUNT)
 _GEMINI_QUERY = (b"alt=sse", b"alt=json", b"pageSize=", b"pageToken=")
 
 
-@dataclass(frozen=True)
-class Envelope:
+class Envelope(Struct, frozen=True):
     """What goes with a client's body."""
 
     query: bytes
@@ -57,7 +58,7 @@ def key_in(query: bytes) -> bytes:
 
 
 def query_for_upstream(query: bytes, dialect: DialectName, secret: str) -> bytes:
-    if not secret:
+    if not (secret and query):
         return query
     pairs = (pair for pair in query.split(b"&") if not keys.is_key(pair))
     # Google's `fields` and `alt` could take the counts out of a reply.
@@ -68,7 +69,7 @@ def for_upstream(
     headers: Headers, betas: tuple[str, ...] | None, secret: str, profile: Profile
 ) -> Headers:
     """`betas` replaces the client's flags, unless it is None, and `secret` its keys, if given."""
-    result = _without(headers, _NOT_SENT_ON.union(_CHOOSE_AN_ACCOUNT if secret else ()))
+    result = Headers(dict(_without(headers, _NOT_SENT_UNDER_OURS if secret else _NOT_SENT_ON)))
     if secret:
         name, lead = profile.key_header
         result.setRawHeaders(name, [lead + secret])
@@ -78,13 +79,14 @@ def for_upstream(
     return result
 
 
-def for_client(headers: Headers, secret: str) -> Headers:
-    raw = headers.getAllRawHeaders()
-    quoting = (k.lower() for k, values in raw if secret and secret.encode() in b",".join(values))
-    return _without(headers, _NOT_RELAYED.union(quoting))
+def for_client(headers: Headers, secret: str) -> Iterator[tuple[bytes, Sequence[bytes]]]:
+    quoted = secret.encode()
+    for name, values in _without(headers, _NOT_RELAYED):
+        if not (quoted and quoted in b",".join(values)):
+            yield name, values
 
 
-def _without(headers: Headers, dropped: frozenset[bytes]) -> Headers:
-    named = b",".join(headers.getRawHeaders(b"connection", [])).lower().replace(b" ", b"")
-    dropped = dropped.union(named.split(b","))
-    return Headers({k: v for k, v in headers.getAllRawHeaders() if k.lower() not in dropped})
+def _without(headers: Headers, dropped: frozenset[bytes]) -> list[tuple[bytes, Sequence[bytes]]]:
+    if named := headers.getRawHeaders(b"connection"):
+        dropped = dropped.union(b",".join(named).lower().replace(b" ", b"").split(b","))
+    return [pair for pair in headers.getAllRawHeaders() if pair[0].lower() not in dropped]

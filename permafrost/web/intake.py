@@ -1,6 +1,6 @@
-"""Reads a request's body, and holds it to its key's policy. This is all that even `off` does."""
+"""Holds a request's body to its key's policy. This is all that even `off` does."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from permafrost.config.settings import Config
 from permafrost.dialects import bodies, rawjson
@@ -8,12 +8,12 @@ from permafrost.dialects.bodies import Body
 from permafrost.dialects.chat import CHAT
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import Target
+from permafrost.profiles import Profile
 from permafrost.tenants.directory import Caller
 from permafrost.tenants.routing import model_for
 
 
-@dataclass(frozen=True)
-class Intake:
+class Intake(Struct, frozen=True):
     """`named` are the ids of stored things that have to be the key's own."""
 
     body: Body
@@ -23,9 +23,17 @@ class Intake:
     named: list[str]
 
 
-def take_in(data: bytes, target: Target, caller: Caller, upstream: str, config: Config) -> Intake:
-    body, policy = bodies.read(data, target), caller.policy
-    profiles = [config.upstreams[name].profile for name in (upstream, policy.fallback) if name]
+def shares_storage(caller: Caller, upstream: str, config: Config) -> bool:
+    """Whether the provider keeps things for this key under a credential that others use too."""
+    return caller.payer == "org" and any(p.keeps_state for p in _profiles(caller, upstream, config))
+
+
+def _profiles(caller: Caller, upstream: str, config: Config) -> list[Profile]:
+    return [config.upstreams[name].profile for name in (upstream, caller.policy.fallback) if name]
+
+
+def take_in(body: Body, target: Target, caller: Caller, upstream: str, config: Config) -> Intake:
+    policy, profiles = caller.policy, _profiles(caller, upstream, config)
     model = model_for(body.model, policy, profiles[0])
     if caller.payer == "org" or policy.models is not None or model != body.model:
         body, target = bodies.for_model(body, model), target.for_model(model)
@@ -40,9 +48,9 @@ def take_in(data: bytes, target: Target, caller: Caller, upstream: str, config: 
     must_ask &= config.upstreams[upstream].ask_usage is not False
     if asking := CHAT.asking_usage(fields) if must_ask else None:
         body = bodies.with_fields(body, asking)
-    shared = caller.payer == "org" and any(profile.keeps_state for profile in profiles)
+    shared = shares_storage(caller, upstream, config)
     try:
-        named = body.dialect.references(fields) if shared else []
+        named = body.dialect.references(body.unsettled) if shared else []
     except UnicodeDecodeError:
         raise Refusal(400, "The request body is not valid UTF-8.") from None
     return Intake(body, target, bool(asking), body.dialect.stores(fields), named)

@@ -17,13 +17,15 @@ from permafrost.lineage.table import Table
 from permafrost.lineage.visit import Visit
 from permafrost.store.interface import StoreError
 from permafrost.store.lineages import LineageStore
-from permafrost.web.logs import log
+from permafrost.warmth.timers import Timer, cancel
+from permafrost.web.logs import log, log_failure
 from permafrost.web.metrics import Metrics
 from permafrost.web.worker import Backlog, Worker
 
 T = TypeVar("T")
 
 WAIT_S = 1.0  # the longest that a request waits for one call to the store
+BATCH_S, MAX_BATCH = 0.5, 100
 PATIENT_S = 30.0  # for calls that no model request waits on
 
 _FAULTS = (StoreError, Backlog, defer.TimeoutError)
@@ -46,11 +48,14 @@ class Lineages:
         self._metrics = metrics
         self._stuck = False
         self._stored_bytes = 0
+        self._unsaved: dict[tuple[str, bytes], Visit] = {}
+        self._timer: Timer | None = None
         metrics.watch("lineage_memory_bytes", "Lineages held in memory.", lambda: table.size)
         metrics.watch("lineage_stored_bytes", "Lineages on disk.", lambda: self._stored_bytes)
         metrics.watch("store_queue", "Calls waiting for the store.", lambda: worker.pending)
 
-    async def find(self, key: str, arrival: Arrival) -> Kin:
+    async def find(self, key: str, arrival: Arrival) -> Kin | None:
+        """None if the whole of its ancestry has to be traced first."""
         line, stored = arrival.ancestry, Table(max_bytes=sys.maxsize, retention_s=0)
 
         def under(name: bytes) -> list[Visit]:
@@ -59,19 +64,34 @@ class Lineages:
             return sorted(held + others, key=lambda visit: -visit.at) if others else held
 
         family = kin.find(line, arrival.head, arrival.client, under)
+        if not kin.is_complete(line, family.parent):
+            return None
         if kin.is_certain(line, arrival.head, family.parent):
             return family
         known = min(family.parent.pins.position, line.last_reply_at) if family.parent else 0
-        handles = [handle for at in line.positions_after(known - 1) for handle in line.links[at]]
+        handles = [handle for _, link in line.handles_after(known - 1) for handle in link]
         found = await self._attempt("find", lambda: self._store.find(key, handles, line.root))
         for visit in found or ():
             stored.add(visit)
         return kin.find(line, arrival.head, arrival.client, under)
 
-    def remember(self, visit: Visit) -> Deferred[None]:
-        """In memory at once. The result fires when it is stored, or has been waited for enough."""
-        held = self._table.add(visit)
-        return Deferred.fromCoroutine(self._attempt("save", lambda: self._store.save(held)))
+    def remember(self, visit: Visit, urgent: bool) -> Deferred[None]:
+        """In memory at once. If urgent, the result fires when it is stored or has had its time.
+
+        One whose pins its parent has too can wait for others: without it, the parent would serve.
+        """
+        self._unsaved[visit.key, visit.id] = self._table.add(visit)
+        if urgent or len(self._unsaved) >= MAX_BATCH:
+            return self._save()
+        if self._timer is None:
+            self._timer = self._clock.callLater(BATCH_S, self._save)
+        return defer.succeed(None)
+
+    def _save(self) -> Deferred[None]:
+        cancel(self._timer)
+        visits, self._unsaved, self._timer = self._unsaved.values(), {}, None
+        saved = Deferred.fromCoroutine(self._attempt("save", lambda: self._store.save(*visits)))
+        return saved.addErrback(_log_unless_cancelled)
 
     async def latest(self, key: str, limit: int) -> list[Visit]:
         stored = await self._attempt("find", lambda: self._store.latest(key, limit), PATIENT_S)
@@ -80,6 +100,7 @@ class Lineages:
         return sorted(newest.values(), key=lambda visit: -visit.at)[:limit]
 
     def forget_in_memory(self, key: str) -> int:
+        self._unsaved = {name: visit for name, visit in self._unsaved.items() if visit.key != key}
         return self._table.forget(key)
 
     async def forget(self, key: str) -> int:
@@ -97,6 +118,8 @@ class Lineages:
 
     async def close(self) -> None:
         """Waits for every queued save."""
+        if self._timer:
+            self._save()
         await self._attempt("save", self._store.close, PATIENT_S)
 
     def failed(self, operation: str, error: Exception) -> None:
@@ -129,6 +152,10 @@ class Lineages:
             self.healthy = True
             log("store_recovered")
         return result
+
+
+def _log_unless_cancelled(failure: Any) -> Any:
+    return failure if failure.check(defer.CancelledError) else log_failure(failure, "save_failed")
 
 
 def _reason(error: Exception) -> str:

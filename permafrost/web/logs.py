@@ -7,15 +7,18 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import PurePath
-from queue import Full, Queue
+from queue import SimpleQueue
 from typing import Any, TextIO
 
 from twisted.logger import ILogObserver, Logger, LogLevel, formatEvent
 from zope.interface import implementer
 
 MAX_QUEUED_LINES = 10_000
+GATHER_S = 0.05
 
 Fields = Mapping[str, object]
 
@@ -25,7 +28,7 @@ _PLAIN = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 def log(event: str, level: Any = LogLevel.info, **fields: object) -> None:
     kept = {"event": event} | {k: v for k, v in fields.items() if v is not None and v != ""}
-    _log.emit(level, "{line}", line=as_text(kept), fields=kept)
+    _log.emit(level, "{text()}", text=partial(as_text, kept), fields=kept)
 
 
 def log_error(event: str, error: BaseException) -> None:
@@ -38,10 +41,12 @@ def log_failure(failure: Any, event: str) -> None:
 
 
 def as_text(fields: Fields) -> str:
-    def word(value: object) -> str:
-        return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)
+    return " ".join([f"{name}={_word(value)}" for name, value in fields.items()])
 
-    return " ".join(f"{name}={word(value)}" for name, value in fields.items())
+
+def _word(value: object) -> object:
+    plain = _PLAIN.fullmatch(value) if isinstance(value, str) else type(value) in (int, float)
+    return value if plain else json.dumps(value)
 
 
 def _describe(error: BaseException) -> dict[str, str]:
@@ -58,8 +63,9 @@ class Observer:
     def __init__(self, output: TextIO, render: Callable[[Fields], str]) -> None:
         self._output = output
         self._render = render
-        self._lines: Queue[str | None] = Queue(MAX_QUEUED_LINES)
+        self._lines: SimpleQueue[str | None] = SimpleQueue()
         self._dropped = 0
+        self._closing = threading.Event()
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
         self._thread.start()
 
@@ -75,28 +81,30 @@ class Observer:
             fields = {"event": "message", "text": formatEvent(event)}
         time = datetime.fromtimestamp(event["log_time"], UTC).isoformat(timespec="milliseconds")
         lost = {"lines_dropped": self._dropped} if self._dropped else {}
-        try:
-            self._lines.put_nowait(
-                self._render({"time": time, "level": level.name, **fields, **lost})
-            )
+        if self._lines.qsize() < MAX_QUEUED_LINES:
+            self._lines.put(self._render({"time": time, "level": level.name, **fields, **lost}))
             self._dropped = 0
-        except Full:
+        else:
             self._dropped += 1
         if fields["event"] == "stopped":  # twistd then dies by its signal, with no exit handlers
             self.close()
 
     def close(self) -> None:
-        if not self._lines.full():
-            self._lines.put(None)
-            self._thread.join(timeout=2)
+        self._closing.set()
+        self._lines.put(None)
+        self._thread.join(timeout=2)
 
     def _write(self) -> None:
         while line := self._lines.get():
             try:
                 self._output.write(line + "\n")
-                self._output.flush()
+                if self._lines.empty():
+                    self._output.flush()
+                    self._closing.wait(GATHER_S)  # waking for each line costs more than writing it
             except OSError:
                 self._dropped += 1
+        with suppress(OSError):
+            self._output.flush()
 
 
 def _to_stdout(render: Callable[[Fields], str]) -> Observer:

@@ -94,6 +94,7 @@ class Metrics:
             "estimated": by_model("estimated_requests", "Requests booked without final counts."),
             "unpriced": by_model("unpriced_requests", "Requests for a model that has no price."),
         }
+        self._declared: dict[tuple[str, ...], dict[str, Counter]] = {}
         self.requests = self._counter(
             "requests", "Requests, by how they ended.", "route", "outcome"
         )
@@ -155,8 +156,12 @@ class Metrics:
         for upstream, profile in profiles.items():
             self.fallbacks.labels(upstream)
             for model in (*profile.models, OTHER):
-                for counter in self._by_model.values():
-                    counter.labels(upstream, model.name)
+                self._series(upstream, model.name)
+
+    def _series(self, *labels: str) -> dict[str, Counter]:
+        if labels not in self._declared:
+            self._declared[labels] = {n: c.labels(*labels) for n, c in self._by_model.items()}
+        return self._declared[labels]
 
     def watch_each(self, name: str, text: str, labels: Sequence[str], read: Samples) -> None:
         """A gauge whose series are those that `read` gives at each scrape, and no others."""
@@ -183,9 +188,10 @@ class Metrics:
             "estimated": entry.estimated,
             "unpriced": entry.unpriced,
         }
+        series = self._series(upstream, model)
         for name, amount in amounts.items():
             if amount > 0:
-                self._by_model[name].labels(upstream, model).inc(amount)
+                series[name].inc(amount)
         if verdict:
             self._request_misses.observe(usage.prompt - usage.hit)
             miss = verdict.miss

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.ledger.books import Books
+from permafrost.lineage.bookmarks import Shelf
 from permafrost.warmth.habits import Habits
 from permafrost.web.accounts import Accounts
 from permafrost.web.cache_objects import CacheObjects
@@ -15,8 +16,8 @@ from permafrost.web.lineages import Lineages
 from permafrost.web.live import Live
 from permafrost.web.metrics import Metrics
 from permafrost.web.ownership import Ownership
+from permafrost.web.parsers import Parsers
 from permafrost.web.recorder import Recorder
-from permafrost.web.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -34,5 +35,5 @@ class Parts:
     books: Books
     metrics: Metrics
     recorder: Recorder
-    parser: Worker
-    slow_parser: Worker
+    parsers: Parsers
+    shelf: Shelf

@@ -1,7 +1,6 @@
 """Sends a held request again for as little output as can be had, and books it."""
 
-from dataclasses import replace
-
+from msgspec.structs import replace
 from twisted.internet.defer import CancelledError
 from twisted.web.iweb import IResponse
 
@@ -48,7 +47,7 @@ async def replay(parts: Parts, held: Held, yielding: bool) -> Slip:
         profile, dialect = upstream.profile, slip.target.dialect.name
         body, capped = held.outgoing.body, False
         if dialect != "messages" or profile.cache == "ephemeral":
-            body, capped = await parts.parser.run(lambda: as_replay(body, dialect, profile))
+            body, capped = await parts.parsers.quick.run(lambda: as_replay(body, dialect, profile))
         slip.max_tokens = 0 if first.streamed or capped else first.max_tokens
         dispatch = Dispatch(held.envelope, slip, setup, parts)
         response = await dispatch.send(replace(held.outgoing, body=body))

@@ -20,6 +20,7 @@ from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.store.interface import NewerSchema, StoreError
 from permafrost.store.lineages import LineageStore
+from permafrost.web import shortcuts
 from permafrost.web.accounts import LISTEN_S
 from permafrost.web.balances import Balances
 from permafrost.web.booked import REFRESH_S, Booked
@@ -72,6 +73,7 @@ class Permafrost(Service):
 
     def privilegedStartService(self) -> None:
         _raise_descriptor_limit(self.config)
+        shortcuts.shorten_replies()
         self._listen("listen", self.config.listen, self.site)
         self._listen("metrics_listen", self.config.metrics_listen, self.metrics_site)
 
@@ -166,6 +168,7 @@ class Permafrost(Service):
         if not results or isinstance(results[0], Failure):
             error = results[0].value if results else "this kind of endpoint is not supported"
             raise StartError(f"{setting} {endpoint}: {getattr(error, 'socketError', error)}")
+        shortcuts.shorten_writes(results[0])
         self.ports.append(results[0])
 
     def _open_stores(self) -> None:

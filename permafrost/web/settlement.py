@@ -1,8 +1,6 @@
 """The one place that books a request, counts it and writes its log line."""
 
-from dataclasses import replace
-
-from msgspec.structs import replace as changed
+from msgspec.structs import replace
 from twisted.internet.defer import Deferred, succeed
 
 from permafrost.config.settings import Config
@@ -13,7 +11,7 @@ from permafrost.ledger.tally import usd
 from permafrost.ledger.usage import Usage
 from permafrost.lineage.advice import EXPECTED
 from permafrost.lineage.verdict import Verdict
-from permafrost.web.logs import log, log_failure
+from permafrost.web.logs import log
 from permafrost.web.parts import Parts
 from permafrost.web.slip import Slip
 
@@ -64,11 +62,11 @@ def _book(
     parts.metrics.book(slip.upstream, slip.model.name, entry, verdict)
     if passage and known:
         visit = verdict.visit if verdict else passage.visit
-        parts.lineages.remember(visit).addErrback(log_failure, "save_failed")
+        parts.lineages.remember(visit, urgent=passage.pins_are_new)
     state: State = "estimate" if charge.estimated else "final"
     billable = charge.estimated or charge.usage != Usage()
     row = _row(slip, sent_at, state, charge.usage, verdict, config)
-    return changed(row, keepalive_saved=pico(entry.keepalive_saved)) if billable else None, {
+    return replace(row, keepalive_saved=pico(entry.keepalive_saved)) if billable else None, {
         "session": slip.client.session,
         "lineage": slip.lineage,
         "upstream": slip.served_by,

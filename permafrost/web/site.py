@@ -23,6 +23,7 @@ from permafrost.config.settings import MIB, Limits, Timeouts
 from permafrost.dialects.dialect import Dialect
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.refusal import Refusal
+from permafrost.warmth.timers import cancel
 from permafrost.web.logs import log_error
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -196,6 +197,8 @@ class Channel(http.HTTPChannel):
         self._reading = False
         self._closing = False
         self._timer: IDelayedCall | None = None
+        self._due = 0.0
+        self._action: Callable[[], object] | None = None
 
     def connectionMade(self) -> None:
         super().connectionMade()
@@ -207,7 +210,7 @@ class Channel(http.HTTPChannel):
     def dataReceived(self, data: bytes) -> None:
         if self._closing:
             return
-        if self.idle and data.strip():
+        if self.idle and not data.isspace():
             self._begin_request()
         super().dataReceived(data)
 
@@ -229,8 +232,9 @@ class Channel(http.HTTPChannel):
             self.loseConnection()
 
     def connectionLost(self, reason: Any = None) -> None:
-        self._after(None)
         super().connectionLost(reason)
+        self._after(None)
+        cancel(self._timer)
         self.factory.closed(self)
 
     def loseConnection(self) -> None:
@@ -284,10 +288,21 @@ class Channel(http.HTTPChannel):
             self.idle, self._reading = False, True
             self.allow(self.factory.timeouts.headers_s, "The request's headers took too long.")
 
-    def _after(self, seconds: float | None, action: Callable[[], object] = lambda: None) -> None:
-        if self._timer and self._timer.active():
-            self._timer.cancel()
-        self._timer = None if seconds is None else self.factory.clock.callLater(seconds, action)
+    def _after(self, seconds: float | None, action: Callable[[], object] | None = None) -> None:
+        """Deadlines come and go with each request, so the timer is moved only when it must be."""
+        clock, self._action = self.factory.clock, action
+        if seconds is not None:
+            self._due = clock.seconds() + seconds
+            if self._timer is None or self._timer.getTime() > self._due:
+                cancel(self._timer)
+                self._timer = clock.callLater(seconds, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer, left = None, self._due - self.factory.clock.seconds()
+        if self._action and left > 0:
+            self._timer = self.factory.clock.callLater(left, self._on_timer)
+        elif self._action:
+            self._action()
 
 
 @implementer(IProtocolNegotiationFactory)

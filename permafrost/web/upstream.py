@@ -2,7 +2,6 @@
 
 import ssl
 from collections.abc import Callable, Iterator, Mapping
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -20,13 +19,12 @@ from twisted.python.failure import Failure
 from twisted.web.client import (
     URI,
     Agent,
-    FileBodyProducer,
     HTTPConnectionPool,
     RequestTransmissionFailed,
     ResponseNeverReceived,
 )
 from twisted.web.http_headers import Headers
-from twisted.web.iweb import IAgentEndpointFactory, IResponse
+from twisted.web.iweb import IAgentEndpointFactory, IBodyProducer, IResponse
 from zope.interface import implementer
 
 from permafrost.config.reader import ConfigError
@@ -39,6 +37,7 @@ MAX_IDLE_CONNECTIONS = 256
 IDLE_CONNECTION_S = 50  # under the minute after which load balancers commonly close one
 STALE_S = 2  # a connection that fails later than this was alive, and took the request
 
+_PIECE = 256 * 1024
 _PEM_END = b"-----END CERTIFICATE-----"
 
 
@@ -94,10 +93,10 @@ class Connector:
             raise _explain(error) from None
 
     def _attempt(
-        self, agent: Agent, method: bytes, url: bytes, headers: Headers, upload: BytesIO
+        self, agent: Agent, method: bytes, url: bytes, headers: Headers, upload: "_Upload"
     ) -> Deferred[IResponse]:
         """A cancelled request fails in several ways, by how far it had got. This makes them one."""
-        producer = FileBodyProducer(upload) if method in (b"POST", b"PATCH") else None
+        producer = upload if method in (b"POST", b"PATCH") else None
         request = agent.request(method, url, headers, producer)
         result: Deferred[IResponse] = Deferred(lambda _: give_up(defer.CancelledError()))
 
@@ -109,30 +108,53 @@ class Connector:
             if timer.active():
                 timer.cancel()
             if isinstance(outcome, Failure):
-                upload.close()  # Twisted's objects outlive this, and would keep the body
+                upload.stopProducing()  # Twisted's objects outlive this, and would keep the body
                 result.errback(failed[0] if failed else outcome)
             else:
                 result.callback(outcome)
 
         failed: list[Exception] = []
         seconds = self._timeouts.first_byte_s
-        late = UpstreamFailed(504, f"The upstream did not answer within {seconds:g} s.", True)
-        timer = self._clock.callLater(seconds, give_up, late)
+        late = f"The upstream did not answer within {seconds:g} s."
+        timer = self._clock.callLater(seconds, lambda: give_up(UpstreamFailed(504, late, True)))
         request.addBoth(done)
         return result
 
 
-class _Upload(BytesIO):
-    def __init__(self, body: bytes, sent: Callable[[], None]) -> None:
-        super().__init__(body)
-        self._size = len(body)
-        self._sent = sent
+@implementer(IBodyProducer)
+class _Upload:
+    """Writes a piece whenever the connection has room, and lets go of the body at the end."""
 
-    def read(self, size: int | None = -1) -> bytes:
-        data = super().read(size)
-        if self.tell() == self._size:
-            self._sent()
-        return data
+    def __init__(self, body: bytes, sent: Callable[[], None]) -> None:
+        self.length = len(body)
+        self._body = body
+        self._sent = sent
+        self._at = 0
+        self._paused = False
+        self._write: Callable[[bytes], None] | None = None
+        self._done: Deferred[None] = Deferred(lambda _: self.stopProducing())
+
+    def startProducing(self, consumer: Any) -> Deferred[None]:
+        self._write = consumer.write
+        self.resumeProducing()
+        return self._done
+
+    def pauseProducing(self) -> None:
+        self._paused = True
+
+    def resumeProducing(self) -> None:
+        self._paused = False
+        while self._write and not self._paused:
+            if self._at >= self.length:
+                self.stopProducing()
+                self._sent()
+                self._done.callback(None)
+            else:
+                self._at += _PIECE
+                self._write(self._body[self._at - _PIECE : self._at])
+
+    def stopProducing(self) -> None:
+        self._write, self._body = None, b""
 
 
 def check_settings(upstream: Upstream, environ: Mapping[str, str]) -> None:
@@ -205,6 +227,7 @@ class _Endpoints:
 def _close_by_aborting(protocol: Any) -> Any:
     """An orderly close waits for the peer, for ever if it has stopped reading. None is needed."""
     protocol.transport.loseConnection = protocol.transport.abortConnection
+    protocol.transport.SEND_LIMIT = _PIECE
     return protocol
 
 

@@ -3,6 +3,7 @@
 from permafrost import __version__
 from permafrost.config.tenants import Policy
 from permafrost.config.upstream import Upstream
+from permafrost.dialects import memo
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.status_line import status_line
 from permafrost.lineage.edits import edits
@@ -11,7 +12,6 @@ from permafrost.web.admin import key_id_in, source_of
 from permafrost.web.exchange import Exchange
 from permafrost.web.parts import Parts
 from permafrost.web.site import Request
-from permafrost.web.worker import Backlog
 
 MAX_LINEAGES_SHOWN = 20
 
@@ -96,10 +96,7 @@ class Views:
 
     async def notes(self, request: Request) -> None:
         visits = await self._parts.lineages.latest(request.label.key, MAX_LINEAGES_SHOWN)
-        try:
-            lineages = await self._parts.parser.run(lambda: [edits(visit) for visit in visits])
-        except Backlog:
-            raise Refusal(503, "The service is busy.", retry_after=1) from None
+        lineages = await self._parts.parsers.quick.run(lambda: [*map(edits, visits)])
         request.answer_json({"key": request.label.key, "lineages": lineages})
 
     async def forget(self, request: Request) -> None:
@@ -124,6 +121,7 @@ class Views:
         for exchange in self._exchanges:
             if exchange.slip.key == key:
                 exchange.forget()
+        memo.clear()
         parts.books.forget(key)
         parts.keepalive.forget(key)
         parts.cache_objects.forget(key)

@@ -1,0 +1,125 @@
+"""The measurements, each of one running gateway."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from io import BytesIO
+from itertools import pairwise
+from statistics import median, quantiles
+
+import aiohttp
+
+from benchmarks.gateways.contenders import Running
+from benchmarks.gateways.traffic import KEYS, Conversation, huge_bodies
+from benchmarks.gateways.upstream import EVENTS
+
+KB, MB = 1000, 1_000_000
+PACE_S = 0.01
+
+
+@dataclass
+class Trials:
+    """`one_key` is for a gateway that needs a database to know more."""
+
+    client: aiohttp.ClientSession
+    gateway: Running
+    upstream: str
+    one_key: bool
+
+    async def at_once(self, size, conversations, requests, together=1):
+        """`together` requests are open at a time. A conversation's first is measured apart."""
+        waits, cpu_s, first_s = [], 0, 0
+        for _ in range(conversations // together):
+            more, first, later = await self._converse(size, together, requests, 0)
+            waits, first_s, cpu_s = waits + more, first_s + first, cpu_s + later
+        return self._figures(cpu_s, waits) | {"first_cpu_ms": 1000 * first_s / conversations}
+
+    async def paced(self, size, streams, requests):
+        """This many streams stay open, and they begin at even intervals."""
+        waits, _, cpu_s = await self._converse(size, streams, requests, PACE_S)
+        return self._figures(cpu_s, waits)
+
+    async def _converse(self, size, streams, requests, pace_s):
+        """The waits for a first byte; the CPU for the opening requests, and for the rest."""
+
+        async def go_on(number, talk, bodies):
+            await asyncio.sleep(EVENTS * pace_s * number / streams)
+            return [(await self._ask(talk, body))[0] for body in bodies]
+
+        await self._pace(0)
+        talks = [(talk := Conversation(size, requests + 1), iter(talk)) for _ in range(streams)]
+        before = await self._cpu_when_idle()
+        for talk, bodies in talks:
+            await self._ask(talk, next(bodies))
+        await self._pace(pace_s)
+        between = await self._cpu_when_idle()
+        waits = await asyncio.gather(*(go_on(n, *talk) for n, talk in enumerate(talks)))
+        after = await self._cpu_when_idle()
+        return [wait for some in waits for wait in some], between - before, after - between
+
+    async def held_open(self, size, streams):
+        """The second request of each conversation is answered with one event, and then waits."""
+        talks = [(talk := Conversation(size, 2), iter(talk)) for _ in range(streams)]
+        peak = idle = self.gateway.memory_mb()
+        async with AsyncExitStack() as stack:
+            for talk, bodies in talks:
+                await self._pace(0)
+                await self._ask(talk, next(bodies))
+                await self._pace(3600)
+                response = await stack.enter_async_context(self._post(talk, next(bodies)))
+                assert b"message_start" in await response.content.readany()
+                peak = max(peak, self.gateway.process.memory_info().rss / 1e6)
+            return {"idle_mb": idle, "memory_mb": self.gateway.memory_mb(), "peak_mb": peak}
+
+    async def stalled(self, size, streams):
+        """The longest that any stream waits for an event while a huge request passes."""
+        gaps, talk = {}, Conversation(100 * KB, 1)
+        for name, body in huge_bodies(size).items():
+            await self._pace(2 * PACE_S)
+            talks = [Conversation(100 * KB, 1) for _ in range(streams)]
+            flowing = asyncio.gather(*(self._ask(other, next(iter(other))) for other in talks))
+            await asyncio.sleep(1)
+            await self._pace(0)
+            began = time.perf_counter()
+            wait, _ = await self._ask(talk, body)
+            late = [b - a for _, times in await flowing for a, b in pairwise(times) if b > began]
+            gaps[name] = {"stall_ms": 1000 * (max(late) - 2 * PACE_S), "first_byte_ms": 1000 * wait}
+        return gaps
+
+    def _figures(self, cpu_s, waits):
+        return {
+            "requests": len(waits),
+            "cpu_ms": 1000 * cpu_s / len(waits),
+            "p50_ms": 1000 * median(waits),
+            "p99_ms": 1000 * quantiles(waits, n=100, method="inclusive")[98],
+            "memory_mb": self.gateway.memory_mb(),
+        }
+
+    async def _cpu_when_idle(self):
+        """Work that a gateway leaves until after the reply counts too."""
+        now, before = self.gateway.cpu_s(), -1
+        while now - before > 0.015:
+            await asyncio.sleep(0.05)
+            now, before = self.gateway.cpu_s(), now
+        return now
+
+    async def _pace(self, seconds):
+        async with self.client.post(f"{self.upstream}/pace", data=str(seconds)) as response:
+            response.raise_for_status()
+
+    def _post(self, talk, body):
+        headers = talk.headers | ({"x-api-key": KEYS[0]} if self.one_key else {})
+        data = BytesIO(body) if len(body) > 20 * MB else aiohttp.BytesPayload(body)
+        return self.client.post(f"{self.gateway.url}/v1/messages", data=data, headers=headers)
+
+    async def _ask(self, talk, body):
+        """The seconds to the first byte of the reply's body, and when each piece of it came."""
+        began, pieces, times = time.perf_counter(), [], []
+        async with self._post(talk, body) as response:
+            async for piece in response.content.iter_any():
+                pieces.append(piece)
+                times.append(time.perf_counter())
+        reply = b"".join(pieces)
+        assert response.status == 200 and b"message_stop" in reply, reply[:500]
+        return times[0] - began, times

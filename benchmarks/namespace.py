@@ -1,0 +1,19 @@
+"""Moves a benchmark into a network namespace that has only loopback."""
+
+import os
+import resource
+import socket
+import sys
+
+from tests.processes import need
+
+
+def enter():
+    """Starts this command again in there, unless it is in one already."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        unshare = [need("unshare", "util-linux"), "--net"]
+        unshare += ["--map-root-user"] if os.geteuid() else []
+        up = ["/bin/sh", "-c", '"$0" link set lo up && exec "$@"', need("ip", "iproute2")]
+        os.execv(unshare[0], [*unshare, *up, sys.executable, *sys.orig_argv[1:]])
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,161 @@
+"""The turns from the model's first onwards. Those that an earlier request had are left unread.
+
+A turn keeps the number that it has in the client's history, whatever is put in its place.
+"""
+
+import re
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from permafrost.dialects.parts import Turn, readable_bytes
+from permafrost.dialects.rawjson import Piece
+
+if TYPE_CHECKING:
+    Numbers = array[int]
+else:
+    Numbers = array
+
+_COMMA = re.compile(rb"\s*,\s*")
+_TELLING_BYTES = 4096
+_ROLES = {"user": b"u", "assistant": b"a", "system": b"s"}
+
+
+class Settled(Struct, frozen=True):
+    """An index of a history's first turns, with none of their text.
+
+    `starts` has the offset in the body of each turn and of the next; `gap` bytes lie between two.
+    `hinted` lists the turns that have each of the hints that the steps look for.
+    """
+
+    starts: Numbers
+    gap: int = 1
+    roles: bytes = b""
+    hinted: Mapping[bytes, tuple[int, ...]] = {}
+    readable: int = 0
+    commas: int = 0
+    mended: bool = False  # the body has half an emoji in it
+
+    @property
+    def span(self) -> slice:
+        return slice(self.starts[0], self.starts[-1] - self.gap)
+
+
+UNSETTLED = Settled(array("I"))
+
+
+class History(Struct, frozen=True):
+    """`body` holds the settled turns, which `parse` reads if one is needed."""
+
+    recent: list[Turn]
+    settled: Settled = UNSETTLED
+    body: bytes = b""
+    parse: Callable[[Raw], Turn] = Turn.parse
+    edits: Mapping[int, list[Turn]] = {}
+
+    def __len__(self) -> int:
+        return len(self.settled.roles) + len(self.recent)
+
+    def __getitem__(self, number: int) -> Turn:
+        """As the client sent it."""
+        first = len(self.settled.roles)
+        if number >= first:
+            return self.recent[number - first]
+        return self.parse(Raw(self._between(number, number + 1)))
+
+    def at(self, number: int) -> list[Turn]:
+        """What now stands in that turn's place."""
+        return self.edits[number] if number in self.edits else [self[number]]
+
+    @property
+    def roles(self) -> bytes:
+        """The first letter of each of the client's turns that is a user's, model's or system's."""
+        return self.settled.roles + b"".join([_ROLES.get(t.role, b"-") for t in self.recent])
+
+    def having(self, hint: bytes) -> list[int]:
+        """The places in which there may be a turn with these bytes in it."""
+        first = len(self.settled.roles)
+        found = [n for n, turn in enumerate(self.recent, first) if hint in turn.json]
+        found += [n for n, turns in self.edits.items() for turn in turns if hint in turn.json]
+        return sorted({*found, *(self.settled.hinted[hint] if first else ())})
+
+    def turns_having(self, hint: bytes) -> list[Turn]:
+        return [turn for number in self.having(hint) for turn in self.at(number)]
+
+    def edited(self, numbers: Iterable[int], edit: Callable[[Turn], Iterable[Turn]]) -> "History":
+        changes = {}
+        for number in numbers:
+            was = self.at(number)
+            if (now := [new for turn in was for new in edit(turn)]) != was:
+                changes[number] = now
+        return replace(self, edits={**self.edits, **changes}) if changes else self
+
+    def size(self) -> int:
+        """The bytes of the client's turns."""
+        starts, first = self.settled.starts, len(self.settled.roles)
+        settled = starts[-1] - starts[0] - first * self.settled.gap if first else 0
+        return settled + sum(len(turn.json) for turn in self.recent)
+
+    def readable_bytes(self) -> int:
+        """Of the client's turns."""
+        return self.settled.readable + _readable(self.recent)
+
+    def readable_growth(self) -> int:
+        """By the edits."""
+        now = [turn for turns in self.edits.values() for turn in turns]
+        return _readable(now) - _readable([self[number] for number in self.edits])
+
+    def spelt(self, spell: Callable[[Turn], Piece]) -> Iterator[Piece]:
+        """Each turn, or several with their commas."""
+        first, done = len(self.settled.roles), 0
+        for number in [*sorted(n for n in self.edits if n < first), *range(first, len(self))]:
+            if self.settled.gap != 1:
+                yield from (self._between(n, n + 1) for n in range(done, number))
+            elif done < number:
+                yield self._between(done, number)
+            yield from map(spell, self.at(number))
+            done = number + 1
+        if done < first:
+            yield from (self._between(n, n + 1) for n in range(done, first))
+
+    def settle(self, upto: int, hints: Iterable[bytes], mended: bool) -> Settled | None:
+        """An index of the turns before `upto`. None unless they lie evenly in the body."""
+        was, body = self.settled, self.body
+        first, turns = len(was.roles), self.recent[: upto - len(was.roles)]
+        if upto <= first:
+            return was if first else None
+        starts, gap = was.starts[:], was.gap
+        if not first:
+            starts.append(max(0, body.find(turns[0].json[:_TELLING_BYTES])))
+            end = starts[0] + len(turns[0].json)
+            gap = body.find(b"{", end) - end
+        for turn in turns:
+            end = starts[-1] + len(turn.json)
+            comma = _COMMA.match(body, end)
+            if not (comma and len(comma[0]) == gap and body.startswith(turn.json, starts[-1])):
+                return None
+            starts.append(end + gap)
+        numbered = list(enumerate(turns, first))
+        return Settled(
+            starts,
+            gap,
+            self.roles[:upto],
+            {
+                hint: was.hinted.get(hint, ()) + tuple(n for n, t in numbered if hint in t.json)
+                for hint in hints
+            },
+            was.readable + _readable(turns),
+            body.count(b",", starts[first], starts[-1]) + was.commas,
+            mended,
+        )
+
+    def _between(self, first: int, end: int) -> memoryview:
+        starts = self.settled.starts
+        return memoryview(self.body)[starts[first] : starts[end] - self.settled.gap]
+
+
+def _readable(turns: list[Turn]) -> int:
+    return readable_bytes([block for turn in turns for block in turn.blocks])

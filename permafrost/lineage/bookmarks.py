@@ -1,0 +1,101 @@
+"""Where each conversation's last request was read up to, so that the next is read from there.
+
+A bookmark holds no text. It knows its request by tags, and what a tag vouches for is sent on
+unread, so they are made with a secret key: nobody can work out other bytes that would match.
+"""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from cryptography.hazmat.primitives.poly1305 import Poly1305
+from msgspec import Struct
+
+from permafrost.align import wording
+from permafrost.dialects.bodies import Body
+from permafrost.dialects.history import History, Settled
+from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
+from permafrost.lineage.ancestry import Trail, reply_start
+
+MAX_BYTES = 32 * 1024 * 1024
+PER_KEY = 32
+
+_HINTS = (MARKER_HINT, REFERENCE_HINT, wording.NUDGE_HINT)
+_MARKED_TURNS = 8  # a marker this near the end will have moved by the next request
+_STEP = 64 * 1024
+_SECRET = secrets.token_bytes(32)  # no tag is ever shown, so the one key serves for all
+
+
+class Bookmark(Struct, frozen=True, eq=False):
+    """`tags` are of each step of the body, up to the end of the settled turns."""
+
+    settled: Settled
+    trail: Trail
+    tags: list[bytes]
+
+    @property
+    def size(self) -> int:
+        hinted = sum(map(len, self.settled.hinted.values()))
+        return 2000 + 9 * len(self.settled.roles) + 8 * len(self.trail.places) + 40 * hinted
+
+    @property
+    def hinted_bytes(self) -> int:
+        """Of the settled turns that the steps will read again."""
+        starts = self.settled.starts
+        return sum(starts[n + 1] - starts[n] for at in self.settled.hinted.values() for n in at)
+
+    def fits(self, data: bytes) -> bool:
+        end, steps = self.settled.span.stop, reversed(range(len(self.tags)))
+        return end < len(data) and all(_tag(data, n, end) == self.tags[n] for n in steps)
+
+
+def place_in(history: History) -> int:
+    """The turn before which the next request is likely to be the same as this one."""
+    moving = (n for n in history.having(MARKER_HINT) if n >= len(history) - _MARKED_TURNS)
+    return min([reply_start(history.roles), *moving])
+
+
+def make(data: bytes, body: Body, trail: Trail | None, earlier: Bookmark | None) -> Bookmark | None:
+    """`data` is the body as it came, and `earlier` the bookmark that it was read from."""
+    if body.prompt is None or trail is None:
+        return None
+    settled = body.prompt.history.settle(len(trail.turns), _HINTS, body.was_mended)
+    if settled is None or len(settled.roles) != len(trail.turns):
+        return None
+    end, tags = settled.span.stop, earlier.tags[:-1] if earlier else []
+    tags += [_tag(data, n, end) for n in range(len(tags), -(-end // _STEP))]
+    return Bookmark(settled, trail, tags)
+
+
+def fitting(bookmarks: Iterable[Bookmark], data: bytes) -> Bookmark | None:
+    longest_first = sorted(bookmarks, key=lambda bookmark: -bookmark.settled.starts[-1])
+    return next((bookmark for bookmark in longest_first if bookmark.fits(data)), None)
+
+
+def _tag(data: bytes, step: int, end: int) -> bytes:
+    return Poly1305.generate_tag(
+        _SECRET, memoryview(data)[step * _STEP : min(end, (step + 1) * _STEP)]
+    )
+
+
+class Shelf:
+    """`scope` is the key, and all else that the reading of a body depends on."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._scopes: OrderedDict[str, list[Bookmark]] = OrderedDict()
+
+    def of(self, scope: str) -> list[Bookmark]:
+        return self._scopes.get(scope, [])
+
+    def put(self, scope: str, bookmark: Bookmark, instead_of: Bookmark | None) -> None:
+        was = self._scopes.pop(scope, [])
+        now = [*(other for other in was if other is not instead_of), bookmark][-PER_KEY:]
+        self._scopes[scope] = now
+        self.size += _size(now) - _size(was)
+        while self.size > MAX_BYTES:
+            self.size -= _size(self._scopes.popitem(last=False)[1])
+
+
+def _size(bookmarks: list[Bookmark]) -> int:
+    return sum(bookmark.size for bookmark in bookmarks)

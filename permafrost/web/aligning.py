@@ -1,0 +1,110 @@
+"""Takes a request from the bytes that came to the bytes to send."""
+
+from twisted.internet.defer import CancelledError
+
+from permafrost.align.plan import Mode
+from permafrost.align.state import Marking
+from permafrost.config.settings import Config
+from permafrost.dialects import bodies
+from permafrost.dialects.bodies import Body
+from permafrost.dialects.history import UNSETTLED
+from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.refusal import Refusal
+from permafrost.lineage import bookmarks, passage
+from permafrost.lineage.bookmarks import Bookmark
+from permafrost.lineage.kin import Kin
+from permafrost.lineage.passage import Arrival, Outgoing, Passage, Terms
+from permafrost.web.dispatch import Dispatch
+from permafrost.web.intake import Intake, shares_storage, take_in
+from permafrost.web.logs import log_error
+from permafrost.web.parsers import Parser
+from permafrost.web.parts import Parts
+from permafrost.web.slip import Slip
+
+Aligned = tuple[Arrival, Terms, Outgoing, Passage]
+
+
+class Aligner:
+    """It holds the body, so it lives only until the request has been sent."""
+
+    def __init__(
+        self, data: bytes, slip: Slip, dispatch: Dispatch, config: Config, parts: Parts
+    ) -> None:
+        self.parser = Parser()
+        self._data = data
+        self._slip = slip
+        self._dispatch = dispatch
+        self._config = config
+        self._parts = parts
+        self._bookmark: Bookmark | None = None
+        # Settled turns are not searched for stored ids again, so those that were not stay apart.
+        checked = shares_storage(slip.caller, slip.upstream, config)
+        self._scope = f"{slip.key} {slip.target.dialect.name} {checked}"
+
+    async def read(self) -> Body:
+        slip, parts, data = self._slip, self._parts, self._data
+        shelved = parts.shelf.of(self._scope)
+        found = await parts.parsers.for_copying(data).run(lambda: bookmarks.fitting(shelved, data))
+        self.parser = parts.parsers.for_reading(data, found)
+
+        def read() -> Intake:
+            body = bodies.read(data, slip.target, found.settled if found else UNSETTLED)
+            return take_in(body, slip.target, slip.caller, slip.upstream, self._config)
+
+        taken = await self.parser.run(read)
+        prompt = taken.body.prompt
+        self._bookmark = found if prompt and prompt.history.settled.roles else None
+        slip.target, slip.hides_usage, slip.stores = taken.target, taken.hides_usage, taken.stores
+        if taken.named:
+            slip.bound_to = await parts.ownership.check(slip.key, taken.named)
+            if (holder := slip.bound_to.partition("/")[0]) == slip.caller.policy.fallback:
+                slip.upstream = holder
+            self._dispatch.choose_credential()
+            self._scope = ""
+        return taken.body
+
+    async def align(self, body: Body, mode: Mode | None) -> Aligned | None:
+        """None if the request has to go as it came."""
+        try:
+            return await self._align(body, body.prompt, mode) if body.prompt else None
+        except (CancelledError, Refusal):
+            raise
+        except Exception as error:
+            log_error("alignment_failed", error)
+            self._parts.metrics.step_failures.labels("lineage").inc()
+            return None
+
+    async def _align(self, body: Body, prompt: Prompt, mode: Mode | None) -> Aligned | None:
+        slip, parts, earlier = self._slip, self._parts, self._bookmark
+        trail = earlier.trail if earlier else None
+        arrival = await self.parser.run(lambda: passage.arrive(body, prompt, slip.client, trail))
+        if arrival.head.size > passage.MAX_HEAD_BYTES:
+            return None
+        while (family := await parts.lineages.find(slip.key, arrival)) is None:
+            self.parser = parts.parsers.for_reading(self._data)
+            arrival = await self.parser.run(lambda: passage.arrive(body, prompt, slip.client))
+        self._dispatch.choose_credential(family.predecessor.served_by if family.predecessor else "")
+        if family.parent:  # so the provider accepted this key before the last restart
+            parts.books.accept(slip.key)
+        now = parts.clock.seconds()
+        terms = self._terms(arrival, family, mode, now)
+
+        def prepare() -> tuple[Outgoing, Passage, Bookmark | None]:
+            bookmark = bookmarks.make(self._data, body, arrival.ancestry.trail, earlier)
+            return *passage.prepare(arrival, family, terms, now), bookmark
+
+        outgoing, way, bookmark = await self.parser.run(prepare)
+        if bookmark and self._scope and parts.books.accepted(slip.key):
+            parts.shelf.put(self._scope, bookmark, earlier)
+        for step in way.failed:
+            parts.metrics.step_failures.labels(step).inc()
+        return arrival, terms, outgoing, way
+
+    def _terms(self, arrival: Arrival, family: Kin, mode: Mode | None, now: float) -> Terms:
+        slip, upstream = self._slip, self._config.upstreams[self._slip.upstream]
+        user_id = self._parts.accounts.directory.cache_group(slip.caller)
+        plan, marking = self._config.plan(mode, upstream, arrival.prompt.dialect), Marking()
+        if upstream.profile.cache == "ephemeral":
+            scope = f"{slip.key} {slip.served_by} {slip.model_name}"
+            marking = self._parts.habits.advise(scope, arrival, family, now)
+        return Terms(slip.key, user_id, plan, upstream.profile, slip.model, slip.served_by, marking)
