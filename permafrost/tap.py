@@ -21,6 +21,7 @@ from permafrost.lineage.table import Table
 from permafrost.store.recordings import Recordings
 from permafrost.store.stores import Stores, stores_for
 from permafrost.warmth.habits import Habits
+from permafrost.web import shortcuts
 from permafrost.web.accounts import Accounts
 from permafrost.web.admin import AdminViews
 from permafrost.web.balances import Balances
@@ -87,13 +88,14 @@ def makeService(options: Options) -> Permafrost:
         service = build(options.config, reactor, any_reactor, os.environ, read)
     except ConfigError as error:
         raise StartError(str(error)) from None
-    _tune_interpreter()
+    _tune_process()
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: any_reactor.callFromThread(service.hang_up))
     return service
 
 
-def _tune_interpreter() -> None:
+def _tune_process() -> None:
+    shortcuts.shorten_reactor()
     gc.freeze()  # the modules live for good, and a full collection stops every stream
     gc.set_threshold(20_000)
     # The reactor gives up the interpreter at each system call, and waits this long to get it back.

@@ -13,7 +13,7 @@ from permafrost.align.cache_control import markers_in
 from permafrost.align.head import billing_blocks
 from permafrost.align.state import Context, Draft
 from permafrost.dialects import rawjson
-from permafrost.dialects.parts import MARKER, Block, Tool, Turn, is_text, text_of
+from permafrost.dialects.parts import MARKER, Block, Tool, Tools, Turn, is_text, text_of
 from permafrost.dialects.prompt import Prompt
 
 MAX_MARKERS = 4
@@ -45,7 +45,7 @@ def mark(draft: Draft, context: Context) -> Draft:
             (opening[number],) = _marked(here, opening[number])
         else:
             history = history.edited([number], partial(_marked, here))
-    marked = replace(prompt, system=system, tools=tools, opening=opening, history=history)
+    marked = replace(prompt, system=system, tools=Tools(tools), opening=opening, history=history)
     return replace(draft, prompt=marked)
 
 

@@ -9,8 +9,8 @@ from permafrost.dialects.prompt import Prompt
 
 
 def markers_in(prompt: Prompt) -> int:
-    holders = [prompt.fields, *prompt.system, *(tool.fields for tool in prompt.tools)]
-    return sum([MARKER in holder for holder in holders + prompt.blocks_near(MARKER_HINT)])
+    holders = [prompt.fields, *prompt.system, *prompt.blocks_near(MARKER_HINT)]
+    return prompt.tools.markers + sum([MARKER in holder for holder in holders])
 
 
 def strip(draft: Draft, context: Context) -> Draft:
@@ -21,7 +21,7 @@ def strip(draft: Draft, context: Context) -> Draft:
         prompt,
         fields=rawjson.without(prompt.fields, MARKER),
         system=[unmarked(block) for block in prompt.system],
-        tools=[tool.unmarked() for tool in prompt.tools],
+        tools=prompt.tools.unmarked(),
         opening=[_unmarked(turn) if MARKER_HINT in turn.json else turn for turn in prompt.opening],
         history=prompt.history.edited(prompt.history.having(MARKER_HINT), lambda t: [_unmarked(t)]),
     )

@@ -79,18 +79,9 @@ def head_of(prompt: Prompt) -> Head:
     ]
     return Head(
         shared(rawjson.encode([unmarked(block) for block in system])),
-        tools_of(prompt),
+        prompt.tools.unmarked().json,
         shared(rawjson.encode(opening)),
     )
-
-
-def tools_of(prompt: Prompt) -> bytes:
-    return _joined(*[tool.unmarked().json for tool in prompt.tools])
-
-
-@memoised(lambda *tools: 2 * sum(map(len, tools)))
-def _joined(*tools: bytes) -> bytes:
-    return shared(b"[%b]" % b",".join(tools))
 
 
 def with_head(prompt: Prompt, head: Head) -> Prompt:

@@ -1,5 +1,6 @@
 """Lets tools come and go in mid-conversation while the tool section of the head stays the same."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from permafrost.align import changes, notes, volatile
@@ -55,7 +56,7 @@ class Repair:
     withdrawn: tuple[str, ...]
 
 
-def compare(parent: Pins, added: Additions, tools: list[Tool], model: Model) -> Difference:
+def compare(parent: Pins, added: Additions, tools: Sequence[Tool], model: Model) -> Difference:
     offered = _by_name(parse_tools(parent.told.tools))
     known = {
         n: t for n, t in offered.items() if model.in_head(t.deferred) or n in parent.references
@@ -183,7 +184,7 @@ def without_references(history: History, inlined: frozenset[str]) -> History:
     return history.edited(referring, lambda turn: [turn.with_blocks([*map(plain, turn.blocks)])])
 
 
-def _by_name(tools: list[Tool]) -> dict[str, Tool]:
+def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
     return {tool.name: tool for tool in tools}
 
 
@@ -191,15 +192,15 @@ def _withdrawn(added: Additions) -> dict[str, Tool]:
     return _by_name([Tool.parse(json.encode()) for json in added.withdrawn])
 
 
-def _names(tools: list[Tool]) -> str:
+def _names(tools: Sequence[Tool]) -> str:
     return ", ".join(tool.name for tool in tools)[: 2 * changes.EXCERPT]
 
 
-def _added(tools: list[Tool]) -> Break:
+def _added(tools: Sequence[Tool]) -> Break:
     return Break("tool_added", "tools", now=_names(tools))
 
 
-def _removed(tools: list[Tool]) -> Break:
+def _removed(tools: Sequence[Tool]) -> Break:
     return Break("tool_removed", "tools", was=_names(tools))
 
 

@@ -10,7 +10,7 @@ from permafrost.align.head import TASK_SLOT, Head, with_head
 from permafrost.align.plan import StepName
 from permafrost.align.state import Additions, Break, Context, Note, Pins, tools_hidden
 from permafrost.dialects import rawjson
-from permafrost.dialects.parts import is_text, join, parse_turns
+from permafrost.dialects.parts import Tools, is_text, parse_turns
 from permafrost.dialects.prompt import Prompt
 
 
@@ -39,12 +39,11 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     by: set[StepName] = {"pins"} if changed else set()
     introduced: tuple[str, ...] = ()
     if told.tools != parent.told.tools or added.inlined:
-        tools = [tool.unmarked() for tool in prompt.tools]
-        found = late_tools.compare(parent, added, tools, context.model)
+        found = late_tools.compare(parent, added, prompt.tools.unmarked(), context.model)
         repair = late_tools.repair(found, parent, added, prompt, context)
         if isinstance(repair, Break):
             return repair
-        sent = replace(sent, tools=join(repair.declared))
+        sent = replace(sent, tools=Tools(repair.declared).json)
         added = Additions(added.notes, repair.inlined, repair.withdrawn)
         paragraphs += repair.paragraphs
         introduced = repair.introduced

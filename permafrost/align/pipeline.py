@@ -17,7 +17,7 @@ from permafrost.align import (
     todo_reminder,
     tool_order,
 )
-from permafrost.align.head import Head, head_of, tools_of
+from permafrost.align.head import Head, head_of
 from permafrost.align.plan import StepName
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Pins, tools_hidden
 from permafrost.dialects.prompt import Prompt
@@ -60,9 +60,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
     draft = Draft(prompt, context.client.betas)
     for name, step in HEAD_STEPS:
         draft = _run(name, step, draft, context)
-    told = (
-        head if draft.prompt.tools == prompt.tools else replace(head, tools=tools_of(draft.prompt))
-    )
+    told = replace(head, tools=draft.prompt.tools.unmarked().json)
 
     parent, outcome = context.parent, None
     if parent:
@@ -87,13 +85,14 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         draft = _run(name, step, draft, context)
     suspects |= draft.applied - before - {"todo_reminder"}
 
+    loaded = prompt.references()
     state = Pins(
         context.plan,
         told,
         sent,
         context.model.name,
         len(context.places),
-        prompt.references().intersection(tool.name for tool in prompt.tools),
+        loaded and loaded.intersection(tool.name for tool in prompt.tools),
         tools_hidden(prompt),
         sticky_beta.worth_keeping(draft.betas),
         additions,

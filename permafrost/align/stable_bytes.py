@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.parts import Tool, parse_tools
+from permafrost.dialects.parts import Tool, Tools, parse_tools
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.targets import DIALECTS
 
@@ -11,9 +11,11 @@ from permafrost.dialects.targets import DIALECTS
 def stabilise(draft: Draft, context: Context) -> Draft:
     prompt = with_user_id(draft.prompt, context.user_id)
     if context.parent:
-        known = {tool.name: tool for tool in parse_tools(context.parent.told.tools)}
-        tools = [_as_first_seen(tool, known.get(tool.name)) for tool in prompt.tools]
-        prompt = replace(prompt, tools=tools)
+        earlier = parse_tools(context.parent.told.tools)
+        if not prompt.tools.rearranges(earlier):
+            known = {tool.name: tool for tool in earlier}
+            tools = [_as_first_seen(tool, known.get(tool.name)) for tool in prompt.tools]
+            prompt = replace(prompt, tools=Tools(tools))
     return replace(draft, prompt=prompt)
 
 

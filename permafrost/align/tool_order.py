@@ -5,7 +5,7 @@ from collections import Counter
 from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.parts import Tool, parse_tools
+from permafrost.dialects.parts import Tool, Tools, parse_tools
 
 # Claude Code's main agent has these however it is launched.
 _ALWAYS_THERE = frozenset(
@@ -33,11 +33,11 @@ def is_built_in(tool: Tool) -> bool:
 
 def order(draft: Draft, context: Context) -> Draft:
     tools = draft.prompt.tools
-    earlier = parse_tools(context.parent.told.tools) if context.parent else []
-    if len(earlier) == len(tools) == len({t.json for t in earlier} & {t.json for t in tools}):
+    earlier = parse_tools(context.parent.told.tools) if context.parent else Tools()
+    if tools.rearranges(earlier):
         return replace(draft, prompt=replace(draft.prompt, tools=earlier))
     # After a rewind, tools that had come later take the places in which the provider has them.
-    earlier += parse_tools(context.latest_tools) if context.parent else []
+    earlier = Tools(earlier + parse_tools(context.latest_tools)) if context.parent else earlier
     pinned = {tool.name: place for place, tool in reversed(list(enumerate(earlier)))}
     names = Counter(tool.name for tool in tools)
 
@@ -45,7 +45,7 @@ def order(draft: Draft, context: Context) -> Draft:
         tie = tool.canonical if names[tool.name] > 1 else ""
         return pinned.get(tool.name, len(earlier)), _tier(tool), tool.name, tie
 
-    return replace(draft, prompt=replace(draft.prompt, tools=sorted(tools, key=key)))
+    return replace(draft, prompt=replace(draft.prompt, tools=Tools(sorted(tools, key=key))))
 
 
 def _tier(tool: Tool) -> int:

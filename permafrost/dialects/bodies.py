@@ -124,6 +124,8 @@ def _read(original: bytes, data: bytes, target: Target) -> Body:
 
 def _repeats(data: bytes, fields: Object) -> bool:
     """Whether there is more in the body than its fields, once each, and white space."""
+    if len(data) == 1 + sum([len(name) + len(value) + 4 for name, value in fields.items()]):
+        return False
     at = 0
     for name, value in fields.items():
         lead = _BETWEEN.match(data, at)

@@ -10,6 +10,7 @@ from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_tot
 from permafrost.dialects.parts import (
     MARKER,
     Block,
+    Tools,
     Turn,
     blocks_of,
     is_text,
@@ -40,6 +41,7 @@ _ERROR_TYPES = {
 class Chat(Dialect):
     name = "chat"
     telling = re.compile(rb'"(?:usage|error)"\s*:\s*[{"]|"finish_reason"\s*:\s*"|\[DONE\]')
+    telling_words = b"usage", b"error", b"finish_reason", b"[DONE]"
     delta = b'"delta"'
 
     def split(self, fields: Object) -> Prompt:
@@ -49,13 +51,13 @@ class Chat(Dialect):
         system = turns.pop(0).blocks if lead else []
         if turns and turns[0].role == "user":
             turns[0] = _cut_at_reminders(turns[0])
-        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
+        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else Tools()
         return Prompt.of(self.name, fields, system, tools, turns, lead)
 
     def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
         fields: Spelling = dict(prompt.fields)
         if prompt.tools != asked.tools:
-            fields["tools"] = [tool.json for tool in prompt.tools]
+            fields["tools"] = Raw(prompt.tools.json)
         lead: Piece | None = asked.lead
         if prompt.system != asked.system:
             first = self.turn(asked.lead) if asked.lead else Turn.new("system", [])

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.prompt import Prompt
@@ -48,23 +49,31 @@ def product_label(product: str) -> str:
     return product if _AGENT.fullmatch(product) else "other"
 
 
-def identify(headers: Mapping[str, str], prompt: Prompt | None) -> Client:
+def identify(headers: Mapping[str, str], prompt: Prompt | None = None) -> Client:
     """`headers` has lower-case names, and repeated values joined by commas."""
     product = _PRODUCT.match(headers.get("user-agent", ""))
     session = next(filter(None, map(headers.get, _SESSION_HEADERS)), "")
     thread = headers.get("thread-id", session)  # Codex gives each subagent its own
     agent = headers.get("x-claude-code-agent-id", "" if thread == session else thread)
     flags = (flag.strip(" \t") for flag in headers.get("anthropic-beta", "").split(","))
-    return Client(
+    client = Client(
         product=product[0] if product else "",
-        session=(session or (_session_in(prompt) if prompt else ""))[:MAX_LABEL],
+        session=session[:MAX_LABEL],
         agent=agent[:MAX_LABEL],
         side_request=headers.get("x-claude-code-request-class") in _SIDE_CLASSES,
         compacting=headers.get("x-claude-code-request-class") == "compaction",
         compacted="x-claude-code-context-compacted" in headers,
-        sends_system_turns=prompt is not None and _has_system_turns(prompt),
         betas=tuple(dict.fromkeys(filter(None, flags))),
     )
+    return with_prompt(client, prompt)
+
+
+def with_prompt(client: Client, prompt: Prompt | None) -> Client:
+    """With what only the body shows."""
+    if prompt is None:
+        return client
+    session = client.session or _session_in(prompt)[:MAX_LABEL]
+    return replace(client, session=session, sends_system_turns=_has_system_turns(prompt))
 
 
 def _has_system_turns(prompt: Prompt) -> bool:

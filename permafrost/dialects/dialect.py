@@ -53,8 +53,9 @@ class Dialect(ABC):
     name: DialectName
     turns_field = "messages"
     model_role = "assistant"
-    # A line of a stream is parsed only if it has this in it.
+    # A line of a stream is parsed only if it has this in it. Each match holds one of the words.
     telling: re.Pattern[bytes]
+    telling_words: tuple[bytes, ...]
     delta: bytes  # is in each event that carries output
     usage_field = "usage"
     window = 64 * 1024  # how much is kept of either end of a long line or body

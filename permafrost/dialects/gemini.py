@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
-from permafrost.dialects.parts import Block, Tool, Turn, is_text, parse_tools
+from permafrost.dialects.parts import Block, Tool, Tools, Turn, is_text, parse_tools
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import NULL, Object, Spelling
 from permafrost.ledger.usage import Usage
@@ -33,6 +33,7 @@ class Gemini(Dialect):
     name = "gemini"
     turns_field, model_role = "contents", "model"
     telling = re.compile(rb'"(?:usageMetadata|finishReason|blockReason|error)"')
+    telling_words = b"usageMetadata", b"Reason", b"error"
     delta = b'"parts"'
     usage_field = "usageMetadata"
 
@@ -42,7 +43,7 @@ class Gemini(Dialect):
         entries = (
             rawjson.split_objects(fields["tools"]) if rawjson.is_given(fields, "tools") else []
         )
-        tools = [tool for entry in entries for tool in _tools(entry)]
+        tools = Tools([tool for entry in entries for tool in _tools(entry)])
         turns = [self.turn(item) for item in rawjson.split_array(fields.get("contents", NULL))]
         return Prompt.of(self.name, fields, system, tools, turns)
 
@@ -153,7 +154,7 @@ def _object(fields: Object, name: str) -> Object:
 
 def _tools(entry: Object) -> list[Tool]:
     name = _key(entry, "functionDeclarations")
-    tools = parse_tools(entry[name]) if rawjson.is_given(entry, name) else []
+    tools = [*parse_tools(entry[name])] if rawjson.is_given(entry, name) else []
     if rest := rawjson.without(entry, name):
         label = rawjson.raw(",".join(rest))
         tools.append(Tool.of({"type": _SERVER, "name": label, "entry": rawjson.raw(rest)}))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 MAX_BYTES = 24 * 1024 * 1024
 
 _ENTRY_BYTES = 400
 
-P = ParamSpec("P")
+Given = TypeVarTuple("Given")
 T = TypeVar("T")
 
 
@@ -38,19 +38,19 @@ _memo = _Memo()
 clear = _memo.clear
 
 
-def memoised(size: Callable[..., int]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Callable[[*Given], T]]:
     """`size` gives, from the arguments, about the bytes that they and the result take.
 
     Nothing may change a result, and it must hold no view of a request's body.
     """
 
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+    def decorate(function: Callable[[*Given], T]) -> Callable[[*Given], T]:
         @wraps(function)
-        def recall(*given: P.args, **named: P.kwargs) -> T:
-            name = function, *given, *named.items()
+        def recall(*given: *Given) -> T:
+            name = function, given
             entry = _memo.newer.get(name)
             if entry is None:
-                entry = _memo.older.get(name) or (name, function(*given, **named))
+                entry = _memo.older.get(name) or (name, function(*given))
                 _memo.keep(entry[0], entry, _ENTRY_BYTES + size(*given))
             result: T = entry[1]
             return result

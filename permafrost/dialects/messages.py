@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, is_count, named
-from permafrost.dialects.parts import Turn, blocks_of, parse_tools, parse_turns
+from permafrost.dialects.parts import Tools, Turn, blocks_of, parse_tools, parse_turns
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import NULL, Object, Spelling
 from permafrost.ledger.usage import Usage
@@ -35,6 +35,7 @@ _ERROR_TYPES = {
 class Messages(Dialect):
     name = "messages"
     telling = re.compile(rb'"(?:usage|message_stop|error)"')
+    telling_words = b"usage", b"message_stop", b"error"
     delta = b'"content_block_delta"'
 
     def split(self, fields: Object) -> Prompt:
@@ -43,7 +44,7 @@ class Messages(Dialect):
             self.name,
             fields,
             [] if system == NULL else blocks_of(system),
-            [] if tools == NULL else parse_tools(tools),
+            Tools() if tools == NULL else parse_tools(tools),
             parse_turns(fields.get("messages", NULL)),
         )
 
@@ -58,7 +59,7 @@ class Messages(Dialect):
             if not prompt.system:
                 del fields["system"]
         if prompt.tools != asked.tools:
-            fields["tools"] = [tool.json for tool in prompt.tools]
+            fields["tools"] = Raw(prompt.tools.json)
         if not prompt.has_the_turns_of(asked):
             fields["messages"] = self.spell_turns(prompt)
         return fields

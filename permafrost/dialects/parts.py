@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec import Raw, Struct
 
 from permafrost.dialects import rawjson
-from permafrost.dialects.memo import memoised, parsed_size
+from permafrost.dialects.memo import memoised, parsed_size, shared
 from permafrost.dialects.rawjson import Object
 
 Block = Object
@@ -141,7 +141,7 @@ class Tool(Struct, frozen=True, dict=True):
         definition = _definition(self.fields)
         return next((definition[name] for name in _SCHEMAS if name in definition), Raw(b"{}"))
 
-    @cached_property
+    @property
     def runs_at_the_provider(self) -> bool:
         return rawjson.string_at(self.fields, "type") not in ("", "custom", "function", "namespace")
 
@@ -157,11 +157,7 @@ class Tool(Struct, frozen=True, dict=True):
         return rawjson.canonical(self.json)
 
     def unmarked(self) -> "Tool":
-        return self._unmarked if MARKER in self.fields else self
-
-    @cached_property
-    def _unmarked(self) -> "Tool":
-        return self.of(unmarked(self.fields))
+        return self.of(unmarked(self.fields)) if MARKER in self.fields else self
 
 
 def _definition(tool: Object) -> Object:
@@ -169,21 +165,48 @@ def _definition(tool: Object) -> Object:
     return rawjson.object_at(tool, "function") or tool
 
 
-def join(tools: Iterable[Tool]) -> bytes:
-    return b"[%b]" % b",".join([tool.json for tool in tools])
+class Tools(tuple[Tool, ...]):
+    """The same list comes with every turn, so what is worked out of it is kept."""
+
+    @cached_property
+    def json(self) -> bytes:
+        return shared(b"[%b]" % b",".join([tool.json for tool in self]))
+
+    @cached_property
+    def spellings(self) -> frozenset[bytes]:
+        return frozenset([tool.json for tool in self])
+
+    @cached_property
+    def markers(self) -> int:
+        return sum([MARKER in tool.fields for tool in self])
+
+    @cached_property
+    def at_the_provider(self) -> int:
+        return sum([tool.runs_at_the_provider for tool in self])
+
+    def unmarked(self) -> "Tools":
+        return self._unmarked if self.markers else self
+
+    @cached_property
+    def _unmarked(self) -> "Tools":
+        return Tools([tool.unmarked() for tool in self])
+
+    def rearranges(self, other: "Tools") -> bool:
+        """Whether they are the same tools, each once, in any order."""
+        return len(self) == len(other) == len(self.spellings) and self.spellings == other.spellings
 
 
 def parse_turns(array: bytes | Raw) -> list[Turn]:
     return [Turn.parse(item) for item in rawjson.split_array(array)]
 
 
-def parse_tools(array: bytes | Raw) -> list[Tool]:
-    return list(_tools_in(array if isinstance(array, bytes) else bytes(array)))
+def parse_tools(array: bytes | Raw) -> Tools:
+    return _tools_in(bytes(array))
 
 
-@memoised(parsed_size)
-def _tools_in(array: bytes) -> list[Tool]:
-    return [Tool.parse(bytes(item)) for item in rawjson.split_array(array)]
+@memoised(lambda array: len(array) + parsed_size(array))
+def _tools_in(array: bytes) -> Tools:
+    return Tools([Tool.parse(bytes(item)) for item in rawjson.split_array(array)])
 
 
 def referenced_tool(block: Block) -> str:

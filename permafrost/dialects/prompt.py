@@ -4,7 +4,14 @@ from msgspec import Raw, Struct
 
 from permafrost.dialects.history import History
 from permafrost.dialects.names import DialectName
-from permafrost.dialects.parts import REFERENCE_HINT, Block, Tool, Turn, referenced_tool, results_of
+from permafrost.dialects.parts import (
+    REFERENCE_HINT,
+    Block,
+    Tools,
+    Turn,
+    referenced_tool,
+    results_of,
+)
 from permafrost.dialects.rawjson import Object
 
 
@@ -16,7 +23,7 @@ class Prompt(Struct, frozen=True):
 
     fields: Object
     system: list[Block]
-    tools: list[Tool]
+    tools: Tools
     opening: list[Turn]
     history: History
     dialect: DialectName = "messages"
@@ -28,7 +35,7 @@ class Prompt(Struct, frozen=True):
         dialect: DialectName,
         fields: Object,
         system: list[Block],
-        tools: list[Tool],
+        tools: Tools,
         turns: list[Turn],
         lead: Raw | None = None,
     ) -> "Prompt":

@@ -13,6 +13,7 @@ from permafrost.dialects.dialect import Dialect, Progress, is_count
 from permafrost.dialects.messages import MESSAGES
 
 _BYTES_PER_TOKEN = 4
+_SHORT = 1024  # in more bytes than this, plain words are quicker to find than a pattern
 _LINE_END = re.compile(rb"[\r\n]")
 _FIRST_ID = re.compile(r'"id"\s*:\s*"([^"]+)"')
 
@@ -103,13 +104,21 @@ class StreamScanner(Scanner):
     def _scan(self, lines: bytes) -> None:
         dialect = self._dialect
         self._output += lines.count(dialect.delta)
-        done = 0
-        while found := dialect.telling.search(lines, done):
-            start = max(lines.rfind(b"\n", 0, found.start()), lines.rfind(b"\r", 0, found.start()))
-            end = _LINE_END.search(lines, found.end())
-            done = end.start() if end else len(lines)
-            if lines.startswith(b"data:", start + 1):
-                self._read(lines[start + 6 : done])
+        if len(lines) > _SHORT or dialect.telling.search(lines):
+            self._read_telling(lines)
+
+    def _read_telling(self, lines: bytes) -> None:
+        dialect, end = self._dialect, 0
+        ahead = {word: at for word in dialect.telling_words if (at := lines.find(word)) >= 0}
+        while ahead:
+            at = min(ahead.values())
+            start = max(end, lines.rfind(b"\n", end, at) + 1)
+            start = max(start, lines.rfind(b"\r", start, at) + 1)
+            end = found.start() if (found := _LINE_END.search(lines, at)) else len(lines)
+            if lines.startswith(b"data:", start) and dialect.telling.search(lines, start, end):
+                self._read(lines[start + 5 : end])
+            ahead = {w: n if n > end else lines.find(w, end) for w, n in ahead.items()}
+            ahead = {word: n for word, n in ahead.items() if n >= 0}
 
     def _read(self, data: bytes) -> None:
         if data.strip() == b"[DONE]":

@@ -10,6 +10,7 @@ from permafrost.dialects.chat import SYSTEM_ROLES, openai_error
 from permafrost.dialects.dialect import Dialect, Json, Progress, count, from_total, named
 from permafrost.dialects.parts import (
     Block,
+    Tools,
     Turn,
     blocks_of,
     is_text,
@@ -34,6 +35,7 @@ class Responses(Dialect):
     telling = re.compile(
         rb'"response\.(?:created|completed|incomplete|failed)"|"error"(?!\s*:\s*n)'
     )
+    telling_words = b"response.c", b"response.incomplete", b"response.failed", b"error"
     delta = b'.delta"'
     window = 1024 * 1024  # the closing event repeats the tools and all of the output
 
@@ -44,14 +46,14 @@ class Responses(Dialect):
             system = blocks_of(fields["instructions"])
         elif turns and turns[0].role in SYSTEM_ROLES:
             system, lead = turns.pop(0).blocks, items[0]
-        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else []
+        tools = parse_tools(fields["tools"]) if rawjson.is_given(fields, "tools") else Tools()
         prompt = Prompt.of(self.name, fields, system, tools, turns, lead)
         return None if any(turn.role == "tool" for turn in prompt.opening) else prompt
 
     def spell(self, prompt: Prompt, asked: Prompt) -> Spelling:
         fields: Spelling = dict(prompt.fields)
         if prompt.tools != asked.tools:
-            fields["tools"] = [tool.json for tool in prompt.tools]
+            fields["tools"] = Raw(prompt.tools.json)
         lead: Piece | None = asked.lead
         if prompt.system != asked.system and rawjson.is_given(asked.fields, "instructions"):
             fields["instructions"] = rawjson.raw("\n\n".join(map(text_of, prompt.system)))

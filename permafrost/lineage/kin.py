@@ -1,6 +1,6 @@
 """Picks, from the remembered requests, the one that a request continues."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -68,19 +68,19 @@ def is_certain(ancestry: Ancestry, head: Head, parent: Visit | None) -> bool:
 def _likeness(visit: Visit, head: Head) -> tuple[int, ...]:
     """Minus the number of lines, and of tools, that only one of the two heads has."""
 
-    def apart(was: bytes, now: bytes, cut: Callable[[bytes], Iterable[bytes]]) -> int:
-        return 0 if was == now else -len(set(cut(was)) ^ set(cut(now)))
+    def apart(was: bytes, now: bytes, cut: Callable[[bytes], frozenset[bytes]]) -> int:
+        return 0 if was == now else -len(cut(was) ^ cut(now))
 
     told = visit.pins.told
     return (
         apart(told.system, head.system, _lines),
-        apart(told.tools, head.tools, lambda tools: (tool.json for tool in parse_tools(tools))),
+        apart(told.tools, head.tools, lambda tools: parse_tools(tools).spellings),
         apart(told.opening, head.opening, _lines),
     )
 
 
-def _lines(json: bytes) -> list[bytes]:
-    return json.split(rb"\n")
+def _lines(json: bytes) -> frozenset[bytes]:
+    return frozenset(json.split(rb"\n"))
 
 
 def _is_next_turn(ancestry: Ancestry, parent: Visit | None) -> bool:

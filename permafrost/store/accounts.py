@@ -29,7 +29,10 @@ _encode = msgspec.json.encode
 
 
 class AccountStore:
-    """One thread makes all the calls, and each is durable when it returns."""
+    """One thread makes all the calls, and each is durable when it returns.
+
+    The exception is a row that is only opened, which a power cut can lose.
+    """
 
     def __init__(self, database: Database) -> None:
         self.shared = database.shared
@@ -103,8 +106,9 @@ class AccountStore:
 
     def write(self, changes: Mapping[str, Row | None]) -> int:
         """Puts each row in place of the one with its id. Returns how many could not be stored."""
+        closing = any(row is None or row.state != "open" for row in changes.values())
         try:
-            with self._database.transaction(exclusive=True) as db:
+            with self._database.transaction(exclusive=True, synced=closing) as db:
                 self._put(db, changes, self.node)
         except BadValue:
             if len(changes) == 1:

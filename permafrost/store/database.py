@@ -28,8 +28,13 @@ class Database(Protocol):
 
     shared: bool  # other processes write to it too
 
-    def transaction(self, exclusive: bool = False) -> AbstractContextManager[Connection]:
-        """Exclusive transactions take turns, across all processes. Raises StoreError."""
+    def transaction(
+        self, exclusive: bool = False, synced: bool = True
+    ) -> AbstractContextManager[Connection]:
+        """Exclusive transactions take turns, across all processes. Raises StoreError.
+
+        One that is not `synced` outlives the process, but perhaps not a power cut.
+        """
 
     def scrub(self) -> None:
         """Erase what is left on disk of deleted rows, where that can be done."""
@@ -40,16 +45,22 @@ class Database(Protocol):
 class Sqlite:
     shared = False
 
-    def __init__(self, path: Path, migrations: Migrations, *pragmas: str) -> None:
+    def __init__(
+        self, path: Path, migrations: Migrations, *pragmas: str, durable: bool = True
+    ) -> None:
+        self._durable, self._level = durable, ""
         self.path = path
         self._migrations = migrations
         self._pragmas = ("journal_mode = WAL", *pragmas)
         self._db: sqlite3.Connection | None = None
 
     @contextmanager
-    def transaction(self, exclusive: bool = False) -> Iterator[Connection]:
+    def transaction(self, exclusive: bool = False, synced: bool = True) -> Iterator[Connection]:
         try:
             self._db = self._db or self._open()
+            if (level := "FULL" if synced and self._durable else "NORMAL") != self._level:
+                self._db.execute(f"PRAGMA synchronous = {level}")
+                self._level = level
             with self._db:
                 if exclusive:
                     self._db.execute("BEGIN IMMEDIATE")
@@ -68,7 +79,7 @@ class Sqlite:
     def close(self) -> None:
         if self._db:
             self._db.close()
-            self._db = None
+            self._db, self._level = None, ""
 
     def _open(self) -> sqlite3.Connection:
         if not self.path.exists():  # closing any descriptor of it would drop this process's locks

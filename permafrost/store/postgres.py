@@ -43,7 +43,7 @@ class Postgres:
         self._db: psycopg.Connection[Any] | None = None
 
     @contextmanager
-    def transaction(self, exclusive: bool = False) -> Iterator[Connection]:
+    def transaction(self, exclusive: bool = False, synced: bool = True) -> Iterator[Connection]:
         try:
             with self._begun() as db:
                 if exclusive:

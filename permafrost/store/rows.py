@@ -22,6 +22,15 @@ _PUT = (
     f"INSERT INTO ledger ({_COLUMNS}) VALUES ({marks(len(_FIELDS))}) ON "
     "CONFLICT (id) DO UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in _FIELDS[1:])
 )
+# A lone row that is new, or still open, is written without a look at its earlier form.
+_OPEN = f"INSERT INTO ledger ({_COLUMNS}) VALUES ({marks(len(_FIELDS))}) ON CONFLICT DO NOTHING"
+_INDEXED = ("id", "at", "key")
+_REST = [name for name in _FIELDS if name not in _INDEXED]
+_CLOSE = (
+    f"UPDATE ledger SET {', '.join(f'{name} = ?' for name in _REST)}"
+    " WHERE id = ? AND at = ? AND key = ? AND state = 'open'"
+)
+_for_closing = attrgetter(*_REST, *_INDEXED)
 _ADD_TO_TOTALS = (
     f"INSERT INTO totals ({_GROUP}, {', '.join(_COUNTED)})"
     f" VALUES ({marks(1 + len(DIMENSIONS) + len(_COUNTED))}) ON CONFLICT ({_GROUP}) DO UPDATE SET "
@@ -48,10 +57,16 @@ def put(db: Connection, changes: Mapping[str, Row | None]) -> tuple[list[Row], l
 
     Returns the rows that have left the totals, and those that have joined them.
     """
+    closed = list[Row]()
+    if len(changes) == 1 and (only := next(iter(changes.values()))):
+        if only.state == "open" and db.execute(_OPEN, astuple(only)).rowcount:
+            return [], []
+        if only.state != "open" and db.execute(_CLOSE, _for_closing(only)).rowcount:
+            changes, closed = {}, [only]
     earlier = by_id(db, list(changes))
     changed = {name: row for name, row in changes.items() if row != earlier.get(name)}
     left = [row for name, row in earlier.items() if name in changed and row.state != "open"]
-    joined = [row for row in changed.values() if row and row.state != "open"]
+    joined = closed + [row for row in changed.values() if row and row.state != "open"]
     signed = [*((-1, row) for row in left), *((1, row) for row in joined)]
     for query, values in (
         ("DELETE FROM ledger WHERE id = ?", [(name,) for name, row in changed.items() if not row]),

@@ -14,7 +14,7 @@ class Spool:
     """The file is made only when it is first needed. None stands for a row that was taken out."""
 
     def __init__(self, path: Path) -> None:
-        self._database = Sqlite(path, SPOOL, "synchronous = FULL")
+        self._database = Sqlite(path, SPOOL)
 
     def put(self, changes: Mapping[str, Row | None]) -> None:
         with self._database.transaction() as db:

@@ -45,7 +45,7 @@ def _databases(url: str | None, folder: Path) -> tuple[Database, Database, Datab
 
         return Postgres(url), Postgres(url), Postgres(url, durable=False)
     return (
-        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS, "synchronous = FULL"),
         Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
-        Sqlite(folder / LINEAGES_FILE, LINEAGES, "synchronous = NORMAL", "secure_delete = ON"),
+        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
+        Sqlite(folder / LINEAGES_FILE, LINEAGES, "secure_delete = ON", durable=False),
     )

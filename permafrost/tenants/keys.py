@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Literal
 from urllib.parse import unquote_to_bytes
 
@@ -43,6 +44,7 @@ def is_fingerprint(key_id: str) -> bool:
     return _FINGERPRINT.fullmatch(key_id) is not None
 
 
+@lru_cache(4096)
 def cache_group(share: Share, developer: str, team: str = "", salt: bytes = b"") -> str:
     """The opaque `user_id` of those who share a provider cache. One with no team is alone.
 

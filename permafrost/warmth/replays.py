@@ -9,7 +9,7 @@ from permafrost.dialects.client import Client
 from permafrost.dialects.dialect import REPLAY_TOKENS
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.names import DialectName
-from permafrost.dialects.parts import Tool, text_of
+from permafrost.dialects.parts import text_of
 from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.prices import Rates
 from permafrost.ledger.usage import Usage
@@ -23,7 +23,7 @@ _EFFECTS = ("container", "mcp_servers", "background", "web_search_options")
 
 def _is_main(prompt: Prompt, client: Client) -> bool:
     """Claude Code's titles, checks and searches come under the conversation's session."""
-    own_aside = client.is_claude_code and all(map(_is_server_tool, prompt.tools))
+    own_aside = client.is_claude_code and prompt.tools.at_the_provider == len(prompt.tools)
     aside = client.side_request or own_aside or _ends_with(prompt, wording.ASIDES)
     return not (client.agent or aside or _is_compaction(prompt, client))
 
@@ -51,11 +51,7 @@ def role(prompt: Prompt, client: Client) -> Role:
 def _is_harmless(prompt: Prompt) -> bool:
     # Gemini's automatic cache has no known lifetime, and its objects are renewed in another way.
     has_effects = prompt.dialect == "gemini" or any(name in prompt.fields for name in _EFFECTS)
-    return not (has_effects or any(map(_is_server_tool, prompt.tools)))
-
-
-def _is_server_tool(tool: Tool) -> bool:
-    return tool.runs_at_the_provider
+    return not (has_effects or prompt.tools.at_the_provider)
 
 
 def as_replay(body: bytes, dialect: DialectName, profile: Profile) -> tuple[bytes, bool]:

@@ -133,7 +133,7 @@ class Delivery:
         elif self._hider:
             data = self._hider.feed(data)
         if self._held is None:
-            self._request.write(data)
+            self._request.write_on(data)
         elif len(self._held) < MAX_HELD_BYTES:
             self._held += data
 

@@ -118,7 +118,7 @@ class Exchange:
     async def _forward(self) -> IResponse:
         slip, request, parts = self.slip, self._request, self._parts
         sent_headers = headers.as_text(request.requestHeaders)
-        slip.client = client.identify(sent_headers, None)
+        slip.client = client.identify(sent_headers)
         self._dispatch.choose_credential()
         if slip.caller.payer == "org":
             parts.books.accept(slip.key)
@@ -134,7 +134,7 @@ class Exchange:
         if not slip.target.spends:
             return await self._dispatch.send_again(Outgoing(body.original, slip.client.betas))
 
-        slip.client = client.identify(sent_headers, body.prompt)
+        slip.client = client.with_prompt(slip.client, body.prompt)
         slip.model_name, slip.model = body.model, self._upstream.profile.model(body.model)
         slip.request_bytes, slip.max_tokens = len(data), body.max_tokens
         slip.streamed = body.streamed

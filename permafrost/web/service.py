@@ -73,7 +73,6 @@ class Permafrost(Service):
 
     def privilegedStartService(self) -> None:
         _raise_descriptor_limit(self.config)
-        shortcuts.shorten_replies()
         self._listen("listen", self.config.listen, self.site)
         self._listen("metrics_listen", self.config.metrics_listen, self.metrics_site)
 

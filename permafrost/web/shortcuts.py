@@ -1,17 +1,22 @@
-"""Two shorter ways through Twisted for the events of a stream, which are most of the work.
+"""Shorter ways through Twisted for the events of a stream, which are most of the work.
 
-Both step aside for anything but the usual case. The tests hold them to Twisted's own results.
+Each steps aside for anything but the usual case. They lean on Twisted's private names, so the tests
+hold them to the results of the long way.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from twisted.internet import tcp
 from twisted.internet.main import CONNECTION_LOST
-from twisted.web._newclient import HTTPClientParser
+from twisted.logger import Logger
+from twisted.python import log
+from twisted.web._newclient import HTTP11ClientProtocol, HTTPClientParser
 from twisted.web.http import _ChunkedTransferDecoder
 
-READ_BYTES = 256 * 1024  # `bufferSize` is also how much may wait to be sent, so it stays
+READ_BYTES = 256 * 1024  # `bufferSize` is also how much may wait to be sent, so that stays
+
+_HEX = {size: b"%x" % size for size in range(1, 4096)}
 
 
 class WholeChunks(_ChunkedTransferDecoder):
@@ -24,12 +29,24 @@ class WholeChunks(_ChunkedTransferDecoder):
             if whole and not parts[whole - 1]:  # the last chunk, which is empty
                 whole -= 2
             pieces = parts[1:whole:2]
-            sizes = map(b"%x".__mod__, map(len, pieces))
-            if pieces and all(pieces) and [*sizes] == [*map(bytes.lower, parts[:whole:2])]:
+            if pieces and [*map(_HEX.get, map(len, pieces))] == parts[:whole:2]:
                 self.dataCallback(b"".join(pieces))
                 data = b"\r\n".join(parts[whole:])
         if data:
             super().dataReceived(data)
+
+
+class ClientProtocol(HTTP11ClientProtocol):
+    """Takes a read that is one whole chunk straight to the reply."""
+
+    def dataReceived(self, bytes: bytes) -> None:
+        decoder: Any = self._parser and self._parser.bodyDecoder
+        if type(decoder) is WholeChunks and decoder.state == "CHUNK_LENGTH" and not decoder._buffer:
+            size, _, rest = bytes.partition(b"\r\n")
+            if _HEX.get(len(rest) - 2) == size and rest[-2:] == b"\r\n":
+                decoder.dataCallback(rest[:-2])
+                return
+        super().dataReceived(bytes)
 
 
 class EagerServer(tcp.Server):
@@ -55,23 +72,37 @@ class EagerServer(tcp.Server):
         super().stopWriting()
 
     def write(self, data: bytes) -> None:
-        if data and self.connected and not (self._waiting or self.disconnecting or self._aborting):
-            sent = self.writeSomeData(data)
-            if isinstance(sent, int):  # an error will come again when the rest is tried
-                if sent == len(data):
-                    return
-                data = data[sent:]
-        super().write(data)
+        if self.connected and not (self._waiting or self.disconnecting or self._aborting):
+            try:  # noqa: SIM105 (`suppress` costs as much as the rest of this)
+                data = data[self.socket.send(data) :]
+            except OSError:
+                pass  # it is full, or the fault will come again the long way
+        if data:
+            super().write(data)
 
     def writeSequence(self, iovec: Iterable[bytes]) -> None:
         self.write(b"".join(iovec))
 
 
-def shorten_replies() -> None:
+def shorten_replies(protocol: Any) -> None:
     decoders: Any = HTTPClientParser._transferDecoders
     decoders[b"chunked"] = WholeChunks
+    protocol.__class__ = ClientProtocol
 
 
 def shorten_writes(port: object) -> None:
     if type(port) is tcp.Port:
         port.transport = EagerServer
+
+
+def shorten_reactor() -> None:
+    """For each read it would set up a context for log prefixes, which no line here has."""
+
+    def call(logger: object, function: Callable[..., object], *given: object) -> object:
+        try:
+            return function(*given)
+        except Exception:
+            Logger().failure("Unhandled error")
+            return None
+
+    setattr(log, "callWithLogger", call)  # noqa: B010

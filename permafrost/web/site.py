@@ -87,6 +87,13 @@ class Request(http.Request):
         self.site.buffered -= self._held
         self._held, self._body = 0, BytesIO()
 
+    def write_on(self, data: bytes) -> None:
+        """More of a reply that has begun."""
+        if not self.chunked:
+            self.write(data)
+        elif data and not self.gone:
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))  # type: ignore[union-attr]
+
     def answer(self, status: int, body: bytes, content_type: str = "application/json") -> None:
         if not self.gone:
             self.setResponseCode(status)

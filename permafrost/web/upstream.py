@@ -31,6 +31,7 @@ from permafrost.config.reader import ConfigError
 from permafrost.config.settings import Timeouts
 from permafrost.config.upstream import Upstream
 from permafrost.dialects.refusal import Refusal
+from permafrost.web import shortcuts
 from permafrost.web.tunnel import Tunnel
 
 MAX_IDLE_CONNECTIONS = 256
@@ -220,12 +221,13 @@ class _Endpoints:
 
         self.opened += 1
         protocolFactory.noisy = False
-        connected = self._endpoint.connect(protocolFactory).addCallback(_close_by_aborting)
+        connected = self._endpoint.connect(protocolFactory).addCallback(_adapt)
         return connected.addTimeout(self._connect_s, self._clock, late)
 
 
-def _close_by_aborting(protocol: Any) -> Any:
-    """An orderly close waits for the peer, for ever if it has stopped reading. None is needed."""
+def _adapt(protocol: Any) -> Any:
+    shortcuts.shorten_replies(protocol)
+    # An orderly close waits for the peer, for ever if it has stopped reading. None is needed.
     protocol.transport.loseConnection = protocol.transport.abortConnection
     protocol.transport.SEND_LIMIT = _PIECE
     return protocol
