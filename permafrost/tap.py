@@ -99,7 +99,7 @@ def _tune_process() -> None:
     gc.freeze()  # the modules live for good, and a full collection stops every stream
     gc.set_threshold(20_000)
     # The reactor gives up the interpreter at each system call, and waits this long to get it back.
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0002)
 
 
 def build(
@@ -146,7 +146,10 @@ def build(
         books,
         metrics,
         Recorder(recordings, worker("recorder", 16), clock, metrics),
-        Parsers(*(Parser(worker(name, config.limits.connections)) for name in ("quick", "slow"))),
+        Parsers(
+            Parser(worker("parser", config.limits.connections)),
+            Parser(worker("slow parser", config.limits.connections), pauses=True),
+        ),
         Shelf(),
     )
     parts.keepalive.replay = partial(replay, parts)

@@ -45,7 +45,7 @@ class Trials:
 
         async def go_on(number, talk, bodies):
             await asyncio.sleep(EVENTS * pace_s * number / streams)
-            return [(await self._ask(talk, body))[0] for body in bodies]
+            return [await self._ask(talk, body) for body in bodies]
 
         await self._pace(0)
         talks = [(talk := Conversation(size, requests + 1), iter(talk)) for _ in range(streams)]
@@ -59,33 +59,39 @@ class Trials:
         return [wait for some in waits for wait in some], between - before, after - between
 
     async def held_open(self, size, streams):
-        """The second request of each conversation is answered with one event, and then waits."""
-        talks = [(talk := Conversation(size, 2), iter(talk)) for _ in range(streams)]
-        peak = idle = self.gateway.memory_mb()
+        """Each request is of a conversation of its own, and is answered with only a first event."""
+        await self._pace(3600)
+        peak = 0
         async with AsyncExitStack() as stack:
-            for talk, bodies in talks:
-                await self._pace(0)
-                await self._ask(talk, next(bodies))
-                await self._pace(3600)
-                response = await stack.enter_async_context(self._post(talk, next(bodies)))
+            for talk in (Conversation(size, 1) for _ in range(streams)):
+                response = await stack.enter_async_context(self._post(talk, next(iter(talk))))
                 assert b"message_start" in await response.content.readany()
                 peak = max(peak, self.gateway.process.memory_info().rss / 1e6)
-            return {"idle_mb": idle, "memory_mb": self.gateway.memory_mb(), "peak_mb": peak}
+            return {"memory_mb": self.gateway.memory_mb(), "peak_mb": peak}
 
     async def stalled(self, size, streams):
-        """The longest that any stream waits for an event while a huge request passes."""
-        gaps, talk = {}, Conversation(100 * KB, 1)
+        """The longest that any stream's next event is late while a huge request passes."""
+        found, pace_s = {}, 0.05
         for name, body in huge_bodies(size).items():
-            await self._pace(2 * PACE_S)
-            talks = [Conversation(100 * KB, 1) for _ in range(streams)]
-            flowing = asyncio.gather(*(self._ask(other, next(iter(other))) for other in talks))
-            await asyncio.sleep(1)
-            await self._pace(0)
-            began = time.perf_counter()
-            wait, _ = await self._ask(talk, body)
-            late = [b - a for _, times in await flowing for a, b in pairwise(times) if b > began]
-            gaps[name] = {"stall_ms": 1000 * (max(late) - 2 * PACE_S), "first_byte_ms": 1000 * wait}
-        return gaps
+            await self._pace(pace_s)
+            async with AsyncExitStack() as stack:
+                flowing = []
+                for talk in [Conversation(100 * KB, 1) for _ in range(streams)]:
+                    response = await stack.enter_async_context(self._post(talk, next(iter(talk))))
+                    flowing.append(asyncio.create_task(_arrivals(response)))
+                await self._pace(0)
+                began = time.perf_counter()
+                wait = await self._ask(Conversation(100 * KB, 1), body)
+                flows = await asyncio.gather(*flowing)
+            assert all(times[-1] > began + wait for times in flows), "the streams ended too soon"
+            gaps = [
+                b - a
+                for times in flows
+                for a, b in pairwise(times)
+                if began < b and a < began + wait
+            ]
+            found |= {f"{name}_stall_ms": 1000 * (max(gaps) - pace_s), f"{name}_ms": 1000 * wait}
+        return found
 
     def _figures(self, cpu_s, waits):
         return {
@@ -114,12 +120,17 @@ class Trials:
         return self.client.post(f"{self.gateway.url}/v1/messages", data=data, headers=headers)
 
     async def _ask(self, talk, body):
-        """The seconds to the first byte of the reply's body, and when each piece of it came."""
-        began, pieces, times = time.perf_counter(), [], []
+        """The seconds to the first byte of the reply's body."""
+        began = time.perf_counter()
         async with self._post(talk, body) as response:
-            async for piece in response.content.iter_any():
-                pieces.append(piece)
-                times.append(time.perf_counter())
-        reply = b"".join(pieces)
-        assert response.status == 200 and b"message_stop" in reply, reply[:500]
-        return times[0] - began, times
+            return (await _arrivals(response))[0] - began
+
+
+async def _arrivals(response):
+    pieces, times = [], []
+    async for piece in response.content.iter_any():
+        pieces.append(piece)
+        times.append(time.perf_counter())
+    reply = b"".join(pieces)
+    assert response.status == 200 and b"message_stop" in reply, reply[:500]
+    return times

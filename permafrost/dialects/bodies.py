@@ -148,7 +148,7 @@ def for_model(body: Body, model: str) -> Body:
 
 def with_fields(body: Body, fields: Object) -> Body:
     """For a change to fields that are no part of the prompt."""
-    data = rawjson.join_object({**fields})
+    data = rawjson.join_object(fields)
     prompt = body.prompt and replace(body.prompt, fields=fields)
     return replace(body, original=data, mended=data, fields=fields, prompt=prompt, repeats=False)
 

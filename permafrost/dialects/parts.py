@@ -66,7 +66,7 @@ def unmarked(block: Block) -> Block:
     plain.pop(MARKER, None)
     results = results_of(block) if "content" in block else ()
     if results and any(MARKER in result for result in results):
-        plain["content"] = rawjson.raw([unmarked(result) for result in results])
+        plain["content"] = rawjson.array_of(map(unmarked, results))
     return plain
 
 
@@ -86,7 +86,7 @@ class Turn(Struct, frozen=True):
 
     @classmethod
     def parse(cls, value: bytes | Raw) -> "Turn":
-        fields = rawjson.split_object(json := bytes(value))
+        fields = rawjson.split_object(json := rawjson.copy(value))
         content = fields.get("content")
         blocks = [] if content is None else blocks_of(content)
         return cls(rawjson.string_at(fields, "role"), blocks, fields, json)
@@ -108,9 +108,8 @@ class Turn(Struct, frozen=True):
     def with_blocks(self, blocks: list[Block]) -> "Turn":
         if blocks == self.blocks:
             return self
-        content = rawjson.raw(blocks)
-        fields = {**self.fields, "content": content}
-        return Turn(self.role, blocks, fields, rawjson.encode(fields))
+        fields = {**self.fields, "content": rawjson.array_of(blocks)}
+        return Turn(self.role, blocks, fields, rawjson.join_object(fields))
 
 
 class Tool(Struct, frozen=True, dict=True):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec import Raw
@@ -18,6 +19,8 @@ split_objects = msgspec.json.Decoder(list[Object]).decode
 read_string = msgspec.json.Decoder(str).decode
 encode = msgspec.json.Encoder().encode
 
+_SMALL = 64 * 1024  # the encoder copies all that it has each time that its buffer grows
+_AT_ONCE = 12 * 1024 * 1024
 _QUOTE, _BRACKET, _BRACE = b'"[{'
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
 _SURROGATES = re.compile(
@@ -29,18 +32,37 @@ def raw(value: object) -> Raw:
     return Raw(encode(value))
 
 
-def join_object(fields: Spelling) -> bytes:
-    """Copies each value once, however large it is."""
-    pieces: list[Piece] = []
+def join_object(fields: Mapping[str, Raw | list[Piece]]) -> bytes:
+    if not any(isinstance(value, list) or len(value) > _SMALL for value in fields.values()):
+        return encode(fields)
+    pieces: list[Piece] = [b"{"]
     for name, value in fields.items():
-        pieces += b",", encode(name), b":"
+        pieces.append((b",%b:" if len(pieces) > 1 else b"%b:") % encode(name))
         if isinstance(value, list):
             items: list[Piece] = [b","] * (2 * len(value) - 1)
             items[::2] = value
             pieces += b"[", *items, b"]"
         else:
             pieces.append(value)
-    return b"".join([b"{", *pieces[1:], b"}"])
+    pieces.append(b"}")
+    return joined(pieces)
+
+
+def array_of(objects: Iterable[Object]) -> Raw:
+    spelt = b",".join(map(join_object, objects))
+    return Raw(b"".join([b"[", spelt, b"]"]))
+
+
+def copy(value: bytes | Raw) -> bytes:
+    return bytes(value) if len(value) <= _AT_ONCE else joined([value])
+
+
+def joined(pieces: Sequence[Piece]) -> bytes:
+    """Other threads go on while a great deal is joined, but only if it is all plain bytes."""
+    if sum(map(len, pieces)) <= _AT_ONCE:
+        return b"".join(pieces)
+    views, step = map(memoryview, pieces), _AT_ONCE // 8
+    return b"".join([bytes(v[at : at + step]) for v in views for at in range(0, len(v), step)])
 
 
 def is_string(value: Raw) -> bool:

@@ -32,7 +32,6 @@ MAX_LINKS = 4096
 
 _REPLY = re.compile(rb"(?<!a)a")
 _OPENAI_MARKER = "prompt_cache_breakpoint"
-_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 class Trail(msgspec.Struct, frozen=True):
@@ -143,11 +142,15 @@ def digest(*parts: bytes) -> bytes:
     return xxh3_128_digest(b"\0".join(parts))
 
 
+def _sorted(fields: rawjson.Object) -> bytes:
+    return rawjson.join_object({name: fields[name] for name in sorted(fields)})
+
+
 def _spelling(block: Block) -> bytes:
     if _OPENAI_MARKER in block:
         block = rawjson.without(block, _OPENAI_MARKER)
     if is_text(block) and len(block) - (MARKER in block) == 2:
-        return bytes(block["text"])
+        return rawjson.copy(block["text"])
     block = unmarked(block)
     results = results_of(block)
     if len(results) == 1 and is_text(results[0]):

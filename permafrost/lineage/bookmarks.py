@@ -17,7 +17,7 @@ from permafrost.dialects.history import History, Settled
 from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
 from permafrost.lineage.ancestry import Trail, reply_start
 
-MAX_BYTES = 32 * 1024 * 1024
+MAX_BYTES = 16 * 1024 * 1024
 PER_KEY = 32
 
 _HINTS = (MARKER_HINT, REFERENCE_HINT, wording.NUDGE_HINT)

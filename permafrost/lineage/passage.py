@@ -71,7 +71,6 @@ class Passage(Struct, frozen=True):
     mode: str
     expectation: Expectation
     shapes: Shapes
-    head: Head  # as the client sent it
     pins_are_new: bool
     applied: frozenset[StepName]
     failed: frozenset[StepName]
@@ -146,7 +145,6 @@ def prepare(arrival: Arrival, family: Kin, terms: Terms, now: float) -> tuple[Ou
         plan.mode,
         expectation,
         shapes,
-        arrival.head,
         pins_are_new=not parent or _binding(pins) != _binding(parent.pins),
         applied=draft.applied,
         failed=draft.failed,
@@ -168,9 +166,9 @@ def unaligned(arrival: Arrival, passage: Passage, terms: Terms) -> Outgoing:
     return Outgoing(body, arrival.client.betas)
 
 
-def rebased(passage: Passage, suspend: Collection[StepName], why: str) -> Passage:
+def rebased(passage: Passage, head: Head, suspend: Collection[StepName], why: str) -> Passage:
     """The passage of a request that was accepted only once it went unaligned."""
-    pins = pipeline.as_the_client_sent(passage.visit.pins, passage.head, suspend)
+    pins = pipeline.as_the_client_sent(passage.visit.pins, head, suspend)
     expectation = passage.expectation
     if expectation.promise:
         expectation = replace(expectation, suspect=Break("rewrite_dropped", why))

@@ -40,7 +40,7 @@ class Shadow:
         hit = (
             usage.hit - added_before if promise and usage.hit >= promise.tokens // 2 else usage.hit
         )
-        if shapes.asked:
+        if shapes.asked and shapes.sent:
             direct = _reach(self._direct, shapes.asked, visit.tokens_per_byte, profile)
             proxied = _reach(self._proxied, shapes.sent, visit.tokens_per_byte, profile)
             if promise and shapes.before.rendered:
@@ -63,14 +63,14 @@ class Shadow:
 def _reach(seen: LRUCache[int, bool], head: Outline, density: float, profile: Profile) -> int:
     """The tokens of this head that the provider's rule would hit. The head is then remembered."""
     shared, unit, last = 0, 0, None
-    for prefix, size in head:
+    for prefix, size in zip(head.prefixes, head.sizes, strict=True):
         if prefix not in seen:
             break
         shared, last = size, prefix
         unit = size if seen[prefix] else unit
-    for prefix, _ in head:
+    for prefix in head.prefixes:
         seen.setdefault(prefix, False)
-    seen[head[-1][0]] = True
+    seen[head.prefixes[-1]] = True
     if last is not None:
         seen[last] = True
     at_intervals = int(shared * density) // profile.unit_interval * profile.unit_interval

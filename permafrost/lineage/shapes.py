@@ -1,5 +1,6 @@
 """Measures a request as the client sent it and as it was sent on, to estimate the savings."""
 
+from array import array
 from collections.abc import Iterator
 from itertools import islice
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from permafrost.align.head import TASK_SLOT, Head, task_of
+from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import parse_tools, parse_turns, readable_bytes, text_of
 from permafrost.dialects.prompt import Prompt
@@ -15,8 +17,12 @@ from permafrost.profiles import Model
 
 MAX_SEGMENTS = 4096
 
-# For each line or tool of a head, in rendered order: the hash and the size of the prefix it ends.
-Outline = list[tuple[int, int]]
+
+class Outline(msgspec.Struct, frozen=True):
+    """For each line or tool of a head, in rendered order: the prefix that it ends."""
+
+    prefixes: Numbers
+    sizes: Numbers
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -27,14 +33,14 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class Shapes(msgspec.Struct, frozen=True):
-    """The outlines are empty unless the client's head renders differently from its parent's."""
+    """There are no outlines unless the client's head renders differently from its parent's."""
 
     sent_bytes: int
     added_bytes: int
     before: Shape
     now: Shape
-    asked: Outline = []
-    sent: Outline = []
+    asked: Outline | None = None
+    sent: Outline | None = None
 
     def unaligned(self) -> "Shapes":
         own = self.sent_bytes - self.added_bytes
@@ -62,15 +68,16 @@ def measure(
     def outline(head: Head) -> Outline:
         segments = _segments(head, asked, model)
         chain, size = xxh3_64(setting.encode()), 0
-        prefixes = [(chain.intdigest(), 0)]
+        found = Outline(array("Q", [chain.intdigest()]), array("I", [0]))
         for segment in islice(segments, MAX_SEGMENTS):
             chain.update(segment + b"\n")
             size += len(segment) + 1
-            prefixes.append((chain.intdigest(), size))
-        return prefixes
+            found.prefixes.append(chain.intdigest())
+            found.sizes.append(size)
+        return found
 
     own = outline(asked_head)
-    shapes = replace(shapes, now=Shape(spelt, rendered=own[-1][0]))
+    shapes = replace(shapes, now=Shape(spelt, rendered=own.prefixes[-1]))
     if shapes.now.rendered == before.rendered:
         return shapes
     return replace(shapes, asked=own, sent=outline(sent_head))

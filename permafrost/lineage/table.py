@@ -37,6 +37,9 @@ class Table:
             self._remove(*next(iter(self._visits)))
         return visit
 
+    def sharing_texts(self, visit: Visit) -> Visit:
+        return replace(visit, pins=visit.pins.map_texts(lambda text: self._texts.get(text, text)))
+
     def has(self, visit: Visit) -> bool:
         return (visit.key, visit.id) in self._visits
 

@@ -283,7 +283,7 @@ def _arguments(request: Request) -> dict[str, str]:
 
 
 def _body(request: Request) -> Any:
-    body = request.take_body()
+    body = b"".join(request.take_pieces())
     if len(body) > MAX_BODY_BYTES:
         raise Refusal(413, f"The body is larger than {MAX_BODY_BYTES:,} bytes.")
     try:

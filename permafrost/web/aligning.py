@@ -44,7 +44,9 @@ class Aligner:
     async def read(self) -> Body:
         slip, parts, data = self._slip, self._parts, self._data
         shelved = parts.shelf.of(self._scope)
-        found = await parts.parsers.for_copying(data).run(lambda: bookmarks.fitting(shelved, data))
+        found = await parts.parsers.for_copying(len(data)).run(
+            lambda: bookmarks.fitting(shelved, data)
+        )
         self.parser = parts.parsers.for_reading(data, found)
 
         def read() -> Intake:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from traceback import clear_frames
 
+from msgspec.structs import replace
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.web.iweb import IResponse
 
@@ -124,7 +125,7 @@ class Exchange:
             parts.books.accept(slip.key)
         if slip.target.spends:
             parts.gate.count_in(slip.caller, slip.held)
-        data = await self._decoded(request.take_body())
+        data = await self._body()
         if slip.target.route == "models":
             return await self._dispatch.send_again(Outgoing(data, slip.client.betas))
         if slip.target.route == "messages" and parts.recorder.is_on(slip.key):
@@ -143,7 +144,11 @@ class Exchange:
         parts.keepalive.supersede(slip)
         return await self._dispatch.send(self._as_it_came(body))
 
-    async def _decoded(self, data: bytes) -> bytes:
+    async def _body(self) -> bytes:
+        pieces = self._request.take_pieces()
+        parser = self._parts.parsers.for_copying(sum(map(len, pieces)))
+        data = await parser.run(lambda: b"".join(pieces))
+        pieces.clear()
         encoding = (self._request.getHeader(b"content-encoding") or b"").decode("latin-1").lower()
         if encoding in ("", "identity"):
             return data
@@ -158,6 +163,7 @@ class Exchange:
         self, parser: Parser, arrival: Arrival, terms: Terms, outgoing: Outgoing, way: Passage
     ) -> IResponse:
         slip, parts = self.slip, self._parts
+        way = replace(way, visit=parts.lineages.sharing_texts(way.visit))
         slip.passage, slip.lineage = way, way.visit.lineage
         if parts.books.accepted(slip.key) and way.pins_are_new and not self._forgotten:
             await parts.lineages.remember(way.visit, urgent=True)
@@ -187,11 +193,10 @@ class Exchange:
         response = await self._dispatch.send_again(plain)
         if response.code < 300:
             parts.metrics.rewrites_refused.inc()
+            suspects, why = rewritten.suspects, "the provider refused the rewritten request"
             if terms.profile.overflow in error:
-                slip.passage = passage.rebased(rewritten, (), "the context had no room for notes")
-            else:
-                why = "the provider refused the rewritten request"
-                slip.passage = passage.rebased(rewritten, rewritten.suspects, why)
+                suspects, why = frozenset(), "the context had no room for notes"
+            slip.passage = passage.rebased(rewritten, arrival.head, suspects, why)
         return self._kept(response, plain)
 
     async def _send_first(

@@ -117,19 +117,20 @@ class Keepalive:
             self._drop(held, "newer_turn")
 
     def hold(self, slip: Slip, envelope: Envelope, outgoing: Outgoing) -> None:
-        """With keepalive off only a key's last request is held, for `warm`."""
+        """With keepalive off only a key's last request is held, for `warm`, in less room."""
         settings, held = self._config().keepalive, Held(slip, envelope, outgoing)
         held.has_tools = bool(slip.passage and slip.passage.counts["tools_count"])
         if earlier := self._held.get((slip.key, slip.session)):
             self._drop(earlier, "newer_turn")
-        if self._closed or held.size > settings.memory_mib * MIB:
+        room = settings.memory_mib * MIB // (1 if settings.enabled else 4)
+        if self._closed or held.size > room:
             return
         self._held[slip.key, slip.session] = held
         self._sessions.setdefault(slip.key, {})[slip.session] = held
         self.size += held.size
         for old in self.of_key(slip.key)[: -MAX_PER_KEY if settings.enabled else -1]:
             self._drop(old, "evicted")
-        while self.size > settings.memory_mib * MIB:
+        while self.size > room:
             self._drop(next(iter(self._held.values())), "evicted")
 
     def answered(self, slip: Slip) -> None:

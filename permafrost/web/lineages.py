@@ -75,6 +75,10 @@ class Lineages:
             stored.add(visit)
         return kin.find(line, arrival.head, arrival.client, under)
 
+    def sharing_texts(self, visit: Visit) -> Visit:
+        """So that an open stream holds no copy of a head that is in memory anyway."""
+        return self._table.sharing_texts(visit)
+
     def remember(self, visit: Visit, urgent: bool) -> Deferred[None]:
         """In memory at once. If urgent, the result fires when it is stored or has had its time.
 

@@ -27,6 +27,7 @@ from permafrost.warmth.timers import cancel
 from permafrost.web.logs import log_error
 
 MAX_HEADER_BYTES = 64 * 1024
+PIECE_BYTES = 2 * MIB  # a buffer may be copied whenever it grows
 IDLE_S = 120  # a kept-alive connection with no request
 LINGER_S = 10  # for a refused upload to end, so that its sender gets to read the refusal
 
@@ -59,6 +60,7 @@ class Request(http.Request):
         self.label = Label()
         self.gone = False
         self.query = b""
+        self._pieces: list[bytes] = []
         self._body = BytesIO()
         self._held = 0
         self._handler: Handler | None = None
@@ -74,10 +76,10 @@ class Request(http.Request):
         pairs = parse_qsl(self.query.decode("latin-1"), keep_blank_values=True)
         return {name: value for name, value in pairs if name != "key"}
 
-    def take_body(self) -> bytes:
+    def take_pieces(self) -> list[bytes]:
         """May be called once. The body counts against the buffer limit until it is released."""
-        body, self._body = self._body.getvalue(), BytesIO()
-        return body
+        pieces, self._pieces, self._body = [*self._pieces, self._body.getvalue()], [], BytesIO()
+        return pieces
 
     def hold(self, size: int) -> None:
         self.site.reserve(size)
@@ -85,7 +87,7 @@ class Request(http.Request):
 
     def release_body(self) -> None:
         self.site.buffered -= self._held
-        self._held, self._body = 0, BytesIO()
+        self._held, self._pieces, self._body = 0, [], BytesIO()
 
     def write_on(self, data: bytes) -> None:
         """More of a reply that has begun."""
@@ -126,8 +128,10 @@ class Request(http.Request):
     def handleContentChunk(self, data: bytes) -> None:
         if self._refusal is None:
             try:
-                self._check_size(self._body.tell() + len(data))
+                self._check_size(self._held + len(data))
                 self.hold(len(data))
+                if self._body.tell() >= PIECE_BYTES:
+                    self._pieces = self.take_pieces()
                 self._body.write(data)
             except Refusal as refusal:
                 self.turn_away(refusal, early=True)
