@@ -1,4 +1,4 @@
-"""Moves a benchmark into a network namespace that has only loopback."""
+"""Moves a benchmark into a network namespace that has only loopback, with mounts of its own."""
 
 import os
 import resource
@@ -11,7 +11,7 @@ from tests.processes import need
 def enter():
     """Starts this command again in there, unless it is in one already."""
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        unshare = [need("unshare", "util-linux"), "--net"]
+        unshare = [need("unshare", "util-linux"), "--net", "--mount"]
         unshare += ["--map-root-user"] if os.geteuid() else []
         up = ["/bin/sh", "-c", '"$0" link set lo up && exec "$@"', need("ip", "iproute2")]
         os.execv(unshare[0], [*unshare, *up, sys.executable, *sys.orig_argv[1:]])

@@ -7,6 +7,8 @@ services:
     build: {context: .., dockerfile: deploy/Dockerfile}
     environment:
       DEEPSEEK_API_KEY: ${DEEPSEEK_API_KEY:-}
+      PERMAFROST_DATABASE: ${PERMAFROST_DATABASE:-}
+      PERMAFROST_ADMIN_TOKEN: ${PERMAFROST_ADMIN_TOKEN:-}
       TZ: ${TZ:-UTC}
     ports: ["127.0.0.1:8787:8787"]
     volumes:

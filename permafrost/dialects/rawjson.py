@@ -61,7 +61,7 @@ def joined(pieces: Sequence[Piece]) -> bytes:
     """Other threads go on while a great deal is joined, but only if it is all plain bytes."""
     if sum(map(len, pieces)) <= _AT_ONCE:
         return b"".join(pieces)
-    views, step = map(memoryview, pieces), _AT_ONCE // 8
+    views, step = [memoryview(piece) for piece in pieces], _AT_ONCE // 8
     return b"".join([bytes(v[at : at + step]) for v in views for at in range(0, len(v), step)])
 
 

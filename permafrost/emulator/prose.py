@@ -1,5 +1,6 @@
 """Filler text that tokenises about as English and code do, and is the same for the same seed."""
 
+from functools import lru_cache
 from random import Random
 
 _VERBS = "check read update explain test rename measure split review list compare keep".split()  # noqa: SIM905
@@ -18,6 +19,7 @@ _WHEN = (
 )
 
 
+@lru_cache(256)
 def sentences(seed: str, chars: int) -> str:
     random, parts, size = Random(seed), [], 0
     while size < chars:

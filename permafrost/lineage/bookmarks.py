@@ -38,12 +38,6 @@ class Bookmark(Struct, frozen=True, eq=False):
         hinted = sum(map(len, self.settled.hinted.values()))
         return 2000 + 9 * len(self.settled.roles) + 8 * len(self.trail.places) + 40 * hinted
 
-    @property
-    def hinted_bytes(self) -> int:
-        """Of the settled turns that the steps will read again."""
-        starts = self.settled.starts
-        return sum(starts[n + 1] - starts[n] for at in self.settled.hinted.values() for n in at)
-
     def fits(self, data: bytes) -> bool:
         end, steps = self.settled.span.stop, reversed(range(len(self.tags)))
         return end < len(data) and all(_tag(data, n, end) == self.tags[n] for n in steps)
@@ -65,6 +59,24 @@ def make(data: bytes, body: Body, trail: Trail | None, earlier: Bookmark | None)
     end, tags = settled.span.stop, earlier.tags[:-1] if earlier else []
     tags += [_tag(data, n, end) for n in range(len(tags), -(-end // _STEP))]
     return Bookmark(settled, trail, tags)
+
+
+class Unread(Struct, frozen=True):
+    """How much of a body will have to be parsed. There is about one value for each comma."""
+
+    size: int
+    commas: int
+
+
+def unread(data: bytes, bookmark: Bookmark | None) -> Unread:
+    if bookmark is None:
+        return Unread(len(data), data.count(b","))
+    settled, known = bookmark.settled, bookmark.settled.span
+    again = {number for numbers in settled.hinted.values() for number in numbers}
+    spans = [(0, known.start), (known.stop, len(data))]
+    spans += [(settled.starts[number], settled.starts[number + 1]) for number in again]
+    size = len(data) if settled.mended else sum([end - start for start, end in spans])
+    return Unread(size, sum([data.count(b",", *span) for span in spans]))
 
 
 def fitting(bookmarks: Iterable[Bookmark], data: bytes) -> Bookmark | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from permafrost.store.interface import BadValue, StoreError
+from permafrost.store.interface import BadValue, Damaged, StoreError
 from permafrost.store.migrations import Migrations, migrate
 
 _BUSY_S = 2
@@ -68,7 +68,8 @@ class Sqlite:
         except (OverflowError, UnicodeError, sqlite3.IntegrityError) as error:
             raise BadValue(type(error).__name__) from error
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-            raise StoreError(str(error)) from error
+            damaged = type(error) is sqlite3.DatabaseError or isinstance(error, msgspec.DecodeError)
+            raise (Damaged if damaged else StoreError)(str(error)) from error
 
     def scrub(self) -> None:
         with self.transaction() as db:  # the log still holds the pages as they were

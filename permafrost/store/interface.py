@@ -16,6 +16,10 @@ class NewerSchema(StoreError):
     """A later release wrote this database."""
 
 
+class Damaged(StoreError):
+    """The file is no database, or not a whole one."""
+
+
 class BadValue(StoreError):
     """The database is well, but will not take one of the values."""
 

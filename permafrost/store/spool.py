@@ -7,6 +7,7 @@ import msgspec
 
 from permafrost.ledger.rows import Row
 from permafrost.store.database import Sqlite
+from permafrost.store.interface import StoreError
 from permafrost.store.migrations import SPOOL
 
 
@@ -32,6 +33,14 @@ class Spool:
         with self._database.transaction() as db:
             decode = msgspec.json.Decoder(Row | None).decode
             return {name: decode(record) for name, record in db.execute("SELECT * FROM spool")}
+
+    def set_aside(self) -> Path:
+        self.close()
+        path = self._database.path
+        try:
+            return path.replace(path.with_suffix(".damaged"))
+        except OSError as error:
+            raise StoreError(f"cannot move {path} aside: {error.strerror}") from None
 
     def close(self) -> None:
         self._database.close()

@@ -26,6 +26,20 @@ class Stores:
             store.close()
 
 
+def mix_up(config: Config) -> str | None:
+    """What is wrong, if starting would leave an installation's keys and ledger behind."""
+    accounts = config.state_dir / ACCOUNTS_FILE
+    if config.database and accounts.exists():
+        return (
+            f"`database` is set, but the keys and the ledger are in {accounts}. Run `permafrost "
+            "move-to-postgres` first, or take that file away to start without them"
+        )
+    moved = accounts.with_suffix(".moved")
+    if not (config.database or accounts.exists()) and moved.exists():
+        return f"this installation has moved to PostgreSQL. Set `database`, or take {moved} away"
+    return None
+
+
 def stores_for(config: Config) -> Stores:
     """Nothing is opened yet."""
     writer, reader, lineages = _databases(config.database, config.state_dir)

@@ -7,7 +7,7 @@ import hmac
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Literal
 
 import msgspec
@@ -66,7 +66,7 @@ class Directory:
         }
         self.keys = dict(self.registry.keys)
         self._key_policies: dict[str, Policy] = {}
-        self._described = lru_cache(_CALLERS_KEPT)(self._describe)
+        self._callers: dict[str, Caller] = {}
         self._declare_keys()
         # Stored keys come last, so that declaring a secret again cannot undo its revocation.
         ordered = sorted(self.keys.values(), key=lambda key: key.id in self.registry.keys)
@@ -128,7 +128,11 @@ class Directory:
             raise Refusal(401, f"Key {key_id} was removed.")
         if key and (status := self.status(key, now)) != "active":
             raise Refusal(401, f"Key {key_id} is {status}. Ask the operator for another.")
-        return self._described(key_id)
+        if key_id not in self._callers:
+            if len(self._callers) >= _CALLERS_KEPT:
+                self._callers.clear()
+            self._callers[key_id] = self._describe(key_id)
+        return self._callers[key_id]
 
     def _describe(self, key_id: str) -> Caller:
         own, key = keys.is_fingerprint(key_id), self.keys.get(key_id)

@@ -18,7 +18,7 @@ from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import dollars
 from permafrost.store.accounts import FEED_S
-from permafrost.store.interface import News, Outdated, Standing, StoreError
+from permafrost.store.interface import Damaged, News, Outdated, Standing, StoreError
 from permafrost.store.spool import Spool
 from permafrost.store.stores import SPOOL_FILE, Stores
 from permafrost.tenants import periods
@@ -35,6 +35,7 @@ from permafrost.web.worker import Backlog, Worker
 T = TypeVar("T")
 
 PATIENT_S = 30
+CLOSING_S = 3  # a database that hangs must not hold up a stop
 LISTEN_S = 0.5  # between a node's looks at a shared database
 GRACE_S = 60  # for which budgets are judged by what was last known
 # At the start, the spend of this many of the dearest sessions is read, from this far back.
@@ -91,6 +92,13 @@ class Accounts:
     @property
     def is_stale(self) -> bool:
         """Whether other nodes may have spent much that this one does not know of."""
+        ledger, now = self.ledger, self._clock.seconds()
+        # A database that takes no rows takes none of theirs either, however well it reads.
+        unwritten = not ledger.healthy and now - ledger.failing_since > GRACE_S
+        return (self.store.shared and unwritten) or self._is_deaf
+
+    @property
+    def _is_deaf(self) -> bool:
         return self._looks_missed >= 10 and self._clock.seconds() - self._heard_at > GRACE_S
 
     def configure(self, config: Config) -> None:
@@ -110,7 +118,12 @@ class Accounts:
             periods.start_of(d, zone) for d in (periods.first_day("monthly", today), today)
         )
         with closing(Spool(config.state_dir / SPOOL_FILE)) as spool:
-            self.store.recover(spooled := spool.read())
+            try:
+                spooled = spool.read()
+            except Damaged:
+                spooled = {}
+                log("spool_damaged", LogLevel.error, kept_as=str(spool.set_aside()))
+            self.store.recover(spooled)
             spool.remove(spooled)
         standing = self.store.open(now, ((month, day), (day, periods.end_of(today, zone))))
         recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
@@ -135,7 +148,7 @@ class Accounts:
 
     async def recover(self) -> None:
         """Loads again, if the store could not be opened or has been away for most of its feed."""
-        behind = self.is_stale and self._clock.seconds() - self._heard_at > FEED_S / 2
+        behind = self._is_deaf and self._clock.seconds() - self._heard_at > FEED_S / 2
         if (self._registry is None or behind) and not self._writer.pending:
             try:
                 self.adopt(await self._writer.run(self.load))
@@ -146,7 +159,7 @@ class Accounts:
     async def listen(self) -> None:
         """Looks for what other nodes have done. It does not wait, since the database may hang."""
         now = self._clock.seconds()
-        if self._registry is None or (self.is_stale and now - self._heard_at > FEED_S / 2):
+        if self._registry is None or (self._is_deaf and now - self._heard_at > FEED_S / 2):
             return
         self._looks_missed += 1
         if self._is_looking:
@@ -224,9 +237,9 @@ class Accounts:
         await self._spooler.close()
         if self.store.shared and self.healthy:
             with suppress(Refusal):
-                await self._bounded(self._writer.run(self.store.leave))
-        await self._bounded(self._reader.run(self.reports.close))
-        await self._bounded(self._writer.run(self.store.close))
+                await self._bounded(self._writer.run(self.store.leave), CLOSING_S)
+        await self._bounded(self._reader.run(self.reports.close), CLOSING_S)
+        await self._bounded(self._writer.run(self.store.close), CLOSING_S)
 
     def _hear(self, news: News) -> None:
         self._heard_at, self._looks_missed, self._peers = self._clock.seconds(), 0, news.peers
@@ -252,9 +265,9 @@ class Accounts:
         if self._registry is None:
             raise Refusal(503, "The store cannot be opened; the service's log says why.", 10)
 
-    async def _bounded(self, job: Deferred[T]) -> T:
+    async def _bounded(self, job: Deferred[T], seconds: float = PATIENT_S) -> T:
         try:
-            return await job.addTimeout(PATIENT_S, self._clock)
+            return await job.addTimeout(seconds, self._clock)
         except (StoreError, Backlog, defer.TimeoutError) as error:
             self._metrics.store_errors.labels("accounts").inc()
             reason = str(error) if isinstance(error, StoreError) else "it did not answer in time"

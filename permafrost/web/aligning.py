@@ -1,5 +1,7 @@
 """Takes a request from the bytes that came to the bytes to send."""
 
+from collections.abc import Callable
+
 from twisted.internet.defer import CancelledError
 
 from permafrost.align.plan import Mode
@@ -11,7 +13,7 @@ from permafrost.dialects.history import UNSETTLED
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage import bookmarks, passage
-from permafrost.lineage.bookmarks import Bookmark
+from permafrost.lineage.bookmarks import Bookmark, Unread
 from permafrost.lineage.kin import Kin
 from permafrost.lineage.passage import Arrival, Outgoing, Passage, Terms
 from permafrost.web.dispatch import Dispatch
@@ -22,6 +24,8 @@ from permafrost.web.parts import Parts
 from permafrost.web.slip import Slip
 
 Aligned = tuple[Arrival, Terms, Outgoing, Passage]
+
+_BYTES_PER_COMMA = 150  # a body of tiny values takes far more than its size once it is split
 
 
 class Aligner:
@@ -41,13 +45,18 @@ class Aligner:
         checked = shares_storage(slip.caller, slip.upstream, config)
         self._scope = f"{slip.key} {slip.target.dialect.name} {checked}"
 
-    async def read(self) -> Body:
+    async def read(self, hold: Callable[[int], None]) -> Body:
+        """`hold` counts more bytes against the limit on what is buffered."""
         slip, parts, data = self._slip, self._parts, self._data
         shelved = parts.shelf.of(self._scope)
-        found = await parts.parsers.for_copying(len(data)).run(
-            lambda: bookmarks.fitting(shelved, data)
-        )
-        self.parser = parts.parsers.for_reading(data, found)
+
+        def skim() -> tuple[Bookmark | None, Unread]:
+            found = bookmarks.fitting(shelved, data)
+            return found, bookmarks.unread(data, found)
+
+        found, unread = await parts.parsers.for_copying(len(data)).run(skim)
+        hold(max(0, _BYTES_PER_COMMA * min(unread.commas, bodies.MAX_COMMAS) - len(data)))
+        self.parser = parts.parsers.for_reading(len(data), unread)
 
         def read() -> Intake:
             body = bodies.read(data, slip.target, found.settled if found else UNSETTLED)
@@ -83,7 +92,8 @@ class Aligner:
         if arrival.head.size > passage.MAX_HEAD_BYTES:
             return None
         while (family := await parts.lineages.find(slip.key, arrival)) is None:
-            self.parser = parts.parsers.for_reading(self._data)
+            whole = Unread(len(self._data), prompt.history.settled.commas)
+            self.parser = parts.parsers.for_reading(whole.size, whole)
             arrival = await self.parser.run(lambda: passage.arrive(body, prompt, slip.client))
         self._dispatch.choose_credential(family.predecessor.served_by if family.predecessor else "")
         if family.parent:  # so the provider accepted this key before the last restart

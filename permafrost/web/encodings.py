@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Callable
+from functools import partial
 from io import BytesIO
 
 import zstandard
@@ -10,6 +11,9 @@ import zstandard
 from permafrost.dialects.refusal import Refusal
 
 ERRORS = (OSError, EOFError, zlib.error, zstandard.ZstdError)
+MAX_DECODED_READ = 16 * 1024 * 1024
+
+_FED_AT_ONCE = 256
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -31,7 +35,18 @@ def decode_request(body: bytes, encoding: str, limit: int) -> bytes:
 def reply_decoder(encoding: str) -> Callable[[bytes], bytes] | None:
     """None for an encoding that is relayed as it came, under its own header."""
     if encoding in ("gzip", "x-gzip", "deflate"):
-        return zlib.decompressobj(_GZIP_OR_ZLIB).decompress
+        return partial(_bounded, zlib.decompressobj(_GZIP_OR_ZLIB).decompress)
     if encoding == "zstd":
-        return zstandard.ZstdDecompressor().decompressobj(read_across_frames=True).decompress
+        decoder = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
+        return partial(_bounded, decoder.decompress)
     return None
+
+
+def _bounded(decode: Callable[[bytes], bytes], data: bytes) -> bytes:
+    """A few bytes of zstd can stand for a hundred kilobytes, so it is fed a little at a time."""
+    decoded = BytesIO()
+    for at in range(0, len(data), _FED_AT_ONCE):
+        decoded.write(decode(data[at : at + _FED_AT_ONCE]))
+        if decoded.tell() > MAX_DECODED_READ:
+            raise EOFError
+    return decoded.getvalue()

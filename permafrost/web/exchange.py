@@ -131,7 +131,7 @@ class Exchange:
         if slip.target.route == "messages" and parts.recorder.is_on(slip.key):
             self._delivery.take = Take(slip.started, slip.target.path, sent_headers, data)
         aligner = Aligner(data, slip, self._dispatch, self._config, parts)
-        body = await aligner.read()
+        body = await aligner.read(request.hold)
         if not slip.target.spends:
             return await self._dispatch.send_again(Outgoing(body.original, slip.client.betas))
 

@@ -35,6 +35,7 @@ class Ledger:
         metrics: Metrics,
     ) -> None:
         self.healthy = False
+        self.failing_since = clock.seconds()
         self._store = store
         self._worker = worker
         self._spooler = spooler
@@ -139,7 +140,7 @@ class Ledger:
         if not self.healthy:
             return self._spooler.put({})
         log("ledger_failing", LogLevel.error, reason=reason)
-        self.healthy = False
+        self.healthy, self.failing_since = False, self._clock.seconds()
         return self._spooler.put(self._writing | self._pending)
 
     def _try_again(self) -> None:

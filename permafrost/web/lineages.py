@@ -25,6 +25,7 @@ from permafrost.web.worker import Backlog, Worker
 T = TypeVar("T")
 
 WAIT_S = 1.0  # the longest that a request waits for one call to the store
+CLOSING_S = 10.0
 BATCH_S, MAX_BATCH = 0.5, 100
 PATIENT_S = 30.0  # for calls that no model request waits on
 
@@ -124,7 +125,7 @@ class Lineages:
         """Waits for every queued save."""
         if self._timer:
             self._save()
-        await self._attempt("save", self._store.close, PATIENT_S)
+        await self._attempt("save", self._store.close, CLOSING_S)
 
     def failed(self, operation: str, error: Exception) -> None:
         self._metrics.store_errors.labels(operation).inc()

@@ -1,6 +1,5 @@
 """The config that is in force, and its replacement while streams go on."""
 
-from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -48,8 +47,6 @@ class Live:
         self._clock = clock
         self._metrics = metrics
         self._reloading = DeferredLock()
-        # Streams that outlive a reload hand their connections back to the old pools.
-        self._retired: deque[Setup] = deque(maxlen=8)
         self._use(Setup(config, connect(config)))
 
     @property
@@ -61,9 +58,8 @@ class Live:
         return self._reloading.run(lambda: Deferred.fromCoroutine(self._reload(source)))
 
     async def close(self) -> None:
-        for setup in (*self._retired, self.setup):
-            for connector in setup.connectors.values():
-                await connector.close()
+        for connector in self.setup.connectors.values():
+            await connector.close()
 
     async def _reload(self, source: str) -> list[str]:
         old = self.setup
@@ -79,8 +75,9 @@ class Live:
         except ConfigError as error:
             self._record("reload_refused", source, LogLevel.error, reason=str(error))
             raise Refusal(400, f"The old config stays in force. {error}") from None
-        self._retired.append(old)
         self._use(setup)
+        for connector in old.connectors.values():
+            connector.close()
         self._record("reloaded", source, LogLevel.info, needs_restart=", ".join(waiting))
         return waiting
 

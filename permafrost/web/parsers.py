@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from permafrost.config.settings import MIB
 from permafrost.dialects.refusal import Refusal
-from permafrost.lineage.bookmarks import Bookmark
+from permafrost.lineage.bookmarks import Unread
 from permafrost.web.worker import Backlog, Worker
 
 T = TypeVar("T")
 
 # A body with more than this that is still to be read goes to a thread.
 INLINE_BYTES = 256 * 1024
-INLINE_OBJECTS = 1500
+INLINE_COMMAS = 4000
 # So does one that takes long merely to copy. What has more to be read goes to a second thread.
 LARGE_BYTES = 4 * MIB
 _WORK_S = 0.008
@@ -44,14 +44,12 @@ class Parsers:
     def for_copying(self, size: int) -> Parser:
         return self.quick if size > LARGE_BYTES else Parser()
 
-    def for_reading(self, data: bytes, bookmark: Bookmark | None = None) -> Parser:
-        known = bookmark.settled.span if bookmark else slice(0, 0)
-        again = bookmark.hinted_bytes if bookmark else 0
-        unread = len(data) - (known.stop - known.start) + again
-        if unread > INLINE_BYTES or (bookmark and bookmark.settled.mended):
-            return self.slow if unread > LARGE_BYTES else self.quick
-        objects = data.count(b"{", 0, known.start) + data.count(b"{", known.stop) + again // 32
-        return self.quick if objects > INLINE_OBJECTS else self.for_copying(len(data))
+    def for_reading(self, size: int, unread: Unread) -> Parser:
+        if unread.size > LARGE_BYTES:
+            return self.slow
+        if unread.size > INLINE_BYTES or unread.commas > INLINE_COMMAS:
+            return self.quick
+        return self.for_copying(size)
 
 
 def _with_pauses(job: Callable[[], T]) -> T:

@@ -92,8 +92,11 @@ class Routes:
         request.label.route = "admin"
         presented = keys.presented(request.header_values, request.query)
         if not self._parts.accounts.directory.is_admin(presented):
+            configured = self._parts.live.config.admin_token
+            where = "the config's admin_token" if configured else "in admin.token in its state_dir"
             message = (
-                "This needs the admin token, which is in admin.token in the service's state_dir."
+                f"This needs the service's admin token, which is {where}. "
+                "Commands take it from PERMAFROST_ADMIN_TOKEN."
             )
             raise Refusal(403 if presented else 401, message)
         if route not in self._admin:

@@ -20,6 +20,7 @@ from permafrost.config.settings import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.store.interface import NewerSchema, StoreError
 from permafrost.store.lineages import LineageStore
+from permafrost.store.stores import mix_up
 from permafrost.web import shortcuts
 from permafrost.web.accounts import LISTEN_S
 from permafrost.web.balances import Balances
@@ -178,6 +179,8 @@ class Permafrost(Service):
             accounts.admin_token = (self.config.admin_token or "").encode() or admin_token(folder)
         except ConfigError as error:
             raise StartError(str(error)) from None
+        if mistake := mix_up(self.config):
+            raise StartError(mistake)
         accounts.configure(self.config)
         for open_store, failed in (
             (lambda: accounts.adopt(accounts.load()), accounts.unavailable),

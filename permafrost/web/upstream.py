@@ -70,6 +70,8 @@ class Connector:
         self.fresh_agent = Agent.usingEndpointFactory(reactor, self._endpoints)
 
     def close(self) -> Deferred[Any]:
+        """A stream that is still open goes on, and its connection is closed when it ends."""
+        self._pool.cachedConnectionTimeout = 0
         closed: Deferred[Any] = self._pool.closeCachedConnections()
         return closed
 
