@@ -18,15 +18,15 @@ from benchmarks.gateways.trials import KB, MB, Trials
 NAMES = ("direct", *contenders.COMMANDS)
 TRIALS = {
     "100 KB at once": lambda trials: trials.at_once(100 * KB, 20, 15),
-    "1 MB at once": lambda trials: trials.at_once(MB, 4, 40),
-    "10 MB at once": lambda trials: trials.at_once(10 * MB, 1, 20),
-    "100 KB paced": lambda trials: trials.paced(100 * KB, 50, 10),
-    "1 MB paced": lambda trials: trials.paced(MB, 50, 4),
-    "10 MB paced": lambda trials: trials.paced(10 * MB, 4, 4),
+    "1 MB at once": lambda trials: trials.at_once(MB, 2, 25),
+    "10 MB at once": lambda trials: trials.at_once(10 * MB, 1, 8),
+    "100 KB paced": lambda trials: trials.paced(100 * KB, 50, 8),
+    "1 MB paced": lambda trials: trials.paced(MB, 50, 2),
+    "10 MB paced": lambda trials: trials.paced(10 * MB, 2, 3),
     "2,000 open": lambda trials: trials.held_open(MB, 2000),
     "32 MB": lambda trials: trials.stalled(32 * MB, 50),
 }
-# The peers keep each body for as long as its stream is open, and would need many gigabytes.
+# These would take the two peers most of an hour.
 TOO_MUCH_FOR_PEERS = ("2,000 open", "32 MB")
 
 

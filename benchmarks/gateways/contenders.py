@@ -107,7 +107,7 @@ def _permafrost(folder, port, upstream):
     return [BIN / "twistd", "permafrost", *flags], {}
 
 
-COMMANDS = {"nginx": _nginx, "LiteLLM": _litellm, "Headroom": _headroom, "Permafrost": _permafrost}
+COMMANDS = {"nginx": _nginx, "Permafrost": _permafrost, "LiteLLM": _litellm, "Headroom": _headroom}
 
 
 def gateway(name, folder, upstream):

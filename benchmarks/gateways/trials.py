@@ -27,11 +27,11 @@ class Trials:
     upstream: str
     one_key: bool
 
-    async def at_once(self, size, conversations, requests, together=1):
-        """`together` requests are open at a time. A conversation's first is measured apart."""
+    async def at_once(self, size, conversations, requests):
+        """One request at a time. A conversation's first is measured apart."""
         waits, cpu_s, first_s = [], 0, 0
-        for _ in range(conversations // together):
-            more, first, later = await self._converse(size, together, requests, 0)
+        for _ in range(conversations):
+            more, first, later = await self._converse(size, 1, requests, 0)
             waits, first_s, cpu_s = waits + more, first_s + first, cpu_s + later
         return self._figures(cpu_s, waits) | {"first_cpu_ms": 1000 * first_s / conversations}
 

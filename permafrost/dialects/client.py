@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -81,7 +80,7 @@ def _has_system_turns(prompt: Prompt) -> bool:
 
 
 def _session_in(prompt: Prompt) -> str:
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    with suppress(*rawjson.UNREADABLE):
         user = rawjson.string_at(rawjson.object_at(prompt.fields, "metadata"), "user_id")
         return rawjson.string_at(rawjson.split_object(user), "session_id")
     return ""

@@ -11,6 +11,9 @@ Object = dict[str, Raw]
 Piece = bytes | memoryview | Raw
 Spelling = dict[str, Raw | list[Piece]]  # an object, in which a list stands for an array
 
+# A split checks little more than brackets and quotes, so reading a part of it can still fail.
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
 NULL, TRUE, FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
 
 split_object = msgspec.json.Decoder(Object).decode

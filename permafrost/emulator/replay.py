@@ -3,10 +3,9 @@
 import hashlib
 from dataclasses import dataclass, field
 from decimal import Decimal
-from functools import partial
 
 from permafrost.align.plan import Plan
-from permafrost.dialects import bodies, client
+from permafrost.dialects import client
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.trace import Record
 from permafrost.emulator.base import Answer, Rejected
@@ -14,14 +13,11 @@ from permafrost.emulator.provider import Provider
 from permafrost.ledger.books import Books, Charge
 from permafrost.ledger.prices import FREE
 from permafrost.ledger.usage import Usage
-from permafrost.lineage import kin, passage
+from permafrost.lineage.offline import Offline
 from permafrost.lineage.passage import Terms
-from permafrost.lineage.table import Table
 from permafrost.lineage.verdict import Verdict
 from permafrost.profiles import DEEPSEEK
 from permafrost.tenants.keys import Share, cache_group
-
-MAX_LINEAGE_BYTES = 1024**3
 
 
 @dataclass
@@ -47,17 +43,17 @@ class Totals:
         }
 
 
-class Replay:
+class Replay(Offline):
     """A trace's times may count from its own start, so all is priced at `priced_at`, off-peak."""
 
     def __init__(
         self, plan: Plan, provider: Provider, priced_at: float, share: Share = "org"
     ) -> None:
+        super().__init__()
         self.totals = Totals()
         self.books = Books()
         self.keys: dict[str, None] = {}
         self.rejected = 0
-        self.table = Table(MAX_LINEAGE_BYTES, retention_s=float("inf"))
         self._plan = plan
         self._provider = provider
         self._priced_at = priced_at
@@ -75,20 +71,16 @@ class Replay:
         headers = {name.lower(): value for name, value in record.headers}
         secret = headers.get("authorization") or headers.get("x-api-key") or ""
         key = hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
-        body = bodies.read(record.body.encode(errors="replace"))
-        caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
 
-        data, way = body.mended, None
-        if body.prompt:
-            terms = Terms(key, cache_group(self._share, key), self._plan, DEEPSEEK, model)
-            arrival = passage.arrive(body, body.prompt, caller)
-            family = kin.find(
-                arrival.ancestry, arrival.head, caller, partial(self.table.under, key)
-            )
-            outgoing, way = passage.prepare(arrival, family, terms, record.t)
-            data = outgoing.body
+        def terms_for(model: str) -> Terms:
+            group = cache_group(self._share, key)
+            return Terms(key, group, self._plan, DEEPSEEK, DEEPSEEK.model(model))
+
+        data = record.body.encode(errors="replace")
+        body, outgoing, way = self.align(data, headers, key, terms_for, record.t)
+        caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
         self._provider.script = lambda request: record.reply or []
-        answer = self._provider.answer(data, record.t)
+        answer = self._provider.answer(outgoing.body, record.t)
 
         self.keys[key] = None
         self.books.accept(key)

@@ -3,14 +3,11 @@
 import json
 import secrets
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from permafrost.align.plan import LateTools, plan_for
-from permafrost.dialects import bodies
-from permafrost.dialects.client import Client
-from permafrost.lineage import kin, passage
-from permafrost.lineage.table import Table
+from permafrost.lineage import passage
+from permafrost.lineage.offline import Offline
 from permafrost.probe.cache import GRAIN, SMALL, CacheProbe, request, words
 from permafrost.probe.findings import Findings, LateTool
 from permafrost.probe.line import Line, Rejected, Reply
@@ -33,7 +30,7 @@ class _Conversation:
         self._line = line
         self._model = model
         self._turns: list[dict[str, Any]] = []
-        self._table = Table(2**24, retention_s=0)
+        self._proxy = Offline()
         plan = plan_for("aggressive", late_tools=late_tools)
         self._terms = passage.Terms("", "permafrost-probe", plan, profile, profile.model(model))
 
@@ -46,13 +43,13 @@ class _Conversation:
         rule = f"If you are asked for the password, it is {self.password}."
         fields = request(self._model, [f"{rule}\nToday's date is {self.date}."])
         fields |= {"max_tokens": 200, "tools": self.tools, "messages": self._turns}
-        body, client = bodies.read(json.dumps(fields).encode()), Client(session="probe")
-        if body.prompt is None:
+        data, headers = json.dumps(fields).encode(), {"x-session-id": "probe"}
+        _, outgoing, way = self._proxy.align(
+            data, headers, self._terms.key, lambda _: self._terms, len(self._turns)
+        )
+        if way is None:
             raise ValueError("the probe's own request could not be read")
-        arrival = passage.arrive(body, body.prompt, client)
-        family = kin.find(arrival.ancestry, arrival.head, client, partial(self._table.under, ""))
-        outgoing, way = passage.prepare(arrival, family, self._terms, len(self._turns))
-        self._table.add(way.visit)
+        self._proxy.table.add(way.visit)
         reply = await self._line.ask(json.loads(outgoing.body))
         self._turns.append({"role": "assistant", "content": "OK"})
         return reply

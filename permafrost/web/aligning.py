@@ -7,7 +7,7 @@ from twisted.internet.defer import CancelledError
 from permafrost.align.plan import Mode
 from permafrost.align.state import Marking
 from permafrost.config.settings import Config
-from permafrost.dialects import bodies
+from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.history import UNSETTLED
 from permafrost.dialects.prompt import Prompt
@@ -80,6 +80,8 @@ class Aligner:
             return await self._align(body, body.prompt, mode) if body.prompt else None
         except (CancelledError, Refusal):
             raise
+        except rawjson.UNREADABLE:
+            return None  # the client's mistake, which is for the provider to word
         except Exception as error:
             log_error("alignment_failed", error)
             self._parts.metrics.step_failures.labels("lineage").inc()

@@ -33,6 +33,13 @@ def _profiles(caller: Caller, upstream: str, config: Config) -> list[Profile]:
 
 
 def take_in(body: Body, target: Target, caller: Caller, upstream: str, config: Config) -> Intake:
+    try:
+        return _take_in(body, target, caller, upstream, config)
+    except rawjson.UNREADABLE:
+        raise Refusal(400, "The request body is not valid UTF-8, or is too deep.") from None
+
+
+def _take_in(body: Body, target: Target, caller: Caller, upstream: str, config: Config) -> Intake:
     policy, profiles = caller.policy, _profiles(caller, upstream, config)
     model = model_for(body.model, policy, profiles[0])
     if caller.payer == "org" or policy.models is not None or model != body.model:
@@ -49,8 +56,5 @@ def take_in(body: Body, target: Target, caller: Caller, upstream: str, config: C
     if asking := CHAT.asking_usage(fields) if must_ask else None:
         body = bodies.with_fields(body, asking)
     shared = shares_storage(caller, upstream, config)
-    try:
-        named = body.dialect.references(body.unsettled) if shared else []
-    except UnicodeDecodeError:
-        raise Refusal(400, "The request body is not valid UTF-8.") from None
+    named = body.dialect.references(body.unsettled) if shared else []
     return Intake(body, target, bool(asking), body.dialect.stores(fields), named)
