@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CLIENTS = @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
 
-.PHONY: run install demo test lint clients
+.PHONY: run install demo test lint clients benchmark soak fuzz
 
 # Flags go in ARGS, as in: make run ARGS="--config permafrost.yaml"
 run: .venv/.service
@@ -20,6 +20,17 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict permafrost twisted/plugins/permafrost_plugin.py
 
+# These three take a quarter to half an hour each, and need Linux.
+benchmark: .venv/.bench
+	.venv/bin/python -m benchmarks.gateways $(ARGS)
+
+soak: .venv/.bench
+	.venv/bin/python -m benchmarks.soak $(ARGS)
+
+fuzz: .venv/.bench
+	set -e; for check in splitting alignment scanning dechunking; do \
+	  .venv/bin/python -m benchmarks.fuzz $$check -max_total_time=300 $(ARGS); done
+
 # The real agents, and Grafana's schema, for the tests that use them.
 clients:
 	npm install --no-audit --no-fund --prefix .clients $(CLIENTS) @grafana/schema@13.2.3 typescript@5
@@ -29,6 +40,7 @@ clients:
 
 .venv/.service: EXTRAS =
 .venv/.dev: EXTRAS = [emulator,dev]
-.venv/.service .venv/.dev: pyproject.toml | .venv/bin/python
+.venv/.bench: EXTRAS = [emulator,dev,bench]
+.venv/.service .venv/.dev .venv/.bench: pyproject.toml | .venv/bin/python
 	.venv/bin/pip install --quiet --disable-pip-version-check --editable '.$(EXTRAS)'
 	@touch $@

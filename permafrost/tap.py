@@ -97,7 +97,6 @@ def makeService(options: Options) -> Permafrost:
 def _tune_process() -> None:
     shortcuts.shorten_reactor()
     gc.freeze()  # the modules live for good, and a full collection stops every stream
-    gc.set_threshold(20_000)
     # The reactor gives up the interpreter at each system call, and waits this long to get it back.
     sys.setswitchinterval(0.0002)
 

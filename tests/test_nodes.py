@@ -18,7 +18,7 @@ from permafrost.store.stores import stores_for
 from permafrost.tenants.records import Change, Key
 from permafrost.web.accounts import GRACE_S, LISTEN_S
 from tests.offline import session
-from tests.processes import ROOT
+from tests.processes import BIN, NOWHERE, ROOT, run
 from tests.rig import SATURDAY, Rig, until
 from tests.test_budgets import spend_a_dollar
 from tests.test_ledger import EVER, row, states
@@ -206,3 +206,39 @@ async def test_a_sqlite_installation_moves_over_whole_but_not_while_it_runs(rig)
     rig.database = url
     await check_carried_over(rig)
     await rig.issue("new")
+
+
+@ensureDeferred
+async def test_a_database_that_reads_but_takes_no_rows_stops_budgeted_keys_after_a_minute(rig):
+    rig.start_for_org()
+    capped = await rig.issue(daily_usd=9)
+    rig.spoil("accounts", "write")
+    await rig.exchange(key=capped)
+    await wait(rig, seconds=GRACE_S - 1)
+    await rig.exchange(key=capped)
+    await wait(rig, seconds=2)
+    assert await status(rig, capped) == 503
+    rig.mend("accounts", "write")
+    await wait(rig, seconds=2)
+    await rig.exchange(key=capped)
+
+
+@ensureDeferred
+async def test_a_damaged_spool_is_set_aside_and_named(rig):
+    (rig.folder / "state").mkdir()
+    (rig.folder / "state/spool.db").write_text("junk" * 1000)
+    await rig.start_for_org().exchange(key=await rig.issue())
+    assert rig.logged("spool_damaged")[0]["kept_as"] == str(rig.folder / "state/spool.damaged")
+
+
+def test_a_start_on_the_wrong_side_of_a_move_is_refused(tmp_path, database):
+    def start(**environ):
+        flags = "--upstream", NOWHERE, "--port", "0", "--metrics-port", "0", "--state-dir", "."
+        result = run([BIN / "twistd", "permafrost", *flags], tmp_path, **environ)
+        assert result.returncode == 1
+        return result.stderr + result.stdout
+
+    (tmp_path / "accounts.db").touch()
+    assert "move-to-postgres` first" in start(PERMAFROST_DATABASE=database)
+    (tmp_path / "accounts.db").rename(tmp_path / "accounts.moved")
+    assert "has moved to PostgreSQL" in start()

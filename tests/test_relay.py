@@ -440,3 +440,12 @@ async def test_an_upload_that_fails_costs_nothing_and_its_body_is_freed_at_once(
         gc.enable()
     assert held < 5_000_000
     assert await rig.metric("cost_usd_total") == 0
+
+
+@pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("zstd", zstandard.compress)])
+@ensureDeferred
+async def test_a_reply_that_unpacks_to_a_flood_is_cut(rig, name, pack):
+    rig.start()
+    await rig.send()
+    (await rig.call()).answer(pack(b"\n" * 60_000_000), headers={"content-encoding": name})
+    assert (await rig.settled())["outcome"] == "upstream_failed"

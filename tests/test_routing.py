@@ -199,3 +199,16 @@ async def test_an_attempt_that_got_no_answer_is_an_estimate_if_the_fallback_fail
     (row,) = await rig.admin("ledger")
     assert (row["upstream"], row["state"]) == ("deepseek", "estimate")
     assert (await rig.admin("budgets"))[0]["spent_usd"] == row["cost_usd"] > 0
+
+
+@ensureDeferred
+async def test_a_reload_leaves_no_idle_connection_of_the_old_config_open(rig):
+    rig.start_for_org()
+    wire = await rig.send()
+    busy, idle = await rig.call(), await rig.exchange()
+    connection = busy.request.channel.transport
+    await rig.admin("reload", {})
+    busy.answer()
+    assert (await wire.reply()).status == 200
+    await until(lambda: not connection.connected)
+    assert (await rig.exchange()).port not in (busy.port, idle.port)

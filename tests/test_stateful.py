@@ -95,3 +95,11 @@ async def test_a_key_may_name_its_own_containers_and_reasoning_though_it_stores_
         (await rig.call()).answer(reply, headers={"content-type": "application/json"})
         assert (await wire.reply()).status == 200
         talk.history = [thought, shell]
+
+
+@ensureDeferred
+async def test_an_id_that_is_not_utf_8_is_refused(rig):
+    serve(rig, "openai")
+    body = b'{"model": "gpt-6.2-sol", "input": "x", "previous_response_id": "\xff"}'
+    reply = await (await rig.send(body, "/v1/responses", key=await rig.issue())).reply()
+    assert (reply.status, b"UTF-8" in reply.body) == (400, True)

@@ -17,7 +17,7 @@ from benchmarks.gateways.trials import KB, MB, Trials
 
 NAMES = ("direct", *contenders.COMMANDS)
 TRIALS = {
-    "100 KB at once": lambda trials: trials.at_once(100 * KB, 20, 15),
+    "100 KB at once": lambda trials: trials.at_once(100 * KB, 16, 24),
     "1 MB at once": lambda trials: trials.at_once(MB, 2, 25),
     "10 MB at once": lambda trials: trials.at_once(10 * MB, 1, 8),
     "100 KB paced": lambda trials: trials.paced(100 * KB, 50, 8),
@@ -26,8 +26,7 @@ TRIALS = {
     "2,000 open": lambda trials: trials.held_open(MB, 2000),
     "32 MB": lambda trials: trials.stalled(32 * MB, 50),
 }
-# These would take the two peers most of an hour.
-TOO_MUCH_FOR_PEERS = ("2,000 open", "32 MB")
+OURS_ALONE = ("2,000 open", "32 MB")  # their targets are no ratios
 
 
 async def measure(name, gateway, upstream, trial):
@@ -44,7 +43,7 @@ def run(names, chosen):
     with TemporaryDirectory() as top, contenders.provider(Path(top)) as upstream:
         for trial in chosen:
             for name in names:
-                if name in contenders.PEERS and trial in TOO_MUCH_FOR_PEERS:
+                if name != "Permafrost" and trial in OURS_ALONE:
                     continue
                 with (
                     TemporaryDirectory(dir=top) as folder,

@@ -14,8 +14,9 @@ _SUFFIX = re.compile(r"(\bcc_version=\d+\.\d+\.\d+\.)\w+")
 
 def pin(draft: Draft, context: Context) -> Draft:
     for block in billing_blocks(draft.prompt):
-        text = _SUFFIX.sub(r"\g<1>000", _NONCE.sub("00000", text_of(block)))
-        if text != text_of(block):
+        was = text_of(block)
+        text = _SUFFIX.sub(lambda match: match[1] + "000", _NONCE.sub("00000", was))
+        if text != was:
             system = [with_text(block, text), *draft.prompt.system[1:]]
             return replace(draft, prompt=replace(draft.prompt, system=system))
     return draft

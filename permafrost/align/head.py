@@ -10,8 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from permafrost.align import wording
-from permafrost.dialects import rawjson
-from permafrost.dialects.memo import memoised, shared
+from permafrost.dialects import memo, rawjson
 from permafrost.dialects.parts import (
     Block,
     Turn,
@@ -55,33 +54,33 @@ def is_context(turn: Turn, block: Block) -> bool:
     """Whether a block of the opening was put there by the client, not written by the user."""
     if not is_text(block):
         return False
-    return turn.role in ("system", "developer") or _is_worded_as_context(bytes(block["text"]))
-
-
-@memoised(len)
-def _is_worded_as_context(text: bytes) -> bool:
-    return wording.is_context(rawjson.read_string(text))
+    return turn.role in ("system", "developer") or wording.is_context(text_of(block))
 
 
 def task_of(prompt: Prompt) -> Iterator[Block]:
-    return (b for turn in prompt.opening for b in turn.blocks if not is_context(turn, b))
+    return (prompt.opening[turn].blocks[block] for turn, block in _opening_of(prompt)[1])
 
 
 def head_of(prompt: Prompt) -> Head:
-    system = prompt.system[len(billing_blocks(prompt)) :]
-    opening = [
-        {
-            "role": turn.role,
-            "content": [unmarked(b) if is_context(turn, b) else TASK_SLOT for b in turn.blocks],
-            **turn.extras,
-        }
-        for turn in prompt.opening
-    ]
-    return Head(
-        shared(rawjson.encode([unmarked(block) for block in system])),
-        prompt.tools.unmarked().json,
-        shared(rawjson.encode(opening)),
-    )
+    system = [unmarked(block) for block in prompt.system[len(billing_blocks(prompt)) :]]
+    tools = prompt.tools.unmarked().json
+    return Head(memo.shared(rawjson.encode(system)), tools, _opening_of(prompt)[0])
+
+
+def _opening_of(prompt: Prompt) -> tuple[bytes, list[tuple[int, int]]]:
+    """The opening as a head holds it, and the turn and block of each slot."""
+    turns = prompt.opening
+
+    def work_out() -> tuple[bytes, list[tuple[int, int]]]:
+        opening, slots = [], []
+        for number, turn in enumerate(turns):
+            blocks = [unmarked(b) if is_context(turn, b) else TASK_SLOT for b in turn.blocks]
+            slots += [(number, n) for n, block in enumerate(blocks) if block is TASK_SLOT]
+            opening.append({"role": turn.role, "content": blocks, **turn.extras})
+        return memo.shared(rawjson.encode(opening)), slots
+
+    name = _opening_of, prompt.dialect, *[(turn.json, turn.foreign) for turn in turns]
+    return memo.recall(name, lambda: memo.parsed_size(*(turn.json for turn in turns)), work_out)
 
 
 def with_head(prompt: Prompt, head: Head) -> Prompt:

@@ -17,6 +17,7 @@ from permafrost.dialects.targets import TO_MESSAGES, Target
 
 # Splitting makes an object per value. No prompt that fits a context window has this many.
 MAX_COMMAS = 1_000_000
+MAX_OBJECTS = 200_000
 
 # A turn that no client can spell, which stands for the settled ones while the rest is parsed.
 _STAND_IN = b'{"role":"%%b","content":"%b"}' % secrets.token_hex().encode()
@@ -97,14 +98,16 @@ def _skim(original: bytes, data: bytes, target: Target, settled: Settled) -> Bod
 
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
-    if len(data) > MAX_COMMAS and data.count(b",") > MAX_COMMAS:
+    commas = data.count(b",") if len(data) > 3 * MAX_OBJECTS else 0
+    if commas > MAX_COMMAS:
         named = {"model": msgspec.json.decode(data, type=_Envelope).model}
         model = target.model or rawjson.string_at(named, "model")
         return Body(dialect, original, data, model, target.streamed)
     fields = rawjson.split_object(data)
     limit = dialect.max_tokens(fields)
     try:
-        prompt = None if dialect.is_stateful(fields) else dialect.split(fields)
+        crowded = commas > MAX_OBJECTS and data.count(b"{") > MAX_OBJECTS
+        prompt = None if crowded or dialect.is_stateful(fields) else dialect.split(fields)
     except msgspec.ValidationError:
         prompt = None
     return Body(

@@ -38,24 +38,31 @@ _memo = _Memo()
 clear = _memo.clear
 
 
-def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Callable[[*Given], T]]:
-    """`size` gives, from the arguments, about the bytes that they and the result take.
+def recall(name: Hashable, size: Callable[[], int], compute: Callable[[], T]) -> T:
+    """`size` gives about the bytes that the name and the result take.
 
-    Nothing may change a result, and it must hold no view of a request's body.
+    Nothing may change a result, and neither may hold a view of a request's body.
     """
+    entry = _memo.newer.get(name)
+    if entry is None:
+        entry = _memo.older.get(name) or (name, compute())
+        _memo.keep(entry[0], entry, _ENTRY_BYTES + size())
+    result: T = entry[1]
+    return result
+
+
+def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Callable[[*Given], T]]:
+    """The arguments are the name, and `size` is given them too."""
 
     def decorate(function: Callable[[*Given], T]) -> Callable[[*Given], T]:
         @wraps(function)
-        def recall(*given: *Given) -> T:
-            name = function, given
-            entry = _memo.newer.get(name)
-            if entry is None:
-                entry = _memo.older.get(name) or (name, function(*given))
-                _memo.keep(entry[0], entry, _ENTRY_BYTES + size(*given))
-            result: T = entry[1]
-            return result
+        def remembering(*given: *Given) -> T:
+            if entry := _memo.newer.get(name := (function, given)):
+                result: T = entry[1]
+                return result
+            return recall(name, lambda: size(*given), lambda: function(*given))
 
-        return recall
+        return remembering
 
     return decorate
 

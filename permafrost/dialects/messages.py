@@ -108,7 +108,8 @@ class Messages(Dialect):
     def counts(self, found: Json, earlier: Usage) -> Usage:
         given = {name: found[key] for name, key in _INPUTS.items() if is_count(found.get(key))}
         usage = replace(earlier, **given) if any(given.values()) else earlier
-        searches = (count(found, "server_tool_use", name) for name in _SEARCHES)
+        used = found.get("server_tool_use")
+        searches = (count(used, name) for name in _SEARCHES) if used else ()
         long_write = count(found, "cache_creation", "ephemeral_1h_input_tokens")
         return replace(
             usage,

@@ -22,7 +22,7 @@ PER_KEY = 32
 
 _HINTS = (MARKER_HINT, REFERENCE_HINT, wording.NUDGE_HINT)
 _MARKED_TURNS = 8  # a marker this near the end will have moved by the next request
-_STEP = 64 * 1024
+_STEP = 32 * 1024
 _SECRET = secrets.token_bytes(32)  # no tag is ever shown, so the one key serves for all
 
 

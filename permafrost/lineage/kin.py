@@ -69,7 +69,7 @@ def _likeness(visit: Visit, head: Head) -> tuple[int, ...]:
     """Minus the number of lines, and of tools, that only one of the two heads has."""
 
     def apart(was: bytes, now: bytes, cut: Callable[[bytes], frozenset[bytes]]) -> int:
-        return 0 if was == now else -len(cut(was) ^ cut(now))
+        return 0 if was == now or (old := cut(was)) == (new := cut(now)) else -len(old ^ new)
 
     told = visit.pins.told
     return (

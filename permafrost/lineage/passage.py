@@ -16,6 +16,7 @@ from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins, 
 from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.client import Client
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.prompt import Prompt
 from permafrost.ledger.usage import Usage
 from permafrost.lineage import ancestry, bookmarks, kin
@@ -259,7 +260,12 @@ def _expect(
 
 def anchor_of(visit: Visit) -> str:
     """A fingerprint of the system prompt and the tools as they were sent."""
-    return ancestry.digest(visit.pins.sent.system, visit.pins.sent.tools)[:6].hex()
+    return _anchor(visit.pins.sent.system, visit.pins.sent.tools)
+
+
+@memoised(lambda system, tools: len(system) + len(tools))
+def _anchor(system: bytes, tools: bytes) -> str:
+    return ancestry.digest(system, tools)[:6].hex()
 
 
 def _unpinned_break(arrival: Arrival, earlier: Visit, terms: Terms) -> Break | None:

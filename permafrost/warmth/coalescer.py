@@ -11,6 +11,7 @@ waiting, and a leader older than that takes no more followers.
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal
 
 from permafrost.config.warmth import Coalesce
@@ -162,8 +163,11 @@ class Coalescer:
         self._ready.append(follower)
 
     def _warm(self, turn: Turn, upto: int | None = None) -> None:
-        now = self._seconds()
-        for mark in turn.marks[:upto]:
+        now, marks = self._seconds(), turn.marks[:upto]
+        age = now - self._used_at.get(marks[-1], -inf) if marks else 0
+        if upto is None and age < turn.rules.warm_s / 100:
+            return  # the last mark stands for all before it, and was renewed a moment ago
+        for mark in marks:
             # What a leader is still writing is not warm yet, whoever else has sent it.
             if upto is not None or mark not in self._leaders:
                 self._used_at[mark] = now

@@ -12,6 +12,7 @@ from twisted.python.failure import Failure
 from permafrost.ledger.rows import Row
 from permafrost.store.accounts import AccountStore
 from permafrost.store.interface import News, StoreError
+from permafrost.warmth.timers import cancel
 from permafrost.web.logs import log
 from permafrost.web.metrics import Metrics
 from permafrost.web.spooler import Spooler
@@ -46,6 +47,8 @@ class Ledger:
         self._pending: dict[str, Row | None] = {}
         self._writing: dict[str, Row | None] = {}
         self._waiting: list[Deferred[None]] = []
+        self._due: dict[Deferred[None], float] = {}
+        self._watchdog: IDelayedCall | None = None
         self._retry: IDelayedCall | None = None
         metrics.watch("ledger_pending_rows", "Rows that are not stored yet.", lambda: self.behind)
 
@@ -76,14 +79,17 @@ class Ledger:
             return defer.succeed(None)
         stored: Deferred[None] = Deferred()
         self._waiting.append(stored)
+        self._due[stored] = self._clock.seconds() + WAIT_S
+        self._watchdog = self._watchdog or self._clock.callLater(WAIT_S, self._watch)
         self._write()
-        return stored.addTimeout(WAIT_S, self._clock).addErrback(self._late)
+        return stored
 
     async def close(self) -> None:
         self._cancel_retry()
         await self.flushed()
         self._started = False
         self._cancel_retry()
+        cancel(self._watchdog)
         if self.behind:
             await self._spooler.put(self._writing | self._pending)
             event = "ledger_rows_spooled" if self._spooler.healthy else "ledger_rows_lost"
@@ -95,7 +101,7 @@ class Ledger:
         batch, waiting = self._pending, self._waiting
         self._writing, self._pending, self._waiting = batch, {}, []
         if not batch:
-            _release(waiting)
+            self._release(waiting)
             return
         self._worker.run(lambda: self._store_rows(batch)).addBoth(self._written, waiting)
 
@@ -115,7 +121,7 @@ class Ledger:
             if self._started:
                 self._retry = self._clock.callLater(RETRY_S, self._try_again)
             reason = str(result.value) if result.check(StoreError) else type(result.value).__name__
-            self._failed(reason).addBoth(lambda _: _release(waiting))
+            self._failed(reason).addBoth(lambda _: self._release(waiting))
             return
         refused, news = result
         if news:
@@ -128,11 +134,22 @@ class Ledger:
         self.healthy = True
         self._spooler.remove(batch.keys() - self._pending.keys())
         self._write()
-        _release(waiting)
+        self._release(waiting)
 
-    def _late(self, failure: Failure) -> Deferred[None]:
-        failure.trap(defer.TimeoutError)
-        return self._failed("the store did not answer in time")
+    def _watch(self) -> None:
+        """One timer for all who wait, since nearly every wait is over long before its deadline."""
+        now, self._watchdog = self._clock.seconds(), None
+        if late := [stored for stored, due in self._due.items() if due <= now]:
+            self._due = {stored: due for stored, due in self._due.items() if due > now}
+            self._failed("the store did not answer in time").addBoth(lambda _: self._release(late))
+        if self._due and not self._watchdog:
+            self._watchdog = self._clock.callLater(min(self._due.values()) - now, self._watch)
+
+    def _release(self, waiting: list[Deferred[None]]) -> None:
+        for stored in waiting:
+            self._due.pop(stored, None)
+            if not stored.called:
+                stored.callback(None)
 
     def _failed(self, reason: str) -> Deferred[None]:
         """The result fires when all that is unwritten is on the spool."""
@@ -151,9 +168,3 @@ class Ledger:
         if self._retry:
             self._retry.cancel()
             self._retry = None
-
-
-def _release(waiting: list[Deferred[None]]) -> None:
-    for stored in waiting:
-        if not stored.called:
-            stored.callback(None)

@@ -18,7 +18,7 @@ from twisted.logger import ILogObserver, Logger, LogLevel, formatEvent
 from zope.interface import implementer
 
 MAX_QUEUED_LINES = 10_000
-GATHER_S = 0.05
+GATHER_S = 0.1
 
 Fields = Mapping[str, object]
 
@@ -63,7 +63,7 @@ class Observer:
     def __init__(self, output: TextIO, render: Callable[[Fields], str]) -> None:
         self._output = output
         self._render = render
-        self._lines: SimpleQueue[str | None] = SimpleQueue()
+        self._lines: SimpleQueue[dict[str, Any] | None] = SimpleQueue()
         self._dropped = 0
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._write, name="log", daemon=True)
@@ -79,10 +79,9 @@ class Observer:
             if level < LogLevel.warn:
                 return
             fields = {"event": "message", "text": formatEvent(event)}
-        time = datetime.fromtimestamp(event["log_time"], UTC).isoformat(timespec="milliseconds")
         lost = {"lines_dropped": self._dropped} if self._dropped else {}
         if self._lines.qsize() < MAX_QUEUED_LINES:
-            self._lines.put(self._render({"time": time, "level": level.name, **fields, **lost}))
+            self._lines.put({"time": event["log_time"], "level": level.name, **fields, **lost})
             self._dropped = 0
         else:
             self._dropped += 1
@@ -96,12 +95,13 @@ class Observer:
 
     def _write(self) -> None:
         while line := self._lines.get():
+            at = datetime.fromtimestamp(line["time"], UTC).isoformat(timespec="milliseconds")
             try:
-                self._output.write(line + "\n")
+                self._output.write(self._render(line | {"time": at}) + "\n")
                 if self._lines.empty():
                     self._output.flush()
                     self._closing.wait(GATHER_S)  # waking for each line costs more than writing it
-            except OSError:
+            except (OSError, TypeError):
                 self._dropped += 1
         with suppress(OSError):
             self._output.flush()

@@ -100,7 +100,7 @@ class Metrics:
         )
         self._missed_tokens = self._counter("missed_tokens", "Missed tokens, by cause.", "cause")
         self._missed_usd = self._counter("missed_usd", "What they cost over a hit.", "cause")
-        self._clients: dict[str, None] = {}
+        self._clients: dict[str, list[Counter]] = {}
         self._by_client = (
             self._counter("client_prompt_tokens", "Prompt tokens, by client.", "client"),
             self._counter("client_avoidable_tokens", "Of those, the avoidable misses.", "client"),
@@ -202,10 +202,10 @@ class Metrics:
             self._missed_usd.labels(verdict.miss.reason.cause).inc(float(verdict.missed_usd))
 
     def _book_client(self, client: str, *amounts: int) -> None:
-        self._clients.pop(client, None)
-        self._clients[client] = None
-        for counter, amount in zip(self._by_client, amounts, strict=True):
-            counter.labels(client).inc(amount)
+        series = self._clients.pop(client, None) or [c.labels(client) for c in self._by_client]
+        self._clients[client] = series
+        for counter, amount in zip(series, amounts, strict=True):
+            counter.inc(amount)
         if len(self._clients) > MAX_CLIENTS:
             del self._clients[oldest := next(iter(self._clients))]
             for counter in self._by_client:

@@ -61,6 +61,7 @@ class Connector:
     ) -> None:
         self._clock = clock
         self._timeouts = timeouts
+        self._host = URI.fromBytes(upstream.base_url.encode()).netloc.rpartition(b"@")[2]
         self._endpoints = _Endpoints(reactor, clock, upstream, timeouts.connect_s, environ)
         self._pool = HTTPConnectionPool(reactor)
         self._pool.maxPersistentPerHost = MAX_IDLE_CONNECTIONS
@@ -79,6 +80,7 @@ class Connector:
         self, method: bytes, url: bytes, headers: Headers, body: bytes, sent: Callable[[], None]
     ) -> IResponse:
         """Raises UpstreamFailed, or CancelledError. `sent` is called when the whole body is out."""
+        headers.setRawHeaders(b"Host", [self._host])  # or they would all be copied to add it
         opened, began = self._endpoints.opened, self._clock.seconds()
         attempt = self._attempt(self._pooled, method, url, headers, _Upload(body, sent))
         reused = self._endpoints.opened == opened
