@@ -1,11 +1,12 @@
 """A request is read from where its conversation's last one ended, and nothing is lost by that."""
 
 import json
+from threading import current_thread
 
 import pytest
 from pytest_twisted import ensureDeferred
 
-from permafrost.dialects import memo
+from permafrost.dialects import bodies, memo
 from permafrost.dialects.parts import Turn
 from permafrost.lineage import bookmarks
 from tests.offline import Bench, session
@@ -91,6 +92,38 @@ async def test_a_conversation_whose_lineage_has_gone_from_memory_is_traced_whole
     await rig.quiet()
     rig.service.parts.lineages.forget_in_memory(rig.logged()[-1]["key"])
     assert (await rig.play(agent.step(0))).prompt.startswith(before.prompt)
+
+
+@pytest.mark.parametrize("ending", [b'"\\ud83d"', b"5"])
+@ensureDeferred
+async def test_a_long_body_that_has_to_be_read_whole_after_all_is_read_off_the_reactor(
+    rig, monkeypatch, ending
+):
+    rig.start()
+    await rig.exchange(data := spelt(long_session(300)))
+    threads, read = [], bodies.read
+    monkeypatch.setattr(
+        bodies, "read", lambda *given: threads.append(current_thread().name) or read(*given)
+    )
+    turn = b',{"role":"user","content":%b}],"system"' % ending
+    await rig.exchange(data.replace(b'],"system"', turn))
+    assert threads == ["parser"]
+
+
+@pytest.mark.parametrize("way", ["forget", "time"])
+@ensureDeferred
+async def test_what_is_kept_of_a_body_goes_when_it_is_forgotten_or_unused(rig, way):
+    rig.start()
+    for _ in range(2):
+        await rig.exchange(spelt(long_session(5)))
+    shelf = rig.service.parts.shelf
+    assert (shelf.size > 0, bool(memo._memo.newer)) == (True, True)
+    if way == "forget":
+        await rig.view("forget", method="POST")
+    else:
+        for seconds in (1, 600, 600):
+            await rig.pause(seconds)
+    assert (shelf.size, memo._memo.newer, memo._memo.older) == (0, {}, {})
 
 
 def test_the_shelf_and_the_memo_stay_within_their_bytes(monkeypatch):

@@ -108,6 +108,17 @@ async def test_any_node_continues_a_conversation_with_the_same_bytes_and_forgets
 
 
 @ensureDeferred
+async def test_a_save_that_another_node_had_waiting_does_not_undo_a_forgetting(rig, twin):
+    both(rig, twin)
+    agent = session()
+    for _ in range(3):
+        await twin.exchange(agent.step(0).body.encode())
+    key = (await rig.view("forget", method="POST")).json()["key"]
+    await wait(rig, twin, seconds=2)
+    assert await rig.service.parts.lineages.latest(key, 9) == []
+
+
+@ensureDeferred
 async def test_a_conversation_that_has_moved_on_is_not_replayed(rig, twin):
     emulator = rig.emulate()
     both(rig, twin, "keepalive: {enabled: true, interval_s: 20}")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect
-from permafrost.dialects.history import UNSETTLED, History, Settled
+from permafrost.dialects.history import History, Settled
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import Object
 from permafrost.dialects.refusal import Refusal
@@ -48,28 +48,25 @@ class _Envelope(msgspec.Struct):
     model: Raw = rawjson.NULL
 
 
-def read(data: bytes, target: Target = TO_MESSAGES, settled: Settled = UNSETTLED) -> Body:
-    """Split a request body, or refuse one that is not a JSON object.
-
-    `settled` must come from a body that was the same as this one up to the end of those turns.
-    """
-
-    def read_as(text: bytes) -> Body:
-        return (settled.roles and _skim(data, text, target, settled)) or _read(data, text, target)
-
+def read(data: bytes, target: Target = TO_MESSAGES) -> Body:
+    """Split a request body, or refuse one that is not a JSON object."""
     try:
         try:
-            return read_as(rawjson.mend_surrogates(data) if settled.mended else data)
+            return _read(data, data, target)
         except msgspec.DecodeError:
-            return read_as(rawjson.mend_surrogates(data))
+            return _read(data, rawjson.mend_surrogates(data), target)
     except RecursionError:
         raise Refusal(400, "The request body is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refusal(400, f"The request body is not a JSON object: {error}") from None
 
 
-def _skim(original: bytes, data: bytes, target: Target, settled: Settled) -> Body | None:
-    """Parses all but the settled turns. None if the rest makes something else of them."""
+def skim(original: bytes, target: Target, settled: Settled) -> Body | None:
+    """Parses all but the settled turns. None if the rest is such that it has to be read whole.
+
+    `settled` must come from a body that was the same as this one up to the end of those turns.
+    """
+    data = rawjson.mend_surrogates(original) if settled.mended else original
     dialect, span = target.dialect, settled.span
     stand_in = _STAND_IN % dialect.model_role.encode()
     rest = b"".join([data[: span.start], stand_in, memoryview(data)[span.stop :]])
@@ -77,8 +74,8 @@ def _skim(original: bytes, data: bytes, target: Target, settled: Settled) -> Bod
         return None
     try:
         body = _read(rest, rest, target)
-    except msgspec.DecodeError:
-        return None  # so that the error gives the true place
+    except rawjson.UNREADABLE:
+        return None
     prompt = body.prompt
     if not (prompt and prompt.history and prompt.history[0].json == stand_in):
         return None

@@ -26,16 +26,19 @@ class _Memo:
         self.older: dict[Hashable, Any] = {}
         self.size = 0
 
+    def age(self) -> None:
+        self.older, self.newer, self.size = self.newer, {}, 0
+
     def keep(self, name: Hashable, value: object, size: int) -> None:
         if size <= MAX_BYTES // 8:
             if self.size + size > MAX_BYTES // 2:
-                self.older, self.newer, self.size = self.newer, {}, 0
+                self.age()
             self.newer[name] = value
             self.size += size
 
 
 _memo = _Memo()
-clear = _memo.clear
+age, clear = _memo.age, _memo.clear
 
 
 def recall(name: Hashable, size: Callable[[], int], compute: Callable[[], T]) -> T:

@@ -1,7 +1,8 @@
 """Where each conversation's last request was read up to, so that the next is read from there.
 
-A bookmark holds no text. It knows its request by tags, and what a tag vouches for is sent on
-unread, so they are made with a secret key: nobody can work out other bytes that would match.
+A bookmark holds no text, but for the last 256 bytes in the state of a hash. It knows its request by
+tags, and what a tag vouches for is sent on unread, so they are made with a secret key: nobody can
+work out other bytes that would match.
 """
 
 import secrets
@@ -91,11 +92,12 @@ def _tag(data: bytes, step: int, end: int) -> bytes:
 
 
 class Shelf:
-    """`scope` is the key, and all else that the reading of a body depends on."""
+    """`scope` is the key and, after a space, all else that the reading of a body depends on."""
 
     def __init__(self) -> None:
         self.size = 0
         self._scopes: OrderedDict[str, list[Bookmark]] = OrderedDict()
+        self._aged: set[int] = set()
 
     def of(self, scope: str) -> list[Bookmark]:
         return self._scopes.get(scope, [])
@@ -104,9 +106,21 @@ class Shelf:
         was = self._scopes.pop(scope, [])
         now = [*(other for other in was if other is not instead_of), bookmark][-PER_KEY:]
         self._scopes[scope] = now
+        self._aged.discard(id(bookmark))
         self.size += _size(now) - _size(was)
         while self.size > MAX_BYTES:
             self.size -= _size(self._scopes.popitem(last=False)[1])
+
+    def forget(self, key: str) -> None:
+        for scope in [scope for scope in self._scopes if scope.partition(" ")[0] == key]:
+            self.size -= _size(self._scopes.pop(scope))
+
+    def age(self) -> None:
+        """Drops those that were here the last time too."""
+        kept = ((s, [b for b in on if id(b) not in self._aged]) for s, on in self._scopes.items())
+        self._scopes = OrderedDict(pair for pair in kept if pair[1])
+        self._aged = {id(bookmark) for on in self._scopes.values() for bookmark in on}
+        self.size = sum(map(_size, self._scopes.values()))
 
 
 def _size(bookmarks: list[Bookmark]) -> int:

@@ -5,7 +5,6 @@ from functools import partial
 
 from permafrost.dialects import bodies, client
 from permafrost.dialects.bodies import Body
-from permafrost.dialects.history import UNSETTLED
 from permafrost.dialects.targets import TO_MESSAGES, Target
 from permafrost.lineage import bookmarks, kin, passage
 from permafrost.lineage.bookmarks import Shelf
@@ -33,11 +32,12 @@ class Offline:
     ) -> tuple[Body, Outgoing, Passage | None]:
         """`terms_for` is given the model's name. Raises Refusal."""
         earlier = bookmarks.fitting(self.shelf.of(key), data)
-        body = bodies.read(data, target, earlier.settled if earlier else UNSETTLED)
+        body = bodies.skim(data, target, earlier.settled) if earlier else None
+        if body is None:
+            body, earlier = bodies.read(data, target), None
         prompt, caller = body.prompt, client.identify(headers, body.prompt)
         if prompt is None:
             return body, Outgoing(body.mended, caller.betas), None
-        earlier = earlier if prompt.history.settled.roles else None
         for trail in (earlier.trail if earlier else None, None):
             arrival = passage.arrive(body, prompt, caller, trail)
             line = arrival.ancestry

@@ -9,7 +9,6 @@ from permafrost.align.state import Marking
 from permafrost.config.settings import Config
 from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
-from permafrost.dialects.history import UNSETTLED
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage import bookmarks, passage
@@ -48,23 +47,15 @@ class Aligner:
     async def read(self, hold: Callable[[int], None]) -> Body:
         """`hold` counts more bytes against the limit on what is buffered."""
         slip, parts, data = self._slip, self._parts, self._data
-        shelved = parts.shelf.of(self._scope)
-
-        def skim() -> tuple[Bookmark | None, Unread]:
-            found = bookmarks.fitting(shelved, data)
-            return found, bookmarks.unread(data, found)
-
-        found, unread = await parts.parsers.for_copying(len(data)).run(skim)
-        hold(max(0, _BYTES_PER_COMMA * min(unread.commas, bodies.MAX_COMMAS) - len(data)))
-        self.parser = parts.parsers.for_reading(len(data), unread)
-
-        def read() -> Intake:
-            body = bodies.read(data, slip.target, found.settled if found else UNSETTLED)
-            return take_in(body, slip.target, slip.caller, slip.upstream, self._config)
-
-        taken = await self.parser.run(read)
-        prompt = taken.body.prompt
-        self._bookmark = found if prompt and prompt.history.settled.roles else None
+        shelved, copier = parts.shelf.of(self._scope), parts.parsers.for_copying(len(data))
+        self._bookmark = await copier.run(lambda: bookmarks.fitting(shelved, data))
+        while True:
+            unread = await copier.run(lambda: bookmarks.unread(data, self._bookmark))
+            hold(max(0, _BYTES_PER_COMMA * min(unread.commas, bodies.MAX_COMMAS) - len(data)))
+            self.parser = parts.parsers.for_reading(len(data), unread)
+            if taken := await self.parser.run(self._take_in):
+                break
+            self._bookmark = None
         slip.target, slip.hides_usage, slip.stores = taken.target, taken.hides_usage, taken.stores
         if taken.named:
             slip.bound_to = await parts.ownership.check(slip.key, taken.named)
@@ -86,6 +77,13 @@ class Aligner:
             log_error("alignment_failed", error)
             self._parts.metrics.step_failures.labels("lineage").inc()
             return None
+
+    def _take_in(self) -> Intake | None:
+        """None if the bookmark turns out to be of no use."""
+        slip, data, found = self._slip, self._data, self._bookmark
+        target = slip.target
+        body = bodies.skim(data, target, found.settled) if found else bodies.read(data, target)
+        return take_in(body, target, slip.caller, slip.upstream, self._config) if body else None
 
     async def _align(self, body: Body, prompt: Prompt, mode: Mode | None) -> Aligned | None:
         slip, parts, earlier = self._slip, self._parts, self._bookmark

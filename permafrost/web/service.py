@@ -17,6 +17,7 @@ from twisted.python.failure import Failure
 from permafrost import __version__
 from permafrost.config.reader import ConfigError
 from permafrost.config.settings import Config
+from permafrost.dialects import memo
 from permafrost.dialects.refusal import Refusal
 from permafrost.store.interface import NewerSchema, StoreError
 from permafrost.store.lineages import LineageStore
@@ -92,6 +93,7 @@ class Permafrost(Service):
             self._every(LISTEN_S, accounts.listen)
         self._every(RENT_INTERVAL_S, self.parts.cache_objects.review)
         for chore in (
+            self._age_what_was_read,
             self.parts.lineages.sweep,
             self.parts.recorder.sweep,
             self.parts.ownership.sweep,
@@ -208,6 +210,10 @@ class Permafrost(Service):
         loop.clock = self.parts.clock
         loop.start(seconds)
         self._loops.append(loop)
+
+    async def _age_what_was_read(self) -> None:
+        memo.age()
+        self.parts.shelf.age()
 
     async def _review_keepalive(self) -> None:
         directory, now = self.parts.accounts.directory, self.parts.clock.seconds()

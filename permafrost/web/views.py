@@ -109,25 +109,26 @@ class Views:
 
     async def _forget(self, request: Request, key: str) -> None:
         parts, store = self._parts, self._parts.accounts.store
-        count = max(await self.forget_here(key), await parts.lineages.forget(key))
+        count = await self.forget_here(key)
         if store.shared and count:
             now = parts.clock.seconds()
             await parts.accounts.write(lambda: store.announce_forgetting(key, now))
         request.answer_json({"key": key, "requests_forgotten": count})
 
     async def forget_here(self, key: str) -> int:
-        """All that this node holds of a key's text outside the database."""
+        """All that this node holds of a key's text, and all that it has stored by now."""
         parts = self._parts
         for exchange in self._exchanges:
             if exchange.slip.key == key:
                 exchange.forget()
         memo.clear()
+        parts.shelf.forget(key)
         parts.books.forget(key)
         parts.keepalive.forget(key)
         parts.cache_objects.forget(key)
         count = parts.lineages.forget_in_memory(key)
         await parts.recorder.forget(key)
-        return count
+        return max(count, await parts.lineages.forget(key))
 
     async def start_recording(self, request: Request) -> None:
         if not self._parts.live.config.recording:
