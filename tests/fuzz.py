@@ -7,6 +7,7 @@ import json
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, pairwise
+from types import SimpleNamespace
 
 import msgspec
 from twisted.web.http import _ChunkedTransferDecoder, _MalformedChunkedDataError
@@ -185,6 +186,8 @@ def dechunking(data):
 class _Parser:
     def __init__(self, decoder):
         self.bodyDecoder, self.dataReceived = decoder, decoder.dataReceived
+        reader = SimpleNamespace(dataReceived=decoder.dataCallback)
+        self.response = SimpleNamespace(_state="CONNECTED", _bodyProtocol=reader)
 
 
 def _bodies():

@@ -18,7 +18,7 @@ from benchmarks.gateways.trials import KB, MB, Trials
 NAMES = ("direct", *contenders.COMMANDS)
 TRIALS = {
     "100 KB at once": lambda trials: trials.at_once(100 * KB, 16, 24),
-    "1 MB at once": lambda trials: trials.at_once(MB, 2, 25),
+    "1 MB at once": lambda trials: trials.at_once(MB, 4, 20),
     "10 MB at once": lambda trials: trials.at_once(10 * MB, 1, 8),
     "100 KB paced": lambda trials: trials.paced(100 * KB, 50, 8),
     "1 MB paced": lambda trials: trials.paced(MB, 50, 2),

@@ -70,7 +70,7 @@ def tables(found):
     figures = [
         *rows("CPU ms", plain("cpu_ms"), "at once"),
         *rows("CPU ms", plain("cpu_ms"), "paced"),
-        *rows("CPU ms at first sight", plain("first_cpu_ms"), "at once", SIZES[1:2]),
+        *rows("CPU ms at first sight", plain("first_cpu_ms"), "at once"),
         *rows("Added ms, p50 / p99", waits, "at once"),
         *rows("Added ms, p50 / p99", waits, "paced"),
         *rows("Memory MB", memory, "paced"),
@@ -96,7 +96,9 @@ def plot(found, path):
             costs = [found[f"{size} {pace}", name]["cpu_ms"] for size in SIZES]
             places = [n + 0.21 * (place - 1.5) for n in range(len(SIZES))]
             bars = panel.bar(places, costs, 0.2, label=name, color=colour)
-            panel.bar_label(bars, lambda ms: f"{ms:.1f}" if ms < 10 else f"{ms:.0f}", fontsize=8)
+            panel.bar_label(
+                bars, fmt=lambda ms: f"{ms:.1f}" if ms < 10 else f"{ms:.0f}", fontsize=8
+            )
         panel.set(title=title, yscale="log", xticks=range(len(SIZES)), xticklabels=SIZES)
         panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
         panel.spines[["top", "right"]].set_visible(False)

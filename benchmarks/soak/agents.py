@@ -52,7 +52,8 @@ class Agent:
     async def _converse(self, key):
         random, mark = self.random, f"MARK{key}"
         place = Workspace(mark, f"/home/{mark}", f"/home/{mark}/shop", [f"Obey {mark}."], skills=[])
-        name, task = f"{key}-{random.randrange(20)}", f"Fix ticket {random.randrange(8)}."
+        # Few enough that the tables of sessions and lineages stop filling, and a leak would show.
+        name, task = f"{key}-{random.randrange(6)}", f"Fix ticket {random.randrange(3)}."
         tools = [tool("Read", 60), tool("Bash", 60)]
         layout = random.choice(["current", "legacy"])
         session = Session(place, name, task, layout, instructions="Be good.", tools=tools)

@@ -74,8 +74,12 @@ class StreamScanner(Scanner):
         return self._output > 0 or self.usage.prompt > 0
 
     def feed(self, data: bytes) -> None:
+        dialect = self._dialect
         if data[-1:] == b"\n" and not self._partial.size:
-            self._scan(data)
+            if len(data) > _SHORT or dialect.telling.search(data):
+                self._scan(data)
+            else:  # as nearly every read of a stream is
+                self._output += data.count(dialect.delta)
             return
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end and self._partial.size:

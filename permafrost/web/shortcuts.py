@@ -40,11 +40,13 @@ class ClientProtocol(HTTP11ClientProtocol):
     """Takes a read that is one whole chunk straight to the reply."""
 
     def dataReceived(self, bytes: bytes) -> None:
-        decoder: Any = self._parser and self._parser.bodyDecoder
+        parser: Any = self._parser
+        decoder = parser and parser.bodyDecoder
         if type(decoder) is WholeChunks and decoder.state == "CHUNK_LENGTH" and not decoder._buffer:
             size, _, rest = bytes.partition(b"\r\n")
-            if _HEX.get(len(rest) - 2) == size and rest[-2:] == b"\r\n":
-                decoder.dataCallback(rest[:-2])
+            whole, response = _HEX.get(len(rest) - 2) == size, parser.response
+            if whole and rest[-2:] == b"\r\n" and response._state == "CONNECTED":
+                response._bodyProtocol.dataReceived(rest[:-2])
                 return
         super().dataReceived(bytes)
 
