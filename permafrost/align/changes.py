@@ -10,20 +10,22 @@ from os.path import commonprefix
 from permafrost.align import wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
+from permafrost.align.rules import Rule, Rules
 from permafrost.align.state import Break, Cause
-from permafrost.align.wording import Rule
 
 EXCERPT = 70  # characters on either side of a difference
 
-_FILE_HEADER = re.compile(wording.FILE_HEADER)
-_FILE_FOOTER = re.compile(wording.FILE_FOOTER)
 _BRANCH = re.compile(r"[ \u2502]*[\u251c\u2514]\u2500+")
 _HEADING = re.compile(r"(#{1,6}) ")
 _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
 _GIT_HEADINGS = ("Status:", "Recent commits:", "git: Status:", "git: Recent commits:")
 _MAX_DEPTH = 12
-_SYSTEM = Rule("system prompt", "", "instruction")
-UNKNOWN_OPENING = Rule("opening context", "", "instruction")
+_SYSTEM = Rule("system prompt", "instruction")
+UNKNOWN_OPENING = Rule("opening context", "instruction")
+
+
+class _FileHeading(str):
+    """A line that introduces a file."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Line:
     @property
     def meaning(self) -> tuple[str, ...]:
         """Where its file lies is no part of it."""
-        return *(line for line in self.under if not _FILE_HEADER.fullmatch(line)), self.text
+        return *(line for line in self.under if not isinstance(line, _FileHeading)), self.text
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Change:
     @property
     def is_instruction(self) -> bool:
         if self.rule.change == "rules":  # a file that has only moved has lost no rule
-            return any(not _FILE_HEADER.fullmatch(line.text) for line in self.gone)
+            return any(not isinstance(line.text, _FileHeading) for line in self.gone)
         return self.rule.change == "instruction"
 
     def as_break(self) -> Break:
@@ -68,15 +70,15 @@ def divergence(cause: Cause, where: str, was: str, now: str) -> Break:
     return Break(cause, where, was[around], now[around], len(was[:at].encode()))
 
 
-def between(was: Head, now: Head) -> list[Change]:
+def between(was: Head, now: Head, rules: Rules) -> list[Change]:
     return _compare(
-        _read(was.system_texts(), was.opening_texts()),
-        _read(now.system_texts(), now.opening_texts()),
+        _read(rules, was.system_texts(), was.opening_texts()),
+        _read(rules, now.system_texts(), now.opening_texts()),
     )
 
 
 def to_be_noted(
-    changed: list[Change], head: Head, earlier: Sequence[str], newest: Sequence[str]
+    changed: list[Change], head: Head, earlier: Sequence[str], newest: Sequence[str], rules: Rules
 ) -> list[Change] | Break:
     """The changes, with no denial of what the prompt still says in the head or its other texts.
 
@@ -85,7 +87,7 @@ def to_be_noted(
     """
     texts = [*head.system_texts(), *head.opening_texts(), *earlier, *newest]
     anywhere = {line.strip() for text in texts for line in text.split("\n")}
-    in_place, arrived = _read([], texts), _read([], newest)
+    in_place, arrived = _read(rules, [], texts), _read(rules, [], newest)
     noted = []
     for change in changed:
         rule, moved, new = change.rule, list[Line](), list[Line]()
@@ -111,23 +113,25 @@ def to_be_noted(
     return noted
 
 
-def only_facts_differ(was: str, now: str) -> bool:
-    return not any(c.is_instruction for c in _compare(_read([was], []), _read([now], [])))
+def only_facts_differ(was: str, now: str, rules: Rules) -> bool:
+    return not any(
+        c.is_instruction for c in _compare(_read(rules, [was], []), _read(rules, [now], []))
+    )
 
 
-def _read(system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line]]:
+def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line]]:
     found: dict[Rule, list[Line]] = defaultdict(list)
-    doubted = wording.in_doubt([*system, *opening])
+    doubted = rules.in_doubt([*system, *opening])
     for unknown, texts in (
-        (_SYSTEM, own_sections(system, True, doubted)),
-        (UNKNOWN_OPENING, own_sections(opening, False)),
+        (_SYSTEM, own_sections(rules, system, True, doubted)),
+        (UNKNOWN_OPENING, own_sections(rules, opening, False)),
     ):
         for rule, section in chain.from_iterable(texts):
-            found[rule or unknown] += _lines(rule or unknown, section)
+            found[rule or unknown] += _lines(rules, rule or unknown, section)
     return found
 
 
-def _lines(rule: Rule, section: str) -> Iterator[Line]:
+def _lines(rules: Rules, rule: Rule, section: str) -> Iterator[Line]:
     above: list[tuple[int, str]] = []
     if rule.entry:
         section = "</".join(" ".join(part.split()) for part in section.split("</"))
@@ -138,7 +142,8 @@ def _lines(rule: Rule, section: str) -> Iterator[Line]:
         text = text.rstrip()
         if branch := _BRANCH.match(text):  # how a tree is drawn changes with an entry's neighbours
             text = " " * branch.end() + text[branch.end() :]
-        if text and text not in (wording.OPEN, wording.CLOSE) and not _FILE_FOOTER.fullmatch(text):
+        if text and text not in (wording.OPEN, wording.CLOSE) and not rules.is_file_footer(text):
+            text = _FileHeading(text) if rules.is_file_heading(text) else text
             level = _level(text) if rule.nested else -int(text in _GIT_HEADINGS)
             while above and above[-1][0] >= level:
                 above.pop()
@@ -148,7 +153,7 @@ def _lines(rule: Rule, section: str) -> Iterator[Line]:
 
 def _level(line: str) -> int:
     """A file holds headings, which hold paragraphs, which lead into lists."""
-    if _FILE_HEADER.fullmatch(line):
+    if isinstance(line, _FileHeading):
         return -20
     if heading := _HEADING.match(line):
         return -10 + len(heading[1])
@@ -200,5 +205,5 @@ def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Li
         if place not in kept:
             new.append(replace(line, before=following))
         else:
-            following = "" if _FILE_HEADER.fullmatch(line.text) else line.text
+            following = "" if isinstance(line.text, _FileHeading) else line.text
     return gone, new[::-1]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from permafrost.align import wording
-from permafrost.align.wording import Rule
+from permafrost.align.rules import Rule, Rules
 
 _WORD = r"\b(?i:examples?|samples?|for instance|e\.g)\b"
 _BEGINS = (
@@ -21,14 +21,14 @@ _IN_SYSTEM, _IN_OPENING = (
 
 
 def own_sections(
-    texts: Iterable[str], in_system: bool, doubted: Collection[Rule] = ()
+    rules: Rules, texts: Iterable[str], in_system: bool, doubted: Collection[Rule] = ()
 ) -> Iterator[list[tuple[Rule | None, str]]]:
     """Each text's sections. A fact that is not known to be the client's own has no rule."""
     edges = _IN_SYSTEM if in_system else _IN_OPENING
     before, in_example = list[str](), False
     for text in texts:
         found, end = list[tuple[Rule | None, str]](), 0
-        for rule, section in wording.sections(text):
+        for rule, section in rules.sections(text):
             end += len(section)
             if rule is None:
                 found.append((None, section))

@@ -132,7 +132,7 @@ def repair(
 def _obstacle(found: Difference, context: Context) -> Break | None:
     plan, client = context.plan, context.client
     for was, now in found.changed:
-        if not ("pins" in plan.steps and _can_be_noted(was, now, plan.pin_instructions)):
+        if not ("pins" in plan.steps and _can_be_noted(was, now, context)):
             return _changed(was, now)
     if found.reordered:
         return found.as_break()
@@ -145,13 +145,13 @@ def _obstacle(found: Difference, context: Context) -> Break | None:
     return None
 
 
-def _can_be_noted(was: Tool, now: Tool, pin_instructions: bool) -> bool:
+def _can_be_noted(was: Tool, now: Tool, context: Context) -> bool:
     """Only a description may change, and only in its facts unless instructions are pinned too."""
     same_rest = was.undescribed().canonical == now.undescribed().canonical
     if was.description == now.description or not same_rest:
         return False
-    texts = (volatile.masked_with_urls(tool.description) for tool in (was, now))
-    return pin_instructions or changes.only_facts_differ(*texts)
+    old, new = (volatile.masked_with_urls(tool.description) for tool in (was, now))
+    return context.plan.pin_instructions or changes.only_facts_differ(old, new, context.rules)
 
 
 def _way_to_add(context: Context) -> str | None:

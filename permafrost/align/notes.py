@@ -66,7 +66,7 @@ def _follows(line: Line, last: Line) -> bool:
 
 def _cited(line: str) -> str:
     short = line if len(line) <= 2 * _CITED else f"{line[:_CITED]} ... {line[-_CITED:]}"
-    return rawjson.encode(short).decode()
+    return rawjson.encode(str(short)).decode()
 
 
 def _inert(text: str) -> str:

@@ -7,9 +7,10 @@ from itertools import chain, islice
 
 from cachetools import LRUCache
 
-from permafrost.align import volatile, wording
+from permafrost.align import volatile
 from permafrost.align.changes import EXCERPT
 from permafrost.align.head import Head
+from permafrost.align.rules import Rules
 from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import parse_tools
 
@@ -25,20 +26,21 @@ class Alarm:
     message: str
 
 
-def volatile_lines(head: Head) -> list[str]:
+def volatile_lines(head: Head, rules: Rules) -> list[str]:
     """Lines of a head that hold a date, an id or a hash, and that no rule knows."""
-    system, opening = _in_texts(head.system_texts()), _in_texts(head.opening_texts())
-    return list(islice(chain(system, _in_tools(head.tools), opening), _LINES_WATCHED))
+    system, opening = _in_texts(head.system_texts(), rules), _in_texts(head.opening_texts(), rules)
+    return list(islice(chain(system, _in_tools(head.tools, rules), opening), _LINES_WATCHED))
 
 
-@memoised(lambda tools: len(tools) + _LINES_WATCHED * 4 * EXCERPT)
-def _in_tools(tools: bytes) -> list[str]:
-    return list(islice(_in_texts(tool.description for tool in parse_tools(tools)), _LINES_WATCHED))
+@memoised(lambda tools, _: len(tools) + _LINES_WATCHED * 4 * EXCERPT)
+def _in_tools(tools: bytes, rules: Rules) -> list[str]:
+    texts = (tool.description for tool in parse_tools(tools))
+    return list(islice(_in_texts(texts, rules), _LINES_WATCHED))
 
 
-def _in_texts(texts: Iterable[str]) -> Iterator[str]:
+def _in_texts(texts: Iterable[str], rules: Rules) -> Iterator[str]:
     for text in texts:
-        for rule, section in wording.sections(text):
+        for rule, section in rules.sections(text):
             if rule is None:
                 yield from volatile.lines_with_tokens(section, EXCERPT)
 

@@ -42,7 +42,9 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         turns = range(len(prompt.history))
         seen = sum(context.places.before(turn + 1) <= parent.position for turn in turns)
         earlier = [*map(text_of, task_of(prompt)), *_said(prompt, turns[:seen])]
-        changed = changes.to_be_noted(changed, told, earlier, _said(prompt, turns[seen:]))
+        changed = changes.to_be_noted(
+            changed, told, earlier, _said(prompt, turns[seen:]), context.rules
+        )
         if isinstance(changed, Break):
             return changed
     sent, added = parent.sent, parent.added()
@@ -83,7 +85,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
 def _text_changes(was: Head, now: Head, context: Context) -> list[changes.Change] | Break:
     if (was.system, was.opening) == (now.system, now.opening):
         return []
-    changed = changes.between(was, now)
+    changed = changes.between(was, now, context.rules)
     instructions = [change for change in changed if change.is_instruction]
     # The store has only hashes of such text, so it cannot be sent once the client has dropped it.
     if unknown := [change for change in changed if change.rule is changes.UNKNOWN_OPENING]:

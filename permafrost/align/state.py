@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 
 from permafrost.align.head import Head
 from permafrost.align.plan import Plan
+from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
@@ -151,6 +152,7 @@ class Context(msgspec.Struct, frozen=True):
     latest_tools: bytes = b"[]"
     cache_key: str = ""
     marking: Marking = Marking()
+    rules: Rules = SHIPPED
 
 
 class Draft(msgspec.Struct, frozen=True):

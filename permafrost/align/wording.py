@@ -1,3 +1,4 @@
+# ruff: noqa: E501
 """The one table of client text that Permafrost recognises.
 
 Rules go by wording and never by path, match whole lines, and stop at the first line that they do
@@ -60,8 +61,8 @@ class Rule:
     """
 
     source: str
-    pattern: str
     change: Literal["fact", "data", "rules", "instruction"] = "fact"
+    pattern: str = ""
     moves_from: Literal["system", "opening"] | None = None
     after: str = ""
     until: str = ""
@@ -72,6 +73,7 @@ class Rule:
     entry: str = ""
     lapses: bool = False
     personal: bool = False
+    framing: bool = False
 
     @property
     def label(self) -> str:
@@ -112,31 +114,31 @@ _FILE_BODY = (
 RULES = (
     Rule(
         "list of agent types",
-        r"Available agent types (?:for the \w+ tool|and the tools they have access to):"
+        pattern=r"Available agent types (?:for the \w+ tool|and the tools they have access to):"
         rf"{_LIST}(?:\n\nWhen you launch multiple agents.*)?",
         moves_from="opening",
         hooks=True,
     ),
     Rule(
         "list of skills",
-        rf"The following skills are available for use with the Skill tool:\n?{_LIST}",
+        pattern=rf"The following skills are available for use with the Skill tool:\n?{_LIST}",
         moves_from="opening",
         hooks=True,
     ),
     Rule(
         "attribution for commits",
-        rf"Attribution for git commits and pull requests.*{_PARAGRAPH}",
+        pattern=rf"Attribution for git commits and pull requests.*{_PARAGRAPH}",
         change="instruction",
     ),
     Rule(
         "list of deferred tools",
-        r"The following deferred tools are now available via ToolSearch.*(?:\n[\w.-]+$)*",
+        pattern=r"The following deferred tools are now available via ToolSearch.*(?:\n[\w.-]+$)*",
         moves_from="opening",
         hooks=True,
     ),
     Rule(
         "instructions of the MCP servers",
-        r"# MCP Server Instructions\n\nThe following MCP servers have provided instructions.*"
+        pattern=r"# MCP Server Instructions\n\nThe following MCP servers have provided instructions.*"
         r"(?:\n\n## [\w.:-]+$(?:\n(?!</system-reminder>).+)+)*",
         change="rules",
         hooks=True,
@@ -144,20 +146,20 @@ RULES = (
     ),
     Rule(
         "memory",
-        rf"Contents of .{{1,1024}} \(user's auto-memory[^()\n]{{0,99}}\):${_FILE_BODY}",
+        pattern=rf"Contents of .{{1,1024}} \(user's auto-memory[^()\n]{{0,99}}\):${_FILE_BODY}",
         nested=True,
         personal=True,
     ),
     Rule(
         "codebase and user instructions (CLAUDE.md)",
-        rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{_CLAUDE_FILE}$"
+        pattern=rf"(?:# claudeMd\n)?Codebase and user instructions are shown below.*|{_CLAUDE_FILE}$"
         + _FILE_BODY,
         change="rules",
         nested=True,
     ),
     Rule(
         "project's instruction files",
-        rf"{_OPENCODE_FILE}$"
+        pattern=rf"{_OPENCODE_FILE}$"
         r"(?:\n(?!Skills provide specialized instructions|<available_skills>).*)*"
         rf"|{_GEMINI_FILE}$(?:\n(?!{FILE_FOOTER}$|{_GEMINI_FILE}$).*)*+\n{FILE_FOOTER}$",
         change="rules",
@@ -165,18 +167,18 @@ RULES = (
     ),
     Rule(
         "list of available skills",
-        r"<available_skills>$(?:\n(?!</?available_skills>).*)*+\n</available_skills>$",
+        pattern=r"<available_skills>$(?:\n(?!</?available_skills>).*)*+\n</available_skills>$",
         entry="skill",
     ),
     Rule(
         "list of searchable tools",
-        r"The names and quoted descriptions below are tool metadata .*"
+        pattern=r"The names and quoted descriptions below are tool metadata .*"
         r'(?:\n\n### .*(?:\n- "[\w.:-]+": .*)++)*+',
         change="data",
     ),
     Rule(
         "memory directory",
-        r"You have a persistent,? (?:file-based|auto) memory (?:system |directory )?at `.*",
+        pattern=r"You have a persistent,? (?:file-based|auto) memory (?:system |directory )?at `.*",
         moves_from="system",
         after=r"#+ (?:Memory|auto memory|Persistent Agent Memory)",
         once=True,
@@ -185,7 +187,7 @@ RULES = (
     ),
     Rule(
         "working environment",
-        r" *(?:- )?(?:Primary working|Working) directory: .*"
+        pattern=r" *(?:- )?(?:Primary working|Working) directory: .*"
         r"(?=(?:\n.*){0,8}?\n *(?:- )?Is (?:a git repository|directory a git repo): \w+$)"
         r"(?:\n *(?:- )?(?:Is a git repository:|Is directory a git repo:|Platform:|Shell:"
         r"|OS Version:|Today's date:|This is a git worktree|Scratchpad directory:"
@@ -202,27 +204,27 @@ RULES = (
     ),
     Rule(
         "workspace",
-        r"My operating system is: \w+$(?:\n(?:The project's temporary directory is: "
+        pattern=r"My operating system is: \w+$(?:\n(?:The project's temporary directory is: "
         r"|I'm currently working in the (?:directory: |following directories:)"
         r"|- \*\*Workspace Directories:\*\*|  - (?:/|[A-Z]:\\)).*)*",
         personal=True,
     ),
     Rule(
         "folder structure",
-        r"Showing up to \d+ items.*\n\n.+[/\\]$(?:\n[ \u2502]*[\u251c\u2514]\u2500.*)*",
+        pattern=r"Showing up to \d+ items.*\n\n.+[/\\]$(?:\n[ \u2502]*[\u251c\u2514]\u2500.*)*",
         change="data",
         nested=True,
         personal=True,
     ),
-    Rule("model's name", r"(?: - )?You are powered by the model .*", hooks=True),
+    Rule("model's name", pattern=r"(?: - )?You are powered by the model .*", hooks=True),
     Rule(
         "current date",
-        r"The current date is: (?=.*\d{4})[\w ,/-]{6,40}\. Note: This is the authoritative .*",
+        pattern=r"The current date is: (?=.*\d{4})[\w ,/-]{6,40}\. Note: This is the authoritative .*",
         lapses=True,
     ),
     Rule(
         "date",
-        r"(?:# currentDate\n)?Today's date(?: is|:) (?=.*\d{4})(?:[\w ,/-]{6,32}"
+        pattern=r"(?:# currentDate\n)?Today's date(?: is|:) (?=.*\d{4})(?:[\w ,/-]{6,32}"
         r"|.{6,48} \(formatted according to the user's locale\))\.?$",
         until=rf"(?!\s{{0,9}}{SPEAKER})",
         hooks=True,
@@ -230,7 +232,7 @@ RULES = (
     ),
     Rule(
         "git status",
-        r"(?:gitStatus: |# gitStatus\n)This is the git status "
+        pattern=r"(?:gitStatus: |# gitStatus\n)This is the git status "
         r"(?:at the start of the conversation|after the conversation was compacted).*"
         r"(?:\n\n?(?:(?:Current branch|Main branch \(.*\)|Git user):.*"
         rf"|Status:{_PARAGRAPH}(?:\n\n\.\.\. \(truncated.*)?"
@@ -243,18 +245,18 @@ RULES = (
     ),
     Rule(
         "git snapshot",
-        r"Git snapshot at conversation start\..*\n```text(?:\ngit:.*)*\n```$",
+        pattern=r"Git snapshot at conversation start\..*\n```text(?:\ngit:.*)*\n```$",
         change="data",
         personal=True,
     ),
     Rule(
         "framing of the context",
-        r"(?:As you answer the user's questions, you can use the following context:"
+        pattern=r"(?:As you answer the user's questions, you can use the following context:"
         r"|Claude Code attached this context automatically;"
         r"| *IMPORTANT: this context may or may not be relevant).*",
+        framing=True,
     ),
 )
-FRAMING = RULES[-1]
 
 # What is quoted is nobody's context, however it is worded.
 _QUOTED = "|".join(
@@ -278,7 +280,7 @@ _ANY_RULE = _any_of(rule.pattern for rule in RULES)
 _AFTER_A_HOOK = _any_of(rule.pattern if rule.hooks else "(?!)" for rule in RULES)
 
 
-def sections(text: str) -> Iterator[tuple[Rule | None, str]]:
+def _sections(text: str) -> Iterator[tuple[Rule | None, str]]:
     """Cut the text into stretches that join to the whole, each with its rule if it has one."""
     done = 0
     for rule, match in _known(text):
@@ -314,16 +316,48 @@ def _known(text: str) -> list[tuple[Rule, re.Match[str]]]:
     return [pair for pair in known + later if pair[0] not in twice]
 
 
-def personal_from(text: str) -> int:
+def _personal_from(text: str) -> int:
     """Where the first line that may be personal begins, quoted or not; else the text's length."""
     match = _PERSONAL.search(text)
     return match.start() if match else len(text)
 
 
-def in_doubt(texts: Iterable[str]) -> set[Rule]:
-    """What the client says once and the texts say twice. Which of the two is its own is unknown."""
-    counts = Counter(rule for text in texts for rule, _ in sections(text) if rule and rule.once)
-    return {rule for rule, count in counts.items() if count > 1}
+@dataclass(frozen=True)
+class Rules:
+    """The rules in force, from the most widely shared text to the least."""
+
+    ordered: tuple[Rule, ...] = RULES
+
+    def sections(self, text: str) -> Iterator[tuple[Rule | None, str]]:
+        """Cuts the text into stretches that join to the whole, each with its rule if it has one."""
+        return _sections(text)
+
+    def personal_from(self, text: str) -> int:
+        """Where the first line that may be personal begins, quoted or not; else the text's end."""
+        return _personal_from(text)
+
+    def in_doubt(self, texts: Iterable[str]) -> set[Rule]:
+        """What the client says once and the texts say twice. Which is its own is unknown."""
+        found = (rule for text in texts for rule, _ in self.sections(text) if rule and rule.once)
+        return {rule for rule, count in Counter(found).items() if count > 1}
+
+    def rank(self, rule: Rule | None) -> int:
+        """The more widely its text is shared, the lower. Text of no listed rule comes last."""
+        return self.ordered.index(rule) if rule in self.ordered else len(self.ordered)
+
+    def is_file_heading(self, line: str) -> bool:
+        """Whether the line introduces an instruction file or a memory, and gives its path."""
+        return bool(re.fullmatch(FILE_HEADER, line))
+
+    def is_file_footer(self, line: str) -> bool:
+        return bool(re.fullmatch(FILE_FOOTER, line))
+
+
+SHIPPED = Rules()
+
+
+def has_a_home(text: str) -> bool:
+    return bool(HOME.search(text))
 
 
 def reminder(text: str) -> str:

@@ -14,6 +14,7 @@ from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
 from permafrost.align.patterns import volatile_lines
 from permafrost.align.plan import Plan
+from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Places
 from permafrost.dialects import bodies, rawjson
@@ -43,6 +44,7 @@ class PlanSettings(Struct, frozen=True):
     served_by: str = ""  # the upstream and the credential
     marking: Marking = Marking()
     is_guest: bool = False  # it goes to a fallback, at another provider than its conversation's
+    rules: Rules = SHIPPED
 
     def fence(self, body: Body, plan: Plan, marked: bool = False) -> Fence:
         share = self.plan.share or "org"
@@ -76,6 +78,7 @@ def plan_request(
         family.latest.pins.told.tools if family.latest else b"[]",
         settings.key if settings.profile.wants_cache_key(settings.model) else "",
         settings.marking,
+        rules=settings.rules,
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke
@@ -131,7 +134,7 @@ def plan_request(
         suspects=aligned.suspects,
         counts={**draft.counts, "tools_count": len(prompt.tools)},
         marks=_marks(draft.prompt, pins.sent, settings, setting),
-        volatile=volatile_lines(pins.told) if not parent or broke else None,
+        volatile=volatile_lines(pins.told, settings.rules) if not parent or broke else None,
     )
 
 
@@ -187,6 +190,7 @@ def _unpinned_break(
         settings.scope,
         Places(),
         replace(earlier.pins, additions=NO_ADDITIONS),
+        rules=settings.rules,
     )
     return pipeline.align(request.prompt, request.head, context).broke
 

@@ -59,7 +59,7 @@ def _edited(text: bytes, edit: Callable[[Block], Block]) -> bytes:
 
 def _hashed(block: Block, key: str) -> Block:
     def pieces() -> Iterator[str]:
-        for rule, section in wording.sections(text_of(block)):
+        for rule, section in wording.SHIPPED.sections(text_of(block)):
             lines = section.split("\n")
             yield section if rule else "\n".join(n if _is_safe(n) else _hash(n, key) for n in lines)
 
