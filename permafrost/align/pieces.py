@@ -1,0 +1,151 @@
+"""Cuts a head into its texts, and a text into prose, known sections, files and lists."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from permafrost.align.examples import own_sections
+from permafrost.align.head import Head
+from permafrost.align.rules import Rule, Rules
+from permafrost.dialects.parts import parse_tools
+
+# `quoted` is worded like a section of the client's, but may be an example.
+Kind = Literal["prose", "quoted", "section", "file", "list"]
+Place = Literal["system", "tool", "opening"]
+
+_ROOT = r"(?<![\w./\\>-])(?:~?[/\\]|[A-Za-z]:[/\\])"
+_ABSOLUTE_PATH = re.compile(rf"{_ROOT}[^\s<>\"'`]+")
+# A heading's folder may hold spaces and brackets, so it runs to the line's last file name.
+FOLDER = re.compile(rf"{_ROOT}(?:.{{0,1024}}[/\\])?(?=[\w.-]+)")
+_FILE_NAME = r"(?:[A-Z]{4,}[\w.-]*\.md|[\w.-]*(?i:rules|instructions)[\w./\\-]*|[\w.-]+\.mdc)"
+_NAMES_A_FILE = re.compile(rf"(?:{_ROOT}|<folder \d+>/)(?:.{{0,400}}[/\\])?{_FILE_NAME}(?![\w/\\])")
+_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: \S+")
+_LONGEST_HEADING = 600
+# A file that nothing else marks the end of stops at its wrapper, or at a heading that is a key.
+_AFTER_A_FILE = re.compile(r"\n</[\w-]+>\s*\Z|\n# [a-z]+[A-Z]\w*$", re.MULTILINE)
+_OWN_FOLDER = re.compile(
+    r"(?:~|/root|[/\\](?:home|Users)[/\\][^/\\]+)[/\\](?:\.|[^/\\]*$)|\.local\.\w+(?![\w/\\.])"
+)
+_OWN_WORD = re.compile(r"(?i)\b(?:private|personal|global|memory)\b")
+_DESCRIBED = re.compile(r"^- [\w:.-]+(?:: |$)", re.MULTILINE)
+_NAME = re.compile(r"^[\w.-]+$", re.MULTILINE)
+
+
+class Piece(NamedTuple):
+    """The first line of a file is its heading. `entries` are a list's, as spans of whole lines."""
+
+    kind: Kind
+    text: str
+    rule: Rule | None = None
+    entries: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def heading(self) -> str:
+        return self.text.partition("\n")[0]
+
+    @property
+    def personal(self) -> bool:
+        """Whether it is known at first sight to be one developer's."""
+        if self.rule and self.rule.personal:
+            return True
+        return self.kind == "file" and bool(
+            _OWN_FOLDER.search(self.heading) or _OWN_WORD.search(FOLDER.sub("", self.heading))
+        )
+
+    @property
+    def members(self) -> list[str]:
+        """The file, or each entry, in a form that is the same in any checkout."""
+        texts = [self.text[start:end] for start, end in self.entries]
+        texts += [self.text.partition("\n")[2]] if self.kind == "file" else []
+        return [_ABSOLUTE_PATH.sub("", text).strip() for text in texts]
+
+
+class Text(NamedTuple):
+    """A block of the system prompt or the opening, or a tool's description, and its pieces."""
+
+    place: Place
+    text: str
+    pieces: tuple[Piece, ...]
+
+
+def cut(head: Head, rules: Rules) -> list[Text]:
+    """In the order of the prompt. The task is no part of a head."""
+    system, opening = head.system_texts(), head.opening_texts()
+    doubted = rules.in_doubt([*system, *opening])
+    tools = [tool.description for tool in parse_tools(head.tools)]
+    texts = [
+        *cut_texts(system, "system", rules, doubted),
+        *(Text("tool", text, (Piece("prose", text),)) for text in tools),
+        *cut_texts(opening, "opening", rules, doubted),
+    ]
+    return [text for text in texts if text.text]
+
+
+def cut_texts(
+    texts: Sequence[str], place: Place, rules: Rules, doubted: set[Rule]
+) -> Iterator[Text]:
+    """One for each of `texts`, which follow one another."""
+    found = own_sections(rules, texts, place == "system", doubted)
+    for text, own in zip(texts, found, strict=True):
+        pieces: list[Piece] = []
+        for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
+            if rule:
+                pieces.append(_known(rule, section, rules))
+            else:
+                pieces += [Piece("quoted", section, worded)] if worded else _unknown(section)
+        yield Text(place, text, tuple(pieces))
+
+
+def joined(pieces: Iterable[Piece]) -> str:
+    return "".join(piece.text for piece in pieces)
+
+
+def _known(rule: Rule, text: str, rules: Rules) -> Piece:
+    if rules.is_file_heading(text.partition("\n")[0]):
+        return Piece("file", text, rule)
+    if rule.entry:
+        tag = re.escape(rule.entry)
+        entries = re.finditer(rf"^[ \t]*<{tag}>(?:[^<]|<(?!/?{tag}>))*+</{tag}>$", text, re.M)
+        return Piece("list", text, rule, tuple(entry.span() for entry in entries))
+    if rule.moves_from == "opening" and not rule.personal:
+        return Piece("list", text, rule, _entries(text))
+    return Piece("section", text, rule)
+
+
+def _entries(text: str) -> tuple[tuple[int, int], ...]:
+    """An entry runs to the next one, and the last to the end of its paragraph."""
+    body = text.find("\n") + 1 or len(text)
+    starts = [match.start() for match in _DESCRIBED.finditer(text, body)]
+    if not starts:
+        return tuple(match.span() for match in _NAME.finditer(text, body))
+    last = text.find("\n\n", starts[-1])
+    ends = [*(start - 1 for start in starts[1:]), len(text) if last < 0 else last]
+    return tuple(zip(starts, ends, strict=True))
+
+
+def _unknown(text: str) -> Iterator[Piece]:
+    """A file is known by its shape: a heading that gives the path of an instruction file."""
+    starts, at = [], 0
+    for line in text.split("\n"):
+        if _is_a_heading(line.rstrip()) and at + len(line) < len(text):
+            starts.append(at)
+        at += len(line) + 1
+    done = 0
+    for start, following in zip(starts, [*starts[1:], len(text)], strict=False):
+        after = _AFTER_A_FILE.search(text, start, following)
+        last = following == len(text) or (after and after[0].startswith("\n#"))
+        end = after.start() if after and last else following - (following < len(text))
+        if start > done:
+            yield Piece("prose", text[done:start])
+        yield Piece("file", text[start:end])
+        done = end
+    if done < len(text):
+        yield Piece("prose", text[done:])
+
+
+def _is_a_heading(line: str) -> bool:
+    return (
+        len(line) <= _LONGEST_HEADING
+        and ("/" in line or "\\" in line)
+        and bool(_LIKE_A_HEADING.fullmatch(line) and _NAMES_A_FILE.search(line))
+    )
