@@ -21,6 +21,20 @@ _TOKEN = re.compile(
     + "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items())
     + ")(?![0-9A-Za-z])"
 )
+_ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT)(?:[+-]\d\d?(?::?\d\d)?)?| [A-Z]{1,4}T\b)"
+_TIME = rf"\d\d?:\d\d(?::\d\d(?:[.,]\d{{1,9}})?)?(?:\s?[AaPp]\.?[Mm]\b)?{_ZONE}?"
+_NAMED_MONTH = rf"(?:{_MONTH}|Sept)\.?"
+_NTH = r"\d\d?(?:st|nd|rd|th|\.)?"
+_DATE = (
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
+    r"|\d{4}\u5e74\d\d?\u6708\d\d?\u65e5"
+    rf"|{_NTH}(?: of |[ -]){_NAMED_MONTH},?[ -]\d{{4}}"
+    rf"|{_NAMED_MONTH} {{1,2}}{_NTH},? (?:{_TIME} )?\d{{4}}"
+)
+MOMENT = re.compile(
+    rf"(?=[\dADFJMNOSTW])(?<![0-9A-Za-z])(?:(?:{_DAY},? )?(?P<date>{_DATE})"
+    rf"(?:(?:T|,? |,? at ){_TIME})?|{_TIME})(?![0-9A-Za-z])"
+)
 _URL = re.compile(r"https?://[^\s<>\"')]+")
 
 
