@@ -6,9 +6,10 @@ Each line is looked at a fixed number of times, and only if it is short.
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, get_args
 
 Listing = Literal["output of git status", "output of git log", "listing of files"]
+KINDS: tuple[Listing, ...] = get_args(Listing)
 # Given the lines and a start: where the run of such lines ends, and whether it is a listing.
 Reader = Callable[[Sequence[str], int], tuple[int, bool]]
 

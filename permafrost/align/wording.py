@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from permafrost.align import scope
+from permafrost.align import listings, scope
 
 OPEN, CLOSE = "<system-reminder>", "</system-reminder>"
 REMINDER_TAG = re.compile(r"<[\s/]{0,8}system-reminder", re.IGNORECASE)
@@ -258,6 +258,12 @@ RULES = (
     ),
 )
 
+# These hold whatever the rules of wording are.
+BY_SHAPE = {
+    kind: Rule(kind, "data", nested=kind != "output of git status", personal=True)
+    for kind in listings.KINDS
+}
+
 # What is quoted is nobody's context, however it is worded.
 _QUOTED = "|".join(
     [rf" {{0,3}}{f}[^`\n]*(?:\n(?! {{0,3}}{f}).*)*+\n {{0,3}}{f}" for f in ("```", "~~~")]
@@ -282,14 +288,26 @@ _AFTER_A_HOOK = _any_of(rule.pattern if rule.hooks else "(?!)" for rule in RULES
 
 def _sections(text: str) -> Iterator[tuple[Rule | None, str]]:
     """Cut the text into stretches that join to the whole, each with its rule if it has one."""
-    done = 0
-    for rule, match in _known(text):
-        if match.start() > done:
-            yield None, text[done : match.start()]
-        yield rule, match[0]
-        done = match.end()
+    done, known = 0, [(rule, *match.span()) for rule, match in _known(text)]
+    for rule, start, end in sorted(known + _listings(text, known), key=lambda found: found[1]):
+        if start > done:
+            yield None, text[done:start]
+        yield rule, text[start:end]
+        done = end
     if done < len(text):
         yield None, text[done:]
+
+
+def _listings(text: str, known: list[tuple[Rule, int, int]]) -> list[tuple[Rule, int, int]]:
+    """Those between the known sections, and ahead of any attachment or hook's output."""
+    passed_on = _PASSED_ON.search(text)
+    text = text[: passed_on.start()] if passed_on else text
+    edges = [0, *(edge for _, *span in known for edge in span), len(text)]
+    return [
+        (BY_SHAPE[kind], at + start, at + end)
+        for at, until in zip(edges[::2], edges[1::2], strict=True)
+        for kind, start, end in listings.find(text[at:until])
+    ]
 
 
 def _known(text: str) -> list[tuple[Rule, re.Match[str]]]:
@@ -319,7 +337,12 @@ def _known(text: str) -> list[tuple[Rule, re.Match[str]]]:
 def _personal_from(text: str) -> int:
     """Where the first line that may be personal begins, quoted or not; else the text's length."""
     match = _PERSONAL.search(text)
-    return match.start() if match else len(text)
+    end, at = match.start() if match else len(text), 0
+    for rule, section in _sections(text):
+        if at >= end or rule in BY_SHAPE.values():
+            break
+        at += len(section)
+    return min(at, end)
 
 
 @dataclass(frozen=True)
