@@ -87,12 +87,15 @@ def cut_texts(
     """One for each of `texts`, which follow one another."""
     found = own_sections(rules, texts, place == "system", doubted)
     for text, own in zip(texts, found, strict=True):
-        pieces: list[Piece] = []
+        pieces, unread = list[Piece](), rules.passed_on_from(text)
         for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
             if rule:
                 pieces.append(_known(rule, section, rules))
+            elif worded:
+                pieces.append(Piece("quoted", section, worded))
             else:
-                pieces += [Piece("quoted", section, worded)] if worded else _unknown(section)
+                pieces += _unknown(section, unread)
+            unread -= len(section)
         yield Text(place, text, tuple(pieces))
 
 
@@ -123,11 +126,14 @@ def _entries(text: str) -> tuple[tuple[int, int], ...]:
     return tuple(zip(starts, ends, strict=True))
 
 
-def _unknown(text: str) -> Iterator[Piece]:
-    """A file is known by its shape: a heading that gives the path of an instruction file."""
+def _unknown(text: str, limit: int) -> Iterator[Piece]:
+    """A file is known by its shape: a heading that gives the path of an instruction file.
+
+    None begins past `limit`.
+    """
     starts, at = [], 0
     for line in text.split("\n"):
-        if _is_a_heading(line.rstrip()) and at + len(line) < len(text):
+        if at + len(line) < min(limit, len(text)) and _is_a_heading(line.rstrip()):
             starts.append(at)
         at += len(line) + 1
     done = 0

@@ -359,6 +359,11 @@ class Rules:
         """Where the first line that may be personal begins, quoted or not; else the text's end."""
         return _personal_from(text)
 
+    def passed_on_from(self, text: str) -> int:
+        """Where an attachment or a hook's output begins; else the text's end."""
+        match = _PASSED_ON.search(text)
+        return match.start() if match else len(text)
+
     def in_doubt(self, texts: Iterable[str]) -> set[Rule]:
         """What the client says once and the texts say twice. Which is its own is unknown."""
         found = (rule for text in texts for rule, _ in self.sections(text) if rule and rule.once)
