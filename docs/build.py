@@ -9,13 +9,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import MISSING, Field, fields, is_dataclass
 from datetime import date, datetime
+from fractions import Fraction
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from zoneinfo import ZoneInfo
 
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.settings import values
+from permafrost.settings.reader import settings_of
 from permafrost.tenants.settings import Tenancy
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -37,6 +39,12 @@ _TYPE_NAMES = {
     values.DatabaseUrl: "URL",
     values.Dollars: "dollars",
     values.Endpoint: "endpoint",
+    values.Fee: "number",
+    values.Header: "header",
+    values.Host: "host",
+    values.Regex: "regular expression",
+    values.UrlPath: "path",
+    Fraction: "number or ratio",
     values.Id: "name",
     values.Name: "name",
     values.Rate: "dollars",
@@ -52,7 +60,7 @@ def sections(kind: Any = Config) -> Iterator[type]:
     """Every dataclass that a config file can reach, and those from which they inherit."""
     if isinstance(kind, type) and is_dataclass(kind):
         yield from (base for base in kind.__mro__ if _has_a_table(base))
-        inner = list(get_type_hints(kind).values())
+        inner = list(settings_of(kind).values())
     else:
         inner = list(get_args(kind))
     for each in inner:
@@ -80,14 +88,14 @@ def _has_a_table(kind: type) -> bool:
 
 
 def _table(kind: type, described: dict[str, str]) -> str:
-    types = get_type_hints(kind, include_extras=True)
+    types = settings_of(kind)
     inherited = {f.name for base in kind.__bases__ if _has_a_table(base) for f in fields(base)}
     rows = [
         f"| `{field.name}` | {_type(types[field.name])}"
         f"{_RESTART if kind is Config and field.name in NEED_A_RESTART else ''} "
         f"| {_default(field)} | {described.get(field.name, '')} |\n"
         for field in fields(kind)
-        if field.name not in inherited
+        if field.name in types and field.name not in inherited
     ]
     return f"<!-- settings: {kind.__name__} -->\n{_HEADER}{''.join(rows)}"
 
@@ -120,7 +128,7 @@ def _default(field: "Field[Any]") -> str:
         return ""
     if value in (None, (), {}):
         return "not set"
-    if isinstance(value, dict):
+    if isinstance(value, dict | tuple):
         return ", ".join(f"`{name}`" for name in value)
     return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 

@@ -5,8 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from urllib.parse import urlsplit
 
 from permafrost.config.schema import Config
-from permafrost.providers import PROFILES, Model, Profile
-from permafrost.providers.key_shapes import vendor_of
+from permafrost.providers import Model, Profile
 from permafrost.providers.settings import Upstream, provider_at, provider_named
 from permafrost.settings.reader import Invalid
 from permafrost.settings.spelling import misspelt
@@ -22,10 +21,10 @@ def check(config: Config, with_provider: Collection[str]) -> None:
     for name, upstream in config.upstreams.items():
         path = ["upstreams", name]
         addressed = upstream.url or upstream.messages_url
-        if not (name in with_provider or provider_named(name) or addressed):
-            raise Invalid(path, f"lacks provider, which is one of: {', '.join(PROFILES)}")
+        if not (name in with_provider or provider_named(name, upstream.known) or addressed):
+            raise Invalid(path, f"lacks provider, which is one of: {', '.join(upstream.known)}")
         _check_keys(path, upstream)
-        own = [PROFILES[upstream.provider]]
+        own = [upstream.known[upstream.provider]]
         for row, price in enumerate(upstream.prices):
             if not price.new_model:
                 _check_model([*path, "prices", str(row), "model"], price.model, own)
@@ -38,10 +37,11 @@ def check(config: Config, with_provider: Collection[str]) -> None:
 
 def _check_keys(path: list[str], upstream: Upstream) -> None:
     """A gateway may take any vendor's key, but a provider takes only its own."""
-    receiver = provider_at(upstream.root)
+    receiver = provider_at(upstream.root, upstream.known)
     for name, key in upstream.credentials.items():
-        vendor = vendor_of(key.encode())
-        if receiver and vendor not in (None, receiver):
+        issuers = upstream.known.issuers_of(key.encode())
+        if receiver and issuers and receiver not in issuers:
+            vendor = " or ".join(sorted(issuers))
             place = ["api_key"] if upstream.api_key else ["api_keys", name]
             host = urlsplit(upstream.root).hostname
             raise Invalid([*path, *place], f"is a key for {vendor}, but would be sent to {host}")

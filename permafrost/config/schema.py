@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from permafrost.align.plan import LateTools, Mode, Plan, Share, plan_for
 from permafrost.dialects.names import DialectName
-from permafrost.providers.settings import Upstream
+from permafrost.providers.schema import Provider
+from permafrost.providers.settings import DEFAULT_PROVIDER, Upstream
 from permafrost.settings.reader import Invalid, suggestion
 from permafrost.settings.values import (
     Count,
@@ -76,6 +77,13 @@ class Scraping:
 
 
 @dataclass(frozen=True)
+class Described:
+    """The part of the file that is read first, since the upstreams go by it."""
+
+    providers: dict[Id, Provider] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Config(Tenancy):
     listen: Endpoint = "tcp:8787:interface=127.0.0.1"
     metrics_listen: Endpoint = "tcp:9787:interface=127.0.0.1"
@@ -85,7 +93,8 @@ class Config(Tenancy):
     pin_instructions: bool = False
     recording: bool = False
     dump_dir: Path | None = None
-    upstreams: dict[Id, Upstream] = field(default_factory=lambda: {"deepseek": Upstream()})
+    upstreams: dict[Id, Upstream] = field(default_factory=lambda: {DEFAULT_PROVIDER: Upstream()})
+    providers: dict[Id, Provider] = field(default_factory=dict)
     coalesce: Coalesce = field(default_factory=Coalesce)
     keepalive: Keepalive = field(default_factory=Keepalive)
     timeouts: Timeouts = Timeouts()

@@ -8,7 +8,8 @@ from typing import Annotated, Any, get_type_hints
 
 from permafrost.align.plan import Mode
 from permafrost.config import mistakes
-from permafrost.config.schema import Config
+from permafrost.config.schema import Config, Described
+from permafrost.providers.known import PROFILES, Known
 from permafrost.providers.settings import EVERY_MODEL, PriceSetting
 from permafrost.providers.steps import StepName
 from permafrost.settings.reader import ConfigError, Invalid, convert, open_file
@@ -39,7 +40,9 @@ def load(
 
     path = given(Path, "config", "CONFIG")
     file = open_file(path.expanduser(), environ) if path else None
-    config = file.read(Config) if file else Config()
+    described = file.read_part(Described).providers if file else {}
+    known = Known(described) if described else PROFILES
+    config = file.read(Config, known=known) if file else Config()
 
     upstream = config.upstream
     steps = dict(upstream.steps)
@@ -51,6 +54,7 @@ def load(
         messages_url=given(Url, "upstream", "UPSTREAM") or upstream.messages_url,
         prices=given(Annotated[str, _flat_prices], "", "PRICES") or upstream.prices,
         steps=steps,
+        known=known,
     )
 
     def varied(settings: Any, **variables: str) -> Any:

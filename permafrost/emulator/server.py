@@ -113,7 +113,7 @@ class Emulator(Resource):
     def _call(self, request: Any) -> Call:
         """Each provider takes its key only where it says that it does."""
         profile = self.provider.profile
-        places = [profile.key_header[0], *(["x-api-key"] if profile.name == "deepseek" else [])]
+        places = [profile.key_header, *(["x-api-key"] if profile.name == "deepseek" else [])]
         keys = [*map(request.getHeader, places), *request.args.get(b"key", [])]
         keys += [request.getHeader("authorization")] if profile.name == "anthropic" else []
         if not any(keys):

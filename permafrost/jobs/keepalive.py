@@ -22,7 +22,7 @@ from permafrost.lineage.planner import Outgoing
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.snapshot import Snapshot
 from permafrost.providers import Profile
-from permafrost.providers.anthropic import LIFETIME_S, LONG_LIFETIME_S
+from permafrost.providers.facts import LIFETIME_S, LONG_LIFETIME_S
 from permafrost.providers.prices import Rates
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics

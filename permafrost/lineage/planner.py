@@ -196,7 +196,7 @@ def _unpinned_break(
 
 
 def _effort(body: Body, prompt: Prompt, profile: Profile) -> str:
-    effort = body.dialect.effort(prompt.fields)[:32]
+    effort = body.dialect.effort(prompt.fields)[:32] or profile.default_effort or ""
     return "thinking off" if effort == "none" else profile.efforts.get(effort, effort)
 
 

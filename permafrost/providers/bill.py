@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from permafrost.dialects.names import undated
 from permafrost.dialects.usage import Usage
-from permafrost.providers.fees import fees_for
 from permafrost.providers.prices import FREE, Rates
 from permafrost.providers.profile import Model, Profile
 
@@ -30,7 +29,7 @@ def bill_for(profile: Profile, asked: str, usage: Usage, at: float, off_peak: bo
     """`asked` is the name of the model in the request."""
     model, known = _answering(profile, profile.model(asked), asked, usage.model, at)
     # A server that the operator describes has names of its own for what it was asked for.
-    bill = _one(profile, model, usage, at, off_peak, known or not profile.url)
+    bill = _one(profile, model, usage, at, off_peak, known or profile.kind != "vendor")
     for part in usage.parts:
         its_model, known = _answering(profile, model, usage.model or asked, part.model, at)
         more = _one(profile, its_model, part, at, off_peak, known)
@@ -63,7 +62,7 @@ def _one(
     rates, tools = listed or FREE, Decimal(0)
     known &= listed is not None and not (usage.fast and rates.fast == 1)
     if usage.tier or usage.tools or usage.searches:
-        fees = fees_for(profile.name, model.name)
+        fees = profile.fees_for(model)
         if factor := dict(rates.service_tiers).get(usage.tier) or fees.tiers.get(usage.tier):
             hit = rates.hit if usage.tier == "flex" and not fees.flex_hits else rates.hit * factor
             rates = replace(rates.times(factor), hit=hit)

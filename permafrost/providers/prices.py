@@ -1,9 +1,10 @@
 """Dated prices, peak hours, and what a request costs. Money is exact: `Decimal`, in US dollars."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -94,8 +95,11 @@ class PeakHours:
 
     zone: tzinfo
     hours: frozenset[int]
-    public_holidays: Callable[[], frozenset[date]] = frozenset
+    country: str | None = None  # whose public holidays are off-peak
     holidays: frozenset[date] = frozenset()  # more of them, from the operator
+
+    def public_holidays(self) -> frozenset[date]:
+        return _public_holidays(self.country) if self.country else frozenset()
 
     def include(self, at: float) -> bool:
         if not self.hours:
@@ -104,6 +108,14 @@ class PeakHours:
         day = local.date()
         is_off = day.weekday() >= 5 or day in self.holidays or day in self.public_holidays()
         return local.hour in self.hours and not is_off
+
+
+@cache
+def _public_holidays(country: str) -> frozenset[date]:
+    """With the days off that bridge them to a weekend. The package is slow to import."""
+    import holidays
+
+    return frozenset(holidays.country_holidays(country, years=range(2026, 2051)))
 
 
 def in_force(prices: Sequence[Price], at: float) -> Price | None:

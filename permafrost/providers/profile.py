@@ -1,23 +1,20 @@
-"""The form that the facts about a provider take."""
+"""A provider as the service uses it: its facts, its models, and their prices at a time."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import Literal
 
 from msgspec.structs import replace
 
-from permafrost.dialects.names import DialectName, Route, undated
+from permafrost.dialects.names import DialectName, undated
 from permafrost.dialects.usage import Usage
+from permafrost.providers.facts import Facts, Fees
 from permafrost.providers.prices import PeakHours, Price, Rates, in_force
 from permafrost.providers.steps import StepName
-
-Cache = Literal["prefix", "ephemeral", "gemini-context"]
 
 _LONGEST_NAME = 256
 _LONG_CONTEXT = "[1m]"  # Claude Code's suffix, which changes no price
@@ -63,37 +60,15 @@ OTHER = Model("other")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class Profile(Facts):
     name: str
     url: str
-    dialects: tuple[DialectName, ...]
-    cache: Cache
     steps: frozenset[StepName]
-    list_models: Callable[[], Iterable[Model]] = tuple  # may be slow, and is called once
-    usual: tuple[str, ...] = ()  # patterns for those of the catalogue's models that agents use
-    optional_steps: frozenset[StepName] = frozenset()  # off unless the operator asks
-    roots: Mapping[Route, str] = field(default_factory=dict)  # what stands for the client's `/v1`
-    key_header: tuple[str, str] = ("authorization", "Bearer ")
-    balance_path: str | None = None
-    keeps_state: bool = True  # what one call stores, another can name by its id
-    splits_by_user: bool = False  # the request's user id selects a cache
+    optional_steps: frozenset[StepName]  # off unless the operator asks
+    list_models: Callable[[], Iterable[Model]]  # may be slow, and is called once
+    searches: tuple[tuple[datetime, Decimal], ...]  # since when, and dollars per 1,000
+    peak: PeakHours
     routed_by_key: bool | None = None  # the operator's word, in place of the model's
-    checks_signatures: bool = False  # it refuses thinking that another provider signed
-    outputs_follow_calls: bool = False  # it refuses a message between a call and its output
-    must_ask_usage: bool = False  # in a Chat stream
-    chat_limit: str = "max_tokens"
-    searches: tuple[tuple[datetime, Decimal], ...] = ()  # since when, and dollars per 1,000
-    search_yuan_per_dollar: Fraction | None = None
-    us_only: Decimal = Decimal(1)
-    peak: PeakHours = PeakHours(UTC, frozenset())  # noqa: RUF009 (it is frozen)
-    efforts: Mapping[str, str] = field(default_factory=dict)  # names that render as another does
-    min_cached: int = 0
-    grain: int = 128  # hits are multiples of this many tokens
-    unit_interval: int = 2048  # tokens between the prefixes that are stored unasked
-    write_delay_s: float = 0
-    keepalive_interval_s: float = 1800
-    keepalive_idle_stop_s: float = 7200
-    overflow: bytes = b"maximum context length"  # in the error for too long a prompt
 
     def load(self) -> None:
         """Blocks, so that no later look-up does."""
@@ -153,6 +128,10 @@ class Profile:
     def wants_cache_key(self, model: Model) -> bool:
         return model.routed_by_key if self.routed_by_key is None else self.routed_by_key
 
+    def fees_for(self, model: Model) -> Fees:
+        fitting = (fees for name, fees in self.fees.items() if fnmatchcase(model.name, name))
+        return next(fitting, Fees())
+
     def minimum(self, model: Model) -> int:
         return self.min_cached if model.min_cached is None else model.min_cached
 
@@ -197,9 +176,3 @@ class Profile:
 
 def _plain(name: str) -> str:
     return name[: -len(_LONG_CONTEXT)] if name.lower().endswith(_LONG_CONTEXT) else name
-
-
-def amended(model: Model, change: Callable[[Price], Rates]) -> Model:
-    """For a model whose prices are the same all day."""
-    prices = (Price(p.since, rates := change(p), rates, p.source) for p in model.prices)
-    return dataclasses.replace(model, prices=tuple(prices))

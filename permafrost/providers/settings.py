@@ -1,97 +1,61 @@
 """The settings of one upstream, which is one account at a provider."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from datetime import date, datetime
+from datetime import date
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from msgspec import structs
-
 from permafrost.dialects.names import DialectName, Route
-from permafrost.providers import ANTHROPIC, PROFILES, Model, Profile
-from permafrost.providers.prices import ALWAYS, FREE, Price, Rates, in_force
+from permafrost.providers.known import PROFILES, Known, caching_like
+from permafrost.providers.models import laid_over
+from permafrost.providers.prices import ALWAYS
+from permafrost.providers.profile import Model, Profile
+from permafrost.providers.schema import ListedPrice
 from permafrost.providers.steps import STEP_NAMES, StepName
+from permafrost.settings.reader import FROM_OUTSIDE, Invalid, suggestion
 from permafrost.settings.spelling import misspelt
-from permafrost.settings.values import Count, Id, Name, Rate, Secret, Url, between
+from permafrost.settings.values import Count, Id, Name, Rate, Secret, Url
 
-Provider = Literal["deepseek", "anthropic", "openai", "gemini", "compatible"]
+DEFAULT_PROVIDER = "deepseek"
 EVERY_MODEL = "*"
 
 CacheObjects = Literal["auto", "always", "off"]
 
-# In an upstream's name, these hint at another provider than DeepSeek, but do not settle it.
-_OTHERS = re.compile(r"anthropic|claude|open.?ai|gpt|gemini|google|compatible", re.IGNORECASE)
+
+def _hinted_at(name: str, known: Known) -> set[str]:
+    hints = ((provider, vendor.name_hint) for provider, vendor in known.vendors.items())
+    return {provider for provider, hint in hints if hint and re.search(hint, name, re.IGNORECASE)}
 
 
-def provider_named(name: str) -> str | None:
-    if name.lower() in PROFILES:
-        return name.lower()
-    return "deepseek" if "deepseek" in name.lower() and not _OTHERS.search(name) else None
+def provider_named(name: str, known: Known) -> str | None:
+    """A hint in the name settles it only for the default provider."""
+    if exact := next((each for each in known if each.lower() == name.lower()), None):
+        return exact
+    return DEFAULT_PROVIDER if _hinted_at(name, known) == {DEFAULT_PROVIDER} else None
 
 
-def provider_at(url: str) -> str | None:
+def provider_at(url: str, known: Known) -> str | None:
     """The provider whose own host this is."""
-    host = urlsplit(url).hostname
-    return next(
-        (n for n, p in PROFILES.items() if p.url and urlsplit(p.url).hostname == host), None
-    )
+    vendor = known.vendor_with_host(url) if url else None
+    return vendor if vendor in known else None
 
 
 @dataclass(frozen=True, kw_only=True)
-class PriceSetting:
-    """Off-peak dollars per million tokens. With no `since`, it replaces the model's own prices."""
+class PriceSetting(ListedPrice):
+    """With no `since`, it replaces the model's own prices."""
 
     model: Name
-    hit: Rate
-    miss: Rate
-    output: Rate
-    peak_multiplier: Annotated[int, between(1, 10)] | None = None
-    write: Rate | None = None
-    long_write: Rate | None = None
     storage: Rate | None = None
-    since: datetime | None = None
     new_model: bool = False  # its name is meant, though it is close to a known model's
-
-    def __post_init__(self) -> None:
-        others = {"miss": self.miss, "write": self.write, "long_write": self.long_write}
-        for name, rate in others.items():
-            if rate is not None and self.hit > rate:
-                raise ValueError(f"a hit ({self.hit}) is priced above a {name} ({rate})")
-
-    def over(self, listed: Sequence[Price]) -> tuple[Price, ...]:
-        """It beats every listed price from its date on, but for what a row cannot say.
-
-        The surcharges for a long prompt and for a tier of service still follow the list.
-        """
-        since = self.since or ALWAYS
-        prices = [price for price in listed if price.since < since]
-        for start in (since, *(price.since for price in listed if price.since > since)):
-            beneath = in_force(listed, start.timestamp())
-            kept = beneath.off_peak if beneath else FREE
-            off_peak, peak = self._rates(kept, 1), self._rates(kept, self.peak_multiplier or 1)
-            if start == since or off_peak != prices[-1].off_peak:
-                prices.append(Price(start, off_peak, peak, "config"))
-        return tuple(prices)
-
-    def _rates(self, kept: Rates, factor: int) -> Rates:
-        return structs.replace(
-            kept,
-            hit=self.hit * factor,
-            miss=self.miss * factor,
-            write=(self.miss if self.write is None else self.write) * factor,
-            output=self.output * factor,
-            long_write=self.long_write,
-            storage=self.storage,
-        )
 
 
 @dataclass(frozen=True)
 class Upstream:
-    provider: Provider = "deepseek"
+    provider: Id = DEFAULT_PROVIDER
     url: Url | None = None
     messages_url: Url | None = None
     api_key: Secret | None = field(default=None, repr=False)
@@ -108,18 +72,24 @@ class Upstream:
     ask_usage: bool | None = None
     checks_keys: bool | None = None
     cache_objects: CacheObjects = "auto"
+    known: Known = field(default=PROFILES, repr=False, metadata=FROM_OUTSIDE)
 
     def __post_init__(self) -> None:
-        base, described = PROFILES[self.provider], self.provider == "compatible"
+        if self.provider not in self.known:
+            advice = suggestion(self.provider, self.known)
+            raise Invalid(["provider"], f"cannot be {self.provider!r}. {advice}")
+        base = self.known[self.provider]
         if self.api_key and self.api_keys:
             raise ValueError("give api_key or api_keys, not both")
-        if described and not self.url:
-            raise ValueError("a compatible server needs a url, such as http://127.0.0.1:8000/v1")
-        if not described and (self.url or "").endswith(("/v1", "/v1beta")):
+        if not (self.url or base.url):
+            example = "http://127.0.0.1:8000" + "/v1" * (base.kind == "server")
+            raise ValueError(f"a {self.provider} server needs a url, such as {example}")
+        if base.kind == "vendor" and (self.url or "").endswith(("/v1", "/v1beta")):
             raise ValueError("url is the provider's root, so leave out the version at its end")
-        if self.cache and not described:
+        caches = [base.cache, *base.optional_caches] if base.optional_caches else []
+        if self.cache and self.cache not in caches:
             raise ValueError(f"the cache of {self.provider} is known; `cache` is for `compatible`")
-        possible = ("messages", "chat", "responses") if described else base.dialects
+        possible = base.dialects + base.optional_dialects
         if self.dialects is not None and not (self.dialects and set(self.dialects) <= {*possible}):
             raise ValueError(f"dialects must be some of: {', '.join(possible)}")
         if self.cache == "ephemeral" and self.dialects != ("messages",):
@@ -133,22 +103,29 @@ class Upstream:
     @staticmethod
     def implied(name: str, given: Mapping[str, Any]) -> dict[str, str]:
         """Where the file gives no provider, the upstream's name or its host does."""
+        known: Known = given.get("known", PROFILES)
         if "provider" in given:
-            return {}
-        named = provider_named(name)
-        hosting = provider_at(given.get("messages_url") or given.get("url") or "")
+            spelt = (each for each in known if each.lower() == given["provider"].lower())
+            return {"provider": next(spelt, given["provider"])}
+        named = provider_named(name, known)
+        hosting = provider_at(given.get("messages_url") or given.get("url") or "", known)
         if named and hosting and named != hosting:
             raise ValueError(f"give its provider: its name says {named}, but its URL {hosting}")
-        if not (named or hosting) and (_OTHERS.search(name) or misspelt(name, PROFILES)):
-            raise ValueError(f"give its provider, which is one of: {', '.join(PROFILES)}")
-        return {"provider": named or hosting or "deepseek"}
+        if not (named or hosting):
+            hinting = [each for each, vendor in known.vendors.items() if vendor.name_hint]
+            if _hinted_at(name, known) or misspelt(name, hinting):
+                raise ValueError(f"give its provider, which is one of: {', '.join(known)}")
+        return {"provider": named or hosting or DEFAULT_PROVIDER}
 
     @cached_property
     def profile(self) -> Profile:
         """The provider's profile, with all that the operator has said of it."""
-        base = PROFILES[self.provider]
-        if self.cache == "ephemeral":
-            base = replace(ANTHROPIC, name=base.name, roots=base.roots, key_header=base.key_header)
+        base = self.known[self.provider]
+        if self.cache and self.cache in base.optional_caches:
+            other = self.known[base.optional_caches[self.cache]]
+            base = replace(
+                caching_like(base, other), searches=other.searches, us_only=other.us_only
+            )
         searches = self.search_usd_per_1000
         return replace(
             base,
@@ -160,8 +137,13 @@ class Upstream:
             must_ask_usage=base.must_ask_usage if self.ask_usage is None else self.ask_usage,
         )
 
+    def load(self) -> None:
+        """Blocks, so that no later look-up does."""
+        self.profile.load()
+        self.known.issuers_of(b"")
+
     def _models(self) -> list[Model]:
-        known = PROFILES[self.provider]
+        known = self.known[self.provider]
         models = {model.name: model for model in known.models}
         for name in (setting.model for setting in self.prices):
             if name not in models:
@@ -178,7 +160,9 @@ class Upstream:
         ):
             every = setting.model == EVERY_MODEL
             for model in list(models.values()) if every else [models[setting.model]]:
-                models[model.name] = replace(model, prices=setting.over(model.prices))
+                models[model.name] = replace(
+                    model, prices=laid_over(model.prices, setting, "config")
+                )
         return list(models.values())
 
     def steps_for(self, dialect: DialectName) -> frozenset[StepName]:
@@ -205,7 +189,8 @@ class Upstream:
     def root(self) -> str:
         """With `messages_url`, it is beside that, so that the key goes to no other host."""
         if not self.messages_url:
-            return self.url or self.profile.url
+            url = self.url or self.profile.url
+            return url.removesuffix("/v1") if self.profile.kind == "engine" else url
         return self.messages_url.removesuffix(self.profile.messages_path)
 
     @property

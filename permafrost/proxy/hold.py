@@ -13,7 +13,7 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.keepalive import Keep, Keepalive
 from permafrost.ledger.totals import MAX_KEYS
-from permafrost.providers.anthropic import LIFETIME_S
+from permafrost.providers.facts import LIFETIME_S
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
 from permafrost.upstream.call import Cleanup, Settlement

@@ -80,7 +80,10 @@ class Planning:
         assert read.request
         plan, planned, parent = settings.plan, replace(refused, rewritten=False), None
         if not settings.is_guest:  # or the refusal says nothing about the lineage's own pins
-            plan, overflowed = refused.snapshot.pins.plan, to.upstream.profile.overflow in error
+            plan, overflowed = (
+                refused.snapshot.pins.plan,
+                to.upstream.profile.overflow.encode() in error,
+            )
             planned = rebased(refused, read.request.head, overflowed)
             parent = first.family.parent
         work = partial(planner.unaligned, read.request, plan, settings, parent)

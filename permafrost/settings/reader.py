@@ -9,10 +9,21 @@ from collections.abc import Collection, Iterator, Mapping
 from datetime import date, datetime
 from decimal import Decimal
 from difflib import get_close_matches
-from functools import reduce
+from fractions import Fraction
+from functools import cache, reduce
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 from zoneinfo import ZoneInfo
 
 import yaml
@@ -20,6 +31,9 @@ import yaml
 T = TypeVar("T")
 
 MAX_BYTES = 1024 * 1024
+
+# The metadata of a field that is no setting. `File.read` is given its value.
+FROM_OUTSIDE = {"outside": True}
 
 KEY_LIKE = re.compile(r"\b(pf-|sk-)[\w-]{12,}")
 _START = yaml.Mark("", 0, 0, 0, None, 0)
@@ -36,6 +50,12 @@ def _moment(text: str) -> datetime:
     return moment
 
 
+def _ratio(text: str) -> Fraction:
+    if not re.fullmatch(r"[\d.]{1,12}(/\d{1,12})?", text) or not Fraction(text):
+        raise ValueError
+    return Fraction(text)
+
+
 _PARSERS: dict[type, tuple[Any, str]] = {
     Path: (lambda text: Path(text).expanduser(), "a path whose home folder exists"),
     int: (int, "a whole number"),
@@ -43,6 +63,7 @@ _PARSERS: dict[type, tuple[Any, str]] = {
     date: (date.fromisoformat, "a date, such as 2027-01-01"),
     datetime: (_moment, "a time with its zone, such as 2027-01-01T00:00Z"),
     Decimal: (Decimal, "a number, such as 12.50"),
+    Fraction: (_ratio, "a number or a ratio above zero, such as 7.1 or 20/3"),
     ZoneInfo: (ZoneInfo, "the name of a time zone, such as Asia/Tokyo"),
 }
 
@@ -84,6 +105,19 @@ def open_file(path: Path, environ: Mapping[str, str]) -> "File":
     if node is None and b"#" not in data:  # as a failed write leaves it, with every limit gone
         raise ConfigError(f"{path} is empty. To take every default, write {{}} in it.")
     return File(path, environ, node)
+
+
+def open_shipped(path: Path) -> "File":
+    """A file of the package's own, for which the quick parser's terse errors will do."""
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    return File(path, {}, yaml.compose(path.read_bytes(), loader))
+
+
+@cache
+def settings_of(kind: type) -> dict[str, Any]:
+    """The type of each field that a file may set."""
+    types = get_type_hints(kind, include_extras=True)
+    return {f.name: types[f.name] for f in dataclasses.fields(kind) if f.metadata != FROM_OUTSIDE}
 
 
 def _cause(error: yaml.MarkedYAMLError) -> str:
@@ -178,9 +212,21 @@ class File:
         self._path = path
         self._environ = environ
         self._root = root or yaml.MappingNode("", [], _START, _START)
+        self._outside: Mapping[str, Any] = {}
 
-    def read(self, kind: type[T]) -> T:
+    def read(self, kind: type[T], **outside: Any) -> T:
+        self._outside = outside
         result: T = self._read(kind, self._root, "")
+        return result
+
+    def read_part(self, kind: type[T]) -> T:
+        """Passes over the settings that `kind` does not have."""
+        root = self._root
+        if isinstance(root, yaml.MappingNode):
+            names = {field.name for field in dataclasses.fields(cast(Any, kind))}
+            own = [entry for entry in root.value if str(entry[0].value) in names]
+            root = yaml.MappingNode(root.tag, own, root.start_mark, root.end_mark)
+        result: T = self._read(kind, root, "")
         return result
 
     def has(self, path: list[str]) -> bool:
@@ -223,12 +269,14 @@ class File:
         return table
 
     def _record(self, kind: type, node: yaml.Node, name: str, own_key: str) -> Any:
-        types = get_type_hints(kind, include_extras=True)
+        types = settings_of(kind)
         values = {
             key: self._read(types[key], value, f"{name}.{key}".lstrip("."))
             for key, value in self._entries(node, name, types).items()
         }
         for field in dataclasses.fields(kind):
+            if field.name not in types and field.name in self._outside:
+                values[field.name] = self._outside[field.name]
             defaults = field.default, field.default_factory
             if field.name not in values and all(d is dataclasses.MISSING for d in defaults):
                 raise self._error(node, f"{name} lacks {field.name}")
@@ -236,7 +284,7 @@ class File:
             implied = kind.implied(own_key, values) if hasattr(kind, "implied") else {}
             return kind(**values | implied)
         except Invalid as error:
-            raise self._error(_place(node, error.path), str(error)) from None
+            raise self._error(_place(node, error.path), f"{name}.{error}".lstrip(".")) from None
         except ValueError as error:
             raise self._error(node, f"{name}: {error}" if name else str(error)) from None
 

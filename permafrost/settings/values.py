@@ -57,6 +57,20 @@ def _dollars(most: int) -> Callable[[Decimal], Decimal]:
     return check
 
 
+def _up_to_1000(number: Decimal) -> Decimal:
+    if not (number.is_finite() and 0 <= number <= 1000):
+        raise ValueError("must be from 0 to 1,000")
+    return number
+
+
+def _regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"must be a regular expression: {error}") from None
+    return text
+
+
 def _plain_amount(amount: Decimal) -> Decimal:
     refuse_thousands(str(amount))
     return amount
@@ -147,3 +161,13 @@ Seconds = Annotated[float, between(0.001, 86_400)]
 Count = Annotated[int, between(1, 1_000_000)]
 Dollars = Annotated[Decimal, _dollars(1_000_000), _plain_amount]
 Rate = Annotated[Decimal, _dollars(1000)]
+Fee = Annotated[Decimal, _up_to_1000]
+Factor = Annotated[Decimal, _up_to_1000]
+Regex = Annotated[str, _regex]
+Header = Annotated[str, _matching(r"[\w-]{1,64}", "a header's name, such as x-api-key"), str.lower]
+Host = Annotated[
+    str, _matching(r"\w[\w.-]{0,252}", "a host's name, such as api.example.com"), str.lower
+]
+UrlPath = Annotated[
+    str, _matching(r"/[\w./~-]*", "a path that starts with /"), lambda path: path.rstrip("/")
+]

@@ -77,7 +77,7 @@ class LiveConfig:
     def _set_up(self, config: Config) -> Setup:
         """Blocks."""
         for upstream in config.upstreams.values():
-            upstream.profile.load()
+            upstream.load()
         return Setup(config, self.connect(config))
 
     def _use(self, setup: Setup) -> None:

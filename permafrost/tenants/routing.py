@@ -8,7 +8,6 @@ from xxhash import xxh3_64_intdigest
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import Target
 from permafrost.providers import Profile
-from permafrost.providers.key_shapes import vendor_of
 from permafrost.providers.settings import Upstream
 from permafrost.tenants.settings import Policy
 from permafrost.tenants.vendors import has_keys_of_its_own, host_owner, vendor_at
@@ -34,22 +33,30 @@ def upstream_for(
     serving = [n for dialect in wanted for n in allowed if dialect in upstreams[n].profile.dialects]
     if not serving:
         raise Refusal(404, f"No upstream that this key may use serves the dialect {wanted[0]}.")
-    shapes = {vendor_of(key) for key in own_keys}
-    vendors = {vendor for vendor in shapes if vendor}
     first = upstreams[serving[0]]
-    if None in shapes and host_owner(first) and len({vendor_at(upstreams[n]) for n in serving}) > 1:
+    shapes = {first.known.issuers_of(key) for key in own_keys}
+    has_unknown, shapes = frozenset() in shapes, shapes - {frozenset()}
+    # A key of no known shape is meant for the first, and must not follow another key elsewhere.
+    fitting = [
+        name
+        for name in (serving[:1] if has_unknown else serving)
+        if all(vendor_at(upstreams[name]) in issuers for issuers in shapes)
+    ]
+    rivals = serving if has_unknown and host_owner(first) else fitting if shapes else []
+    if len({vendor_at(upstreams[name]) for name in rivals}) > 1:
+        shape = "no known shape" if has_unknown else "a common shape"
         raise Refusal(
             401,
-            "The request holds a key of no known shape, which may be for any of several vendors, "
+            f"The request holds a key of {shape}, which may be for any of several vendors, "
             "so it was not sent. Ask the operator for a pf- key, or to set this key's `upstream`.",
         )
-    # A key of no known shape is meant for the first, and must not follow another key elsewhere.
-    for name in serving[:1] if None in shapes else serving:
-        if not vendors or vendors == {vendor_at(upstreams[name])}:
-            return name
-    if vendors == {"deepseek"} and has_keys_of_its_own(first):  # some issue keys of that shape too
+    if fitting:
+        return fitting[0]
+    vendors = first.known.vendors
+    are_common = all(vendors[name].key_shape_is_common for issuers in shapes for name in issuers)
+    if are_common and has_keys_of_its_own(first):
         return serving[0]
-    foreign = min(vendors - {vendor_at(first)})
+    foreign = min(" or ".join(sorted(each)) for each in shapes if vendor_at(first) not in each)
     raise Refusal(
         401,
         f"The request holds a key or login for {foreign}, so it was not sent to the upstream "

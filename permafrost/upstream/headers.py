@@ -71,8 +71,8 @@ def for_upstream(
     """`betas` replaces the client's flags, unless it is None, and `secret` its keys, if given."""
     result = Headers(dict(_without(headers, _NOT_SENT_UNDER_OURS if secret else _NOT_SENT_ON)))
     if secret:
-        name, lead = profile.key_header
-        result.setRawHeaders(name, [lead + secret])
+        lead = "Bearer " if profile.key_header == "authorization" else ""
+        result.setRawHeaders(profile.key_header, [lead + secret])
     result.setRawHeaders(b"accept-encoding", [b"identity"])
     if betas:
         result.setRawHeaders(b"anthropic-beta", [",".join(betas).encode("latin-1")])

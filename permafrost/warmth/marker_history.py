@@ -15,7 +15,7 @@ from permafrost.align.state import Marking
 from permafrost.dialects import rawjson
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
-from permafrost.providers.anthropic import LIFETIME_S
+from permafrost.providers.facts import LIFETIME_S
 
 IN_VAIN = 2
 MAX_PREFIXES = 100_000

@@ -1,0 +1,9 @@
+# llama.cpp's llama-server: each slot keeps the last prompt that it ran.
+kind: engine
+url: http://127.0.0.1:8080
+dialects: [messages, chat, responses]
+must_ask_usage: true
+
+grain: 1
+overflow: exceeds the available context size
+steps: {late_tools: false}

@@ -1,0 +1,8 @@
+# Ollama: each slot keeps the last prompt that it ran.
+kind: engine
+url: http://127.0.0.1:11434
+dialects: [messages, chat, responses]
+must_ask_usage: true
+
+grain: 1
+steps: {late_tools: false}

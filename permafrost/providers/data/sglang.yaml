@@ -1,0 +1,8 @@
+# SGLang: a tree of prefixes, which all requests share.
+kind: engine
+url: http://127.0.0.1:30000
+dialects: [messages, chat, responses]
+must_ask_usage: true
+
+grain: 1  # its --page-size
+steps: {late_tools: false}

@@ -1,0 +1,8 @@
+# vLLM: a cache of blocks, which all requests share.
+kind: engine
+url: http://127.0.0.1:8000
+dialects: [messages, chat, responses]
+must_ask_usage: true
+
+grain: 16  # far more on hybrid models
+steps: {late_tools: false}
