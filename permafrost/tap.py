@@ -42,6 +42,7 @@ from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state.accounts import LISTEN_S, Accounts
 from permafrost.state.executors import Executor, Executors
+from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
 from permafrost.state.ownership import Ownership
@@ -158,7 +159,8 @@ def build(
     cache_objects = CacheObjects(live, accounts, totals, clock, metrics)
     balances, booked = Balances(live, accounts, clock, metrics), Booked(accounts, clock, metrics)
 
-    planning = Planning(lineages, totals, executors, faults, clock.seconds)
+    learning = Learning(lineages, executors.quick, totals.accepted, clock.seconds)
+    planning = Planning(lineages, learning, totals, executors, faults, clock.seconds)
     holding = Holding(keepalive, clock, metrics)
     proxy = Proxy(
         Admission(live, accounts, limiter),

@@ -17,6 +17,7 @@ from permafrost.dialects.client import Client
 from permafrost.dialects.fault import Fault
 from permafrost.dialects.history import Numbers
 from permafrost.dialects.prompt import Prompt
+from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.providers import Model
 from permafrost.providers.steps import StepName
 
@@ -153,6 +154,7 @@ class Context(msgspec.Struct, frozen=True):
     cache_key: str = ""
     marking: Marking = Marking()
     rules: Rules = SHIPPED
+    learned: Learned = NOTHING_LEARNED
 
 
 class Draft(msgspec.Struct, frozen=True):

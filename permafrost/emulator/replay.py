@@ -14,8 +14,9 @@ from permafrost.dialects.usage import Usage
 from permafrost.doctor.verdict import Verdict
 from permafrost.emulator.base import Answer, Rejected
 from permafrost.emulator.provider import Provider
+from permafrost.learning.lessons import InMemory
 from permafrost.ledger.totals import Charge, RunningTotals
-from permafrost.lineage import relatives
+from permafrost.lineage import relatives, teaching
 from permafrost.lineage.planner import PlanSettings, as_it_came, plan_request
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
@@ -53,6 +54,7 @@ class Replay:
 
     def __init__(self, plan: Plan, provider: Provider, priced_at: float) -> None:
         self.table = Table(MAX_REMEMBERED_BYTES, retention_s=float("inf"))
+        self.lessons = InMemory()
         self.totals = Totals()
         self.by_key = RunningTotals()
         self.keys: dict[str, None] = {}
@@ -79,6 +81,7 @@ class Replay:
         settings = PlanSettings(key, CacheScope(b"", key), self._plan, DEEPSEEK, model)
         if request := parse(body, caller):
             family = relatives.find(request, partial(self.table.under, key))
+            settings = teaching.taught(self.lessons, request, family, settings, record.t)
             outgoing, planned = plan_request(request, family, settings, record.t)
         else:
             outgoing, planned = as_it_came(body, caller, settings), None

@@ -22,6 +22,7 @@ from permafrost.dialects.bodies import Body
 from permafrost.dialects.chat import CHAT
 from permafrost.dialects.client import Client
 from permafrost.dialects.prompt import Prompt
+from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.lineage import ancestry, repairs
 from permafrost.lineage.expectation import expect
 from permafrost.lineage.planned import PlannedRequest
@@ -45,6 +46,7 @@ class PlanSettings(Struct, frozen=True):
     marking: Marking = Marking()
     is_guest: bool = False  # it goes to a fallback, at another provider than its conversation's
     rules: Rules = SHIPPED
+    learned: Learned = NOTHING_LEARNED  # about this request's head
 
     def fence(self, body: Body, plan: Plan, marked: bool = False) -> Fence:
         share = self.plan.share or "org"
@@ -79,6 +81,7 @@ def plan_request(
         settings.key if settings.profile.wants_cache_key(settings.model) else "",
         settings.marking,
         rules=settings.rules,
+        learned=settings.learned,
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke

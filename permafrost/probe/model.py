@@ -11,7 +11,8 @@ from permafrost.align.plan import LateTools, plan_for
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import bodies
 from permafrost.dialects.client import Client
-from permafrost.lineage import planner, relatives
+from permafrost.learning.lessons import InMemory
+from permafrost.lineage import planner, relatives, teaching
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
 from permafrost.probe.cache import GRAIN, SMALL, CacheProbe, request, words
@@ -39,6 +40,7 @@ class _Conversation:
         self._model = model
         self._turns: list[dict[str, Any]] = []
         self._table = Table(sys.maxsize, retention_s=0)
+        self._lessons = InMemory()
         plan = plan_for("aggressive", late_tools=late_tools)
         self._settings = planner.PlanSettings(
             "", CacheScope(b"", "probe"), plan, profile, profile.model(model)
@@ -57,7 +59,9 @@ class _Conversation:
         if parsed is None:
             raise ValueError("the probe's own request could not be read")
         family = relatives.find(parsed, partial(self._table.under, self._settings.key))
-        outgoing, planned = planner.plan_request(parsed, family, self._settings, len(self._turns))
+        now = len(self._turns)
+        settings = teaching.taught(self._lessons, parsed, family, self._settings, now)
+        outgoing, planned = planner.plan_request(parsed, family, settings, now)
         self._table.add(planned.snapshot)
         reply = await self._line.ask(json.loads(outgoing.body))
         self._turns.append({"role": "assistant", "content": "OK"})

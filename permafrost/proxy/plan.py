@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.dialects.responses import RESPONSES
+from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.ledger.totals import RunningTotals
 from permafrost.lineage import planner
 from permafrost.lineage.bookmarks import Unread
@@ -17,6 +18,7 @@ from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest, parse
 from permafrost.proxy.read import Read, unless_it_fails
 from permafrost.state.executors import Executors
+from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.telemetry.faults import Faults
 from permafrost.upstream.attempts import destination
@@ -31,11 +33,13 @@ class Planned(Struct, frozen=True):
     family: Relatives
     to: Destination
     payload: Payload
+    learned: Learned = NOTHING_LEARNED
 
 
 @dataclass
 class Planning:
     lineages: Lineages
+    learning: Learning
     totals: RunningTotals
     executors: Executors
     faults: Faults
@@ -50,9 +54,16 @@ class Planning:
             read, family = found or (read, family)
         caller, is_forgotten = read.admitted.caller, read.admitted.incoming.is_forgotten
         to = _first_destination(read, family)
-        payload = await self._payload(read, family, to)
         if caller.payer == "org" or family.parent:  # the provider accepted it before a restart
             self.totals.accept(caller.key)
+        learned = NOTHING_LEARNED
+        if read.request and read.intake.target.spends:
+            settings = _settings(read, to, False)
+            asked = self.learning.about(
+                read.request, family, settings, is_forgotten, cleanup.callback
+            )
+            learned = await unless_it_fails(asked, self.faults) or learned
+        payload = await self._payload(read, family, to, learned)
         if payload.planned is None:  # so a fallback gets it as it came, too
             return Planned(replace(read, request=None), family, to, payload)
 
@@ -64,11 +75,11 @@ class Planning:
                 read.keep_bookmark()
             if planned.pins_are_new:  # stored first, so that any node can go on from them
                 await self.lineages.remember(snapshot, urgent=True)
-        return Planned(read, family, to, replace(payload, planned=planned))
+        return Planned(read, family, to, replace(payload, planned=planned), learned)
 
     async def for_fallback(self, first: Planned, to: Destination) -> Payload:
         is_guest, own = not _are_alike(first.to, to), first.payload.planned
-        payload = await self._payload(first.read, first.family, to, is_guest)
+        payload = await self._payload(first.read, first.family, to, first.learned, is_guest)
         rewritten = payload.planned is not None and payload.planned.rewritten
         return Payload(payload.outgoing, own and diverted(own, to.served_by, rewritten, is_guest))
 
@@ -119,9 +130,14 @@ class Planning:
         return replace(read, request=request, executor=executor, keep_bookmark=None), family
 
     async def _payload(
-        self, read: Read, family: Relatives, to: Destination, is_guest: bool = False
+        self,
+        read: Read,
+        family: Relatives,
+        to: Destination,
+        learned: Learned,
+        is_guest: bool = False,
     ) -> Payload:
-        body, settings = read.intake.body, _settings(read, to, is_guest)
+        body, settings = read.intake.body, replace(_settings(read, to, is_guest), learned=learned)
         if not read.intake.target.spends:
             return Payload(planner.Outgoing(body.original, read.client.betas))
 

@@ -72,7 +72,7 @@ class Lineages:
         known = min(family.parent.pins.position, line.last_reply_at) if family.parent else 0
         handles = [handle for _, link in line.handles_after(known - 1) for handle in link]
         find = partial(self.store.find, key, handles, line.root, request.head.opening)
-        found = await self._attempt("find", find)
+        found = await self.attempt("find", find)
         for snapshot in found or ():
             stored.add(snapshot)
         return relatives.find(request, under)
@@ -92,11 +92,11 @@ class Lineages:
     def _save(self) -> Deferred[None]:
         cancel(self._timer)
         snapshots, self._unsaved, self._timer = self._unsaved.values(), {}, None
-        saved = Deferred.fromCoroutine(self._attempt("save", lambda: self.store.save(*snapshots)))
+        saved = Deferred.fromCoroutine(self.attempt("save", lambda: self.store.save(*snapshots)))
         return saved.addErrback(_log_unless_cancelled)
 
     async def latest(self, key: str, limit: int) -> list[Snapshot]:
-        stored = await self._attempt("find", lambda: self.store.latest(key, limit), PATIENT_S)
+        stored = await self.attempt("find", lambda: self.store.latest(key, limit), PATIENT_S)
         snapshots = sorted(
             [*(stored or []), *self.table.of_key(key)], key=lambda snapshot: snapshot.at
         )
@@ -119,19 +119,19 @@ class Lineages:
     async def sweep(self) -> None:
         now = self.clock.seconds()
         self.table.expire(now)
-        size = await self._attempt("sweep", lambda: self.store.sweep(now), PATIENT_S)
+        size = await self.attempt("sweep", lambda: self.store.sweep(now), PATIENT_S)
         self._stored_bytes = self._stored_bytes if size is None else size
 
     async def redact(self) -> None:
         """A little at a time, so that requests get their turn at the store."""
-        while await self._attempt("sweep", self.store.redact_some, PATIENT_S):
+        while await self.attempt("sweep", self.store.redact_some, PATIENT_S):
             pass
 
     async def close(self) -> None:
         """Waits for every queued save."""
         if self._timer:
             self._save()
-        await self._attempt("save", self.store.close, CLOSING_S)
+        await self.attempt("save", self.store.close, CLOSING_S)
 
     def failed(self, operation: str, error: Exception) -> None:
         self.metrics.store_errors.labels(operation).inc()
@@ -142,7 +142,7 @@ class Lineages:
     def _save_failed(self, failure: Any) -> None:
         self.failed("save", failure.value)
 
-    async def _attempt(
+    async def attempt(
         self, operation: str, call: Callable[[], T], wait: float = WAIT_S
     ) -> T | None:
         # Once a call has timed out, requests stop waiting until the queue has cleared.

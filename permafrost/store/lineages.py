@@ -19,6 +19,7 @@ from permafrost.lineage.snapshot import Snapshot
 from permafrost.lineage.table import PER_HANDLE
 from permafrost.store.database import Connection, Database, batches, marks, upsert
 from permafrost.store.interface import StoreError
+from permafrost.store.lessons import LessonStore
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
 _HANDLES_LOADED = 6
@@ -39,6 +40,7 @@ class LineageStore:
         self._database = database
         self._max_bytes = max_bytes
         self._retention_s = retention_s
+        self.lessons = LessonStore(database, retention_s)
         self._size = 0  # never less than the truth; counted afresh by each sweep
 
     def open(self) -> None:
@@ -100,6 +102,7 @@ class LineageStore:
 
     def forget(self, key: str) -> int:
         """Erases all of a key's snapshots and text. Returns how many snapshots there were."""
+        self.lessons.forget(key)
         with self._database.transaction() as db:
             count = db.execute("DELETE FROM visits WHERE key = ?", (key,)).rowcount
             db.execute("DELETE FROM texts WHERE key = ?", (key,))
@@ -107,6 +110,7 @@ class LineageStore:
         return int(count)
 
     def sweep(self, now: float) -> int:
+        self.lessons.sweep(now)
         sizes = "SELECT used_at, size FROM visits UNION ALL SELECT used_at, size FROM texts"
         total = f"SELECT coalesce(sum(size), 0) FROM ({sizes}) AS sizes"
         with self._database.transaction() as db:

@@ -44,6 +44,19 @@ LINEAGES: Migrations = {
         )""",
         "INSERT INTO unredacted SELECT key, digest FROM texts",
     ),
+    3: (
+        """CREATE TABLE lessons (
+            name BLOB NOT NULL,
+            key TEXT NOT NULL,
+            shared_by TEXT NOT NULL,
+            used_at REAL NOT NULL,
+            size INTEGER NOT NULL,
+            record BLOB NOT NULL,
+            PRIMARY KEY (name, key)
+        )""",
+        "CREATE INDEX lessons_by_key ON lessons (key, size)",
+        "CREATE INDEX lessons_by_group ON lessons (shared_by, size)",
+    ),
 }
 
 _DIMENSIONS_4 = """

@@ -54,7 +54,17 @@ _PRIVATE_WORDS = frozenset({"usd", "booked", "budget", "balance"})  # in a famil
 _FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 524288)
-_STORE_OPERATIONS = ("open", "find", "save", "sweep", "record", "ledger", "spool", "accounts")
+_STORE_OPERATIONS = (
+    "open",
+    "find",
+    "learn",
+    "save",
+    "sweep",
+    "record",
+    "ledger",
+    "spool",
+    "accounts",
+)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,66 @@
+"""Finds what could be a value in a text: an id, a number, a URL, a path or a name.
+
+What is left is the text's frame. Only texts with the same frame are ever compared, so a line that
+was reworded, added or deleted is never taken for a value that changed.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+
+from permafrost.dialects.memo import memoised
+
+Span = tuple[int, int]
+
+EXPLAINED = "\x01"
+MAX_VALUE = 200
+
+_BREAKS = rf"\s<>\"'`(),;=#*|\[\]{{}}{EXPLAINED}"
+_PART = rf"[^{_BREAKS}]"
+_WORD = rf"{_PART}{{0,{MAX_VALUE}}}[^{_BREAKS}.:!?](?=[.:!?]*+(?!{_PART}))"
+_NAMED_BY = ("user", "branch", "named", "host", "id", "nonce", "session", "repository", "project")
+_AFTER_A_LABEL = "|".join(rf"(?<=\b(?i:{word}) )" for word in _NAMED_BY)
+_VALUE = re.compile(
+    rf"(?<!{_PART})(?:https?://[^\s<>\"'`){EXPLAINED}]{{1,{MAX_VALUE}}}(?<![.,;:!?])"
+    rf"|(?={_PART}{{0,{MAX_VALUE}}}?(?:[\d/\\@_]|[a-z][A-Z]|\w\.\w)){_WORD}"
+    # A capital in mid-sentence begins a name. A word that is all in capitals is emphasis.
+    rf"|(?<=[^\W_A-Z] |[,:] |.[(\"`>])(?=[^\W\d_a-z][^\W\dA-Z]){_WORD}"
+    rf"|(?<=[:=] ){_WORD}(?=\.?[ \t]*(?:[\r\n,;)\]]|-->|\Z))"
+    rf"|(?<=[=#]){_WORD}|(?<=[\"'`>]){_WORD}(?=[\"'`]|</)"
+    rf"|(?:{_AFTER_A_LABEL}){_WORD})"
+)
+_RUN_OF_EXPLAINED = re.compile(f"{EXPLAINED}+")
+_IDENTIFIER = re.compile(r"\d{4}|\b(?=[a-f]*\d)[0-9a-f]{7}|\w@\w")
+_YEAR = re.compile(r"(?<!\d)20\d\d(?:[01]\d[0-3]\d)?(?!\d)")
+
+
+@memoised(lambda text: 8 * len(text))
+def cut(text: str) -> tuple[str, tuple[Span, ...]]:
+    """The frame, and the values. Neighbours, such as a first and a last name, are one value."""
+    spans: list[Span] = []
+    for match in _VALUE.finditer(text):
+        start, end = match.span()
+        if spans and text[spans[-1][1] : start] == " " and end - spans[-1][0] <= MAX_VALUE:
+            start = spans.pop()[0]
+        spans.append((start, end))
+    return _RUN_OF_EXPLAINED.sub(EXPLAINED, _masked(text, spans)), tuple(spans)
+
+
+def is_identifier(value: str) -> bool:
+    """Whether it looks like something that is issued to one person or one run."""
+    return bool(_IDENTIFIER.search(_YEAR.sub("", value)))
+
+
+def alike_but_for(earlier: str, line: str, varying: Collection[Span]) -> bool:
+    """Whether the two lines differ only in values that overlap those spans of `line`."""
+    (old_frame, old), (frame, new) = cut(earlier), cut(line)
+    if (old_frame, len(old)) != (frame, len(new)):
+        return False
+    return all(
+        earlier[slice(*was)] == line[start:end] or any(a < end and start < b for a, b in varying)
+        for was, (start, end) in zip(old, new, strict=True)
+    )
+
+
+def _masked(text: str, spans: Sequence[Span]) -> str:
+    starts, ends = [0, *(end for _, end in spans)], [*(start for start, _ in spans), len(text)]
+    return "\0".join(text[start:end] for start, end in zip(starts, ends, strict=True))

@@ -1,0 +1,83 @@
+"""The store of what is learned. Losing it costs each group its first two cold starts again."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from permafrost.learning.learned import Learned
+from permafrost.learning.learner import Role, learn
+from permafrost.learning.lessons import Lesson
+from permafrost.learning.sighting import Sighting
+from permafrost.learning.summary import Summary, summarise
+from permafrost.store.database import Connection, Database, batches, marks, upsert
+
+_decode = msgspec.msgpack.Decoder(Lesson).decode
+_PUT = upsert("lessons", ("name", "key"), ("shared_by", "used_at", "size", "record"))
+
+
+class LessonStore:
+    """It shares the database of the lineages, and so their thread."""
+
+    def __init__(self, database: Database, retention_s: float) -> None:
+        self._database = database
+        self._retention_s = retention_s
+
+    def learn(self, head: Sighting, now: float, role: Role) -> Learned:
+        with self._database.transaction() as db:
+            return learn(_Table(db), head, now, role)
+
+    def summary(self, group: str | None) -> Summary:
+        """Of one group, or of all."""
+        with self._database.transaction() as db:
+            table = _Table(db)
+            return summarise(table.where("shared_by = ?", group) if group else table.where("true"))
+
+    def forget(self, key: str) -> None:
+        with self._database.transaction() as db:
+            lessons = (table := _Table(db)).of_key(key)
+            table.drop(lessons)
+            table.put([left for lesson in lessons if (left := lesson.forgotten())])
+
+    def sweep(self, now: float) -> None:
+        with self._database.transaction() as db:
+            db.execute("DELETE FROM lessons WHERE used_at <= ?", (now - self._retention_s,))
+
+
+class _Table:
+    """Rows are written in the order of their names, so that two nodes do not deadlock."""
+
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+
+    def where(self, condition: str, *values: object) -> list[Lesson]:
+        rows = self._db.execute(f"SELECT used_at, record FROM lessons WHERE {condition}", values)
+        return [replace(_decode(record), used_at=used_at) for used_at, record in rows]
+
+    def about(self, names: Sequence[bytes]) -> list[Lesson]:
+        found = (self.where(f"name IN ({marks(len(some))})", *some) for some in batches(names))
+        return [lesson for lessons in found for lesson in lessons]
+
+    def of_key(self, key: str) -> list[Lesson]:
+        return self.where("key = ?", key)
+
+    def sizes(self, key: str, group: str) -> tuple[int, int, int]:
+        total = "(SELECT coalesce(sum(size), 0) FROM lessons{})".format
+        query = f"SELECT {total(' WHERE key = ?')}, {total(' WHERE shared_by = ?')}, {total('')}"
+        of_key, of_group, of_all = self._db.execute(query, (key, group)).fetchone()
+        return of_key, of_group, of_all
+
+    def put(self, lessons: Collection[Lesson]) -> None:
+        rows = [
+            (one.name, one.key, one.group, one.used_at, one.size, msgspec.msgpack.encode(one))
+            for one in lessons
+        ]
+        self._db.executemany(_PUT, sorted(rows))
+
+    def renew(self, lessons: Collection[Lesson], now: float) -> None:
+        rows = sorted((now, lesson.name, lesson.key) for lesson in lessons)
+        self._db.executemany("UPDATE lessons SET used_at = ? WHERE name = ? AND key = ?", rows)
+
+    def drop(self, lessons: Collection[Lesson]) -> None:
+        rows = sorted((lesson.name, lesson.key) for lesson in lessons)
+        self._db.executemany("DELETE FROM lessons WHERE name = ? AND key = ?", rows)
