@@ -4,21 +4,20 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import cached_property
 from os.path import commonprefix
 
-from permafrost.align import wording
+from permafrost.align import listings, volatile, wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
-from permafrost.align.rules import Rule, Rules
+from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.state import Break, Cause
 
 EXCERPT = 70  # characters on either side of a difference
 
-_BRANCH = re.compile(r"[ \u2502]*[\u251c\u2514]\u2500+")
 _HEADING = re.compile(r"(#{1,6}) ")
 _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
-_GIT_HEADINGS = ("Status:", "Recent commits:", "git: Status:", "git: Recent commits:")
+_WORD = re.compile(r"\w")
 _MAX_DEPTH = 12
 _SYSTEM = Rule("system prompt", "instruction")
 UNKNOWN_OPENING = Rule("opening context", "instruction")
@@ -28,21 +27,33 @@ class _FileHeading(str):
     """A line that introduces a file."""
 
 
+class _LeadIn(str):
+    """The line above a listing. It may count the entries, so it is known by its `place`."""
+
+    place: str
+
+
 @dataclass(frozen=True)
 class Line:
     text: str
     under: tuple[str, ...]  # the file, headings and lead-ins that it stands beneath
     before: str = ""  # for a line put into the midst of others, the old line that follows it
+    drawn: str = ""  # as the client wrote it, if `text` lacks the branches of a tree
+    is_example: bool = False  # or may be, so that a note would give it out as a fact
 
-    @property
+    @cached_property
     def meaning(self) -> tuple[str, ...]:
         """Where its file lies is no part of it."""
-        return *(line for line in self.under if not isinstance(line, _FileHeading)), self.text
+        under = (line for line in self.under if not isinstance(line, _FileHeading))
+        return *(line.place if isinstance(line, _LeadIn) else line for line in under), self.text
 
 
 @dataclass(frozen=True)
 class Change:
-    """What one source lost and gained. If it is `restated`, a note gives all of `now`."""
+    """What one source lost and gained. If it is `restated`, a note gives all of `now`.
+
+    If only values changed, each new line is the `revalued` form of one that is gone.
+    """
 
     rule: Rule
     gone: list[Line]
@@ -51,15 +62,19 @@ class Change:
     now: str
     moved: list[Line] = field(default_factory=list)
     restated: bool = False
+    revalued: bool = False
+    redrawn: list[Line] = field(default_factory=list)
 
     @property
     def is_instruction(self) -> bool:
+        if self.revalued:
+            return False
         if self.rule.change == "rules":  # a file that has only moved has lost no rule
             return any(not isinstance(line.text, _FileHeading) for line in self.gone)
         return self.rule.change == "instruction"
 
     def as_break(self) -> Break:
-        is_fact = self.rule.change in ("fact", "data")
+        is_fact = self.revalued or self.rule.change in ("fact", "data")
         cause: Cause = "fact_changed" if is_fact else "instruction_changed"
         return divergence(cause, self.rule.source, self.was, self.now)
 
@@ -77,6 +92,17 @@ def between(was: Head, now: Head, rules: Rules) -> list[Change]:
     )
 
 
+def is_passed_on(change: Change, *heads: Head) -> bool:
+    """Whether it is to an attachment or a hook's output, which is never stored, even in a note."""
+    if change.rule is not UNKNOWN_OPENING and change.rule.source not in listings.KINDS:
+        return False
+    texts = (text for head in heads for text in head.opening_texts())
+    passed_on = {
+        line.rstrip() for text in texts for line in text[SHIPPED.passed_on_from(text) :].split("\n")
+    }
+    return any((line.drawn or line.text) in passed_on for line in change.gone + change.new)
+
+
 def to_be_noted(
     changed: list[Change], head: Head, earlier: Sequence[str], newest: Sequence[str], rules: Rules
 ) -> list[Change] | Break:
@@ -90,6 +116,9 @@ def to_be_noted(
     in_place, arrived = _read(rules, [], texts), _read(rules, [], newest)
     noted = []
     for change in changed:
+        if change.revalued or change.rule.source in listings.KINDS:  # each line has its place
+            noted.append(change)
+            continue
         rule, moved, new = change.rule, list[Line](), list[Line]()
         gone = Counter(line.meaning for line in change.gone)
         for line in change.new:
@@ -122,32 +151,57 @@ def only_facts_differ(was: str, now: str, rules: Rules) -> bool:
 def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line]]:
     found: dict[Rule, list[Line]] = defaultdict(list)
     doubted = rules.in_doubt([*system, *opening])
-    for unknown, texts in (
-        (_SYSTEM, own_sections(rules, system, True, doubted)),
-        (UNKNOWN_OPENING, own_sections(rules, opening, False)),
+    for unknown, texts, own in (
+        (_SYSTEM, system, own_sections(rules, system, True, doubted)),
+        (UNKNOWN_OPENING, opening, own_sections(rules, opening, False)),
     ):
-        for rule, section in chain.from_iterable(texts):
-            found[rule or unknown] += _lines(rules, rule or unknown, section)
+        prose = found[unknown]
+        for text, sections in zip(texts, own, strict=True):
+            for (rule, section), (like, _) in zip(sections, rules.sections(text), strict=True):
+                if like and like.source in listings.KINDS:
+                    found[like] += _lines(rules, like, section, _lead_in(prose, unknown))
+                elif rule:
+                    found[rule] += _lines(rules, rule, section)
+                else:
+                    lines = _lines(rules, unknown, section)
+                    prose += (replace(line, is_example=True) for line in lines) if like else lines
     return found
 
 
-def _lines(rules: Rules, rule: Rule, section: str) -> Iterator[Line]:
+def _lead_in(prose: list[Line], source: Rule) -> tuple[str, ...]:
+    said = (line.text for line in reversed(prose[-2:]) if not line.text.startswith(("```", "~~~")))
+    lead_in = _LeadIn(next(said, ""))
+    lead_in.place = f"{source.source} {len(prose)}"
+    return (lead_in,)
+
+
+def _lines(rules: Rules, rule: Rule, section: str, lead_in: tuple[str, ...] = ()) -> Iterator[Line]:
     above: list[tuple[int, str]] = []
     if rule.entry:
         section = "</".join(" ".join(part.split()) for part in section.split("</"))
         section = section.replace(f"<{rule.entry}>", f"\n<{rule.entry}>").replace(
             f"</{rule.entry}>", f"</{rule.entry}>\n"
         )
-    for text in section.split("\n"):
-        text = text.rstrip()
-        if branch := _BRANCH.match(text):  # how a tree is drawn changes with an entry's neighbours
-            text = " " * branch.end() + text[branch.end() :]
-        if text and text not in (wording.OPEN, wording.CLOSE) and not rules.is_file_footer(text):
+    texts = section.split("\n")
+    for text, is_example in zip(texts, listings.in_examples(texts), strict=True):
+        text = written = text.rstrip()
+        if rule.nested and rule.change == "data":
+            text = listings.undrawn(text)
+        if (
+            text.strip()
+            and text not in (wording.OPEN, wording.CLOSE)
+            and not rules.is_file_footer(text)
+        ):
             text = _FileHeading(text) if rules.is_file_heading(text) else text
-            level = _level(text) if rule.nested else -int(text in _GIT_HEADINGS)
+            level = (
+                _level(text)
+                if rule.nested
+                else -(rule.change == "data" and listings.is_heading(text))
+            )
             while above and above[-1][0] >= level:
                 above.pop()
-            yield Line(text, tuple(line for _, line in above[:_MAX_DEPTH]))
+            under = *lead_in, *(line for _, line in above[:_MAX_DEPTH])
+            yield Line(text, under, "", "" if text == written else written, is_example)
             above.append((level, text))
 
 
@@ -165,14 +219,50 @@ def _compare(was: dict[Rule, list[Line]], now: dict[Rule, list[Line]]) -> list[C
     changes = []
     for rule in {**was, **now}:
         old, current = was.get(rule, []), now.get(rule, [])
+        binds = rule.change in ("rules", "instruction")
+        if old == current:
+            continue
+        revalued = _revalued(old, current) if binds else None
         if rule.change == "data" or (rule.change == "fact" and not rule.nested):  # in any order
             gone, new = _lacking(old, current), _lacking(current, old)
         else:
-            gone, new = _in_order(old, current)
+            gone, new = revalued or _in_order(old, current)
         if new or (gone and not rule.lapses):
-            before, after = ("\n".join(line.text for line in lines) for lines in (old, current))
-            changes.append(Change(rule, gone, new, before, after))
+            before, after = (
+                "\n".join(n.drawn or n.text for n in lines) for lines in (old, current)
+            )
+            drawings = {line.meaning: line.drawn for line in old}
+            redrawn = [n for n in current if drawings.get(n.meaning, n.drawn) != n.drawn]
+            changes.append(
+                Change(rule, gone, new, before, after, revalued=bool(revalued), redrawn=redrawn)
+            )
     return changes
+
+
+def _revalued(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]] | None:
+    """The lines that differ, as they were and as they are, if all else is the same in them.
+
+    One that the text has twice, or that has no words, is placed under the nearest line above
+    that it has once.
+    """
+    if len(old) != len(current):
+        return None
+    counts = Counter(line.text for line in old) | Counter(line.text for line in current)
+    still_said = {line.text for line in current}
+    gone, new, landmark = [], [], tuple[str, ...]()
+    for was, now in zip(old, current, strict=True):
+        if was.text == now.text:
+            landmark = (now.text,) if counts[now.text] == 1 else landmark
+            continue
+        words = volatile.skeleton(was.text)
+        if now.is_example or words != volatile.skeleton(now.text):
+            return None
+        under = now.under
+        if counts[was.text] > 1 or was.text in still_said or not _WORD.search(words):
+            under += () if landmark and landmark[0] in under else landmark
+        gone.append(replace(was, under=under))
+        new.append(replace(now, under=under))
+    return gone, new
 
 
 def _lacking(lines: list[Line], others: list[Line]) -> list[Line]:

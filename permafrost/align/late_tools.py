@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from permafrost.align import changes, notes, private, volatile
+from permafrost.align import changes, notes, private
 from permafrost.align.state import Additions, Break, Context, Pins
 from permafrost.align.tool_order import is_built_in
 from permafrost.dialects import rawjson
@@ -150,8 +150,9 @@ def _can_be_noted(was: Tool, now: Tool, context: Context) -> bool:
     same_rest = was.undescribed().canonical == now.undescribed().canonical
     if was.description == now.description or not same_rest:
         return False
-    old, new = (volatile.masked_with_urls(tool.description) for tool in (was, now))
-    return context.plan.pin_instructions or changes.only_facts_differ(old, new, context.rules)
+    return context.plan.pin_instructions or changes.only_facts_differ(
+        was.description, now.description, context.rules
+    )
 
 
 def _way_to_add(context: Context) -> str | None:

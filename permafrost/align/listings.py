@@ -4,9 +4,11 @@ Each line is looked at a fixed number of times, and only if it is short.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Literal, get_args
+
+from permafrost.dialects.memo import memoised
 
 Listing = Literal["output of git status", "output of git log", "listing of files"]
 KINDS: tuple[Listing, ...] = get_args(Listing)
@@ -20,7 +22,9 @@ _SHORT_STATUS = re.compile(
     rf"\s*(?:(?:[MTADRCU][ MTADRCU]?|\?\?|!!) {_PATH}(?: -> {_PATH})?"
     r"|## (?:\S+\.\.\.\S+(?: \[.*\])?|main|master|\w+/\S+|HEAD \(no branch\)|No commits yet.*))"
 )
-_CLEAN = re.compile(r"\s*(?:\((?:working tree )?clean\)|nothing to commit\b.*)")
+_CLEAN = re.compile(
+    r"(?i)\s*(?:\(?(?:(?:working tree )?clean|no changes)\)?|nothing to commit\b.*)"
+)
 _ON_BRANCH = re.compile(r"\s*(?:On branch \S+|HEAD detached (?:at|from) \S+)")
 _LONG_STATUS = re.compile(
     r"\s*(?:Your branch (?:is|and) .*|and have \d+ and \d+ different .*|No commits yet"
@@ -38,19 +42,26 @@ _IN_COMMIT = re.compile(
     rf"{_COMMIT.pattern}|{_GRAPH}(?:Author|Commit|Merge|(?:Author|Commit)?Date): .*"
     r"|(?:\|[ |\\/]*| {4}).*| \S+ +\| +(?:\d+|Bin).*| \d+ files? changed.*"
 )
+_BRANCH = (
+    r"[\u251c\u2514\u2523\u2517\u2570`+\\]?[-\u2500\u2501]{2,}+\u252c? ?"
+    r"|[\u251c\u2514\u2523\u2517\u2570][\u2500\u2501]? ?"
+)
 _ENTRY = re.compile(
     r"(?P<indent>[\s|\u2502\u2503]*+)"
-    r"(?:(?P<branch>[\u251c\u2514\u2523\u2517\u2570`+\\]?[-\u2500\u2501]{2,}+[\u252c]? ?"
-    r"|[\u251c\u2514\u2523\u2517\u2570][\u2500\u2501]? ?)|[-*] )?"
+    rf"(?:(?P<branch>{_BRANCH})|[-*] )?"
     r"(?P<name>[\w.@~$/\\\[(][\w.@~$+=#%,/\\\[\]()-]*+(?::[/\\][\w./\\-]*+)?"
     r"(?P<spaced>(?: [\w./\\()-]++){1,3}?)??)[*@]?(?: -> \S+| +\(?\d[\d.,]* ?\w{0,5}\)?)?"
 )
+_DRAWING = re.compile(rf"[\s|\u2502\u2503]*+(?:{_BRANCH})|\s*+[|\u2502][\s|\u2502]*")
+_GIT_HEADING = re.compile(rf"{_COMMIT.pattern}|\s*(?:git: )?[A-Z][a-z ]+:")
 _TRUNK = re.compile(r"[\s|\u2502]*[|\u2502]|\s*(?:\.\.\.|\u2026)")
 _FILE = re.compile(r"[/\\]|\w\.[A-Za-z]\w{0,9}$|^\.\w")
 _SPACED_FILE = re.compile(r"(?:[/\\]|\w\.[A-Za-z]\w{0,4})$")
 _FENCE = re.compile(r"\s*(?:```|~~~)")
 _EXAMPLE = re.compile(r"(?<![/\\])(?:\b|_)(?:examples?|samples?|for instance|e\.g)\b(?![/\\.]\w|/)")
 _EXAMPLE_TAG = re.compile(r"<(/?)[\w-]{0,20}(?:example|sample)", re.IGNORECASE)
+_HEADING = re.compile(r"#{1,6} |\*\*[^*]{1,40}\*\*$")
+_SPEAKER = re.compile(r"(?i)[\s*>-]*(?:(?:assistant|human|q)\**:|user\**: \S+ \S+ \S)")
 _ORDER = re.compile(
     r"\b(?:never|always|must|should|shall|may|only|do not|don't|avoid|ignore|skip|follow|like"
     r"|(?:dis)?allowed|forbidden|protected|off.limits|frozen|required?|create|edit|modify|touch"
@@ -59,36 +70,66 @@ _ORDER = re.compile(
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?] ")
 
 
-def find(text: str) -> Iterator[tuple[Listing, int, int]]:
+@memoised(lambda text: 2 * len(text))
+def find(text: str) -> tuple[tuple[Listing, int, int], ...]:
     """Each listing's kind, start and end. It is whole lines, without the last one's line end."""
+    return tuple(_found(text))
+
+
+def undrawn(line: str) -> str:
+    """With spaces for a tree's branches, which change with an entry's neighbours."""
+    drawing = _DRAWING.match(line)
+    return " " * drawing.end() + line[drawing.end() :] if drawing else line
+
+
+def is_heading(line: str) -> bool:
+    """Whether the lines that follow it in git's output belong to it."""
+    return bool(_GIT_HEADING.fullmatch(line))
+
+
+def _found(text: str) -> Iterator[tuple[Listing, int, int]]:
     whole = text.split("\n")
     starts = [0, *accumulate(len(line) + 1 for line in whole)]
     lines = [line.rstrip() if len(line) <= _LONGEST_LINE else "\0" for line in whole]
     tried = dict.fromkeys(_READERS, 0)
-    at, lead_in, in_example = 0, "", False
+    at, lead_in, made_up = 0, "", list(in_examples(whole))
     while at < len(lines):
         end = at + 1
-        for reader, kind in _READERS.items() if lines[at] and not in_example else ():
+        for reader, kind in _READERS.items() if lines[at] and not made_up[at] else ():
             if at >= tried[reader]:
                 tried[reader], is_listing = reader(lines, at)
-                if is_listing and _is_reported(lead_in, kind):
+                if is_listing and not (kind == "listing of files" and _is_an_order(lead_in)):
                     end, lead_in = tried[reader], ""
                     yield kind, starts[at], starts[end] - 1
                     break
         else:
             if lines[at] and not _FENCE.match(lines[at]):
                 lead_in = whole[at][-_LONGEST_LINE:]
-            for closes in _EXAMPLE_TAG.findall(whole[at]):
-                in_example = not closes
         at = end
 
 
-def _is_reported(lead_in: str, kind: Listing) -> bool:
-    """What follows "For example:" is made up, and files after "Never edit:" are an instruction."""
-    sentence = _SENTENCE_END.split(lead_in.strip().lower())[-1]
-    return not (
-        _EXAMPLE.search(sentence) or (kind == "listing of files" and _ORDER.search(sentence))
-    )
+def in_examples(lines: Iterable[str]) -> Iterator[bool]:
+    """Whether each line is in example tags, under such a heading, or in an example's paragraph."""
+    in_tags = under_heading = in_paragraph = is_led_in = False
+    for whole in lines:
+        line = whole[-_LONGEST_LINE:].strip().lower()
+        if _HEADING.match(line):
+            under_heading = bool(_EXAMPLE.search(line))
+        in_paragraph = bool(line) and (in_paragraph or is_led_in or bool(_SPEAKER.match(line)))
+        tags = _EXAMPLE_TAG.findall(whole)
+        yield in_tags or bool(tags) or under_heading or in_paragraph
+        in_tags = not tags[-1] if tags else in_tags
+        if line:
+            is_led_in = line.endswith(":") and bool(_EXAMPLE.search(_last_sentence(line)))
+
+
+def _is_an_order(lead_in: str) -> bool:
+    """The files that follow "Never edit these:" are part of an instruction."""
+    return bool(_ORDER.search(_last_sentence(lead_in.strip().lower())))
+
+
+def _last_sentence(line: str) -> str:
+    return _SENTENCE_END.split(line)[-1]
 
 
 def _run(lines: Sequence[str], at: int, fits: Callable[[str], object], gaps: bool = False) -> int:
@@ -102,7 +143,7 @@ def _run(lines: Sequence[str], at: int, fits: Callable[[str], object], gaps: boo
 
 
 def _short_status(lines: Sequence[str], at: int) -> tuple[int, bool]:
-    if _CLEAN.fullmatch(lines[at]):
+    if _CLEAN.fullmatch(lines[at]) and not (at + 1 < len(lines) and _entry(lines[at + 1])):
         return at + 1, True
     end = _run(lines, at, _SHORT_STATUS.fullmatch)
     marks = (_FILE.search(n) or n.startswith((" M ", "?? ")) for n in lines[at:end] if n[0] != "#")

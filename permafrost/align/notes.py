@@ -27,7 +27,10 @@ def note_text(paragraphs: Sequence[str]) -> str:
 def about_text(change: Change) -> str:
     """Quoted text keeps the authority that it had, and cannot close the fence around it."""
     rule = change.rule
-    if rule.change in ("rules", "instruction"):
+    if change.revalued:
+        title = f"A value changed in the {rule.source}. The new line binds you as the old one did."
+        verbs = "No longer holds", "Now holds"
+    elif rule.change in ("rules", "instruction"):
         title = f"Changes to the {rule.source}. They bind you as the original text does."
         verbs = "Withdrawn", "Added"
     else:
@@ -39,6 +42,7 @@ def about_text(change: Change) -> str:
     if change.restated:
         return "\n".join([*parts, *_quoted("Now holds, in full", [Line(change.now, ())], tag)])
     parts += _quoted(verbs[1], change.new, tag)
+    parts += _quoted("Still holds", change.redrawn, tag)
     return "\n".join([*parts, *_quoted("Has moved", change.moved, tag, ", to the end")])
 
 
@@ -53,9 +57,9 @@ def _quoted(verb: str, lines: list[Line], tag: str, last_place: str = "") -> Ite
         else:
             passages.append([line])
     for passage in passages:
-        place = "".join(f", under {_cited(heading)}" for heading in passage[0].under)
+        place = "".join(f", under {_cited(heading)}" for heading in passage[0].under if heading)
         place += f", just before {_cited(passage[0].before)}" if passage[0].before else last_place
-        text = "\n".join(line.text for line in passage)
+        text = "\n".join(line.drawn or line.text for line in passage)
         yield f"{verb}{_inert(place)}:\n<{tag}>\n{_inert(text)}\n</{tag}>"
 
 

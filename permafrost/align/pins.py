@@ -1,6 +1,7 @@
 """Decides whether a lineage's pinned head can be sent again, with a note, or must be rebased."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from os.path import commonprefix
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,7 +14,11 @@ from permafrost.dialects.parts import Tools, is_text, parse_turns, results_of, t
 from permafrost.dialects.prompt import Prompt
 from permafrost.providers.steps import StepName
 
+MAX_NOTES = 128  # a clock adds one on every turn
+
 _NOT_STORED = wording.NOT_STORED.encode()
+_HITS_PER_MISS = 10  # by price
+_SMALL_NOTES = 1000  # bytes, which are not worth a break in the prompt
 
 
 class Carried(Struct, frozen=True):
@@ -38,7 +43,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
 
     if parent.sent.opening.count(_NOT_STORED) > told.opening.count(_NOT_STORED):
         return Break("instruction_changed", changes.UNKNOWN_OPENING.source)
-    if any(change.gone for change in changed):
+    if any(change.gone and not change.revalued for change in changed):
         turns = range(len(prompt.history))
         seen = sum(context.places.before(turn + 1) <= parent.position for turn in turns)
         earlier = [*map(text_of, task_of(prompt)), *_said(prompt, turns[:seen])]
@@ -68,11 +73,10 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
             return Break(
                 "rewrite_dropped", "a prompt that ends with the model's turn takes no note"
             )
-        new = _notes(prompt, told, paragraphs, introduced, parent, context)
+        new = [*_notes(prompt, told, paragraphs, introduced, parent, context)]
         added = replace(added, notes=(*added.notes, *new))
-        own = told.size + prompt.history.size()
-        if sum(len(note.text) for note in added.notes) > own:
-            return Break("rewrite_dropped", "notes would have been over half of the prompt")
+        if too_many := _too_many(added.notes, new, parent.told, told, prompt):
+            return Break("rewrite_dropped", too_many)
 
     history = late_tools.without_references(prompt.history, added.inlined)
     history = notes.inserted(history, context.places, added.notes)
@@ -82,14 +86,37 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     )
 
 
+def _too_many(
+    kept: Sequence[Note], new: Sequence[Note], was: Head, now: Head, prompt: Prompt
+) -> str | None:
+    """Why the miss is the better buy. Old notes are paid for again, as hits, on every turn."""
+    size, history = sum(len(note.text) for note in kept), prompt.history.size()
+    if size > now.size + history:
+        return "notes would have been over half of the prompt"
+    if len(kept) > MAX_NOTES:
+        return f"there would have been over {MAX_NOTES} notes"
+    cost = sum(len(note.text) for note in new) + size // _HITS_PER_MISS
+    if cost > max(_SMALL_NOTES, history) and cost > history + _from_the_change(was, now):
+        return "notes would have cost more than the miss"
+    return None
+
+
+def _from_the_change(was: Head, now: Head) -> int:
+    """The bytes of the head that would miss."""
+    old, new = (b"".join([head.system, head.tools, head.opening]) for head in (was, now))
+    return len(new) - len(commonprefix([old, new]))  # noqa: RUF071 (these are not paths)
+
+
 def _text_changes(was: Head, now: Head, context: Context) -> list[changes.Change] | Break:
     if (was.system, was.opening) == (now.system, now.opening):
         return []
     changed = changes.between(was, now, context.rules)
     instructions = [change for change in changed if change.is_instruction]
     # The store has only hashes of such text, so it cannot be sent once the client has dropped it.
-    if unknown := [change for change in changed if change.rule is changes.UNKNOWN_OPENING]:
-        return unknown[0].as_break()
+    for change in changed:
+        reworded = change.is_instruction and change.rule is changes.UNKNOWN_OPENING
+        if reworded or changes.is_passed_on(change, was, now):
+            return replace(change.as_break(), cause="instruction_changed")
     if instructions and not ("pins" in context.plan.steps and context.plan.pin_instructions):
         return instructions[0].as_break()
     if changed and "pins" not in context.plan.steps:

@@ -155,6 +155,7 @@ class Context(msgspec.Struct, frozen=True):
     marking: Marking = Marking()
     rules: Rules = SHIPPED
     learned: Learned = NOTHING_LEARNED
+    sorts_tools: bool = True
 
 
 class Draft(msgspec.Struct, frozen=True):

@@ -2,8 +2,10 @@
 
 from collections import Counter
 
+from msgspec import Raw
+
 from permafrost.align.state import Context, Draft
-from permafrost.dialects.parts import Tool, Tools, parse_tools
+from permafrost.dialects.parts import MARKER, Tool, Tools, parse_tools, unmarked
 
 # Claude Code's main agent has these however it is launched.
 _ALWAYS_THERE = frozenset(
@@ -32,6 +34,8 @@ def is_built_in(tool: Tool) -> bool:
 def order(draft: Draft, context: Context) -> Draft:
     tools = draft.prompt.tools
     earlier = parse_tools(context.parent.told.tools) if context.parent else Tools()
+    if not context.sorts_tools:
+        return draft.edited(tools=_as_before(tools, earlier))
     if tools.rearranges(earlier):
         return draft.edited(tools=earlier)
     # After a rewind, tools that had come later take the places in which the provider has them.
@@ -44,6 +48,29 @@ def order(draft: Draft, context: Context) -> Draft:
         return pinned.get(tool.name, len(earlier)), _tier(tool), tool.name, tie
 
     return draft.edited(tools=Tools(sorted(tools, key=key)))
+
+
+def _as_before(tools: Tools, earlier: Tools) -> Tools:
+    """Known tools change places among themselves. New tools and cache markers keep theirs."""
+    if tools.unmarked().json == earlier.json:
+        return tools
+    places = {tool.name: place for place, tool in enumerate(earlier)}
+    known = iter(sorted((t for t in tools if t.name in places), key=lambda t: places[t.name]))
+    placed = [next(known) if tool.name in places else tool for tool in tools]
+    markers: list[dict[str, Raw]] = [{} for _ in tools]
+    last = -1  # a deferred tool may carry no marker
+    for place, tool in enumerate(tools):
+        last = last if placed[place].deferred else place
+        if MARKER in tool.fields:
+            markers[place if last < 0 else last] = {MARKER: tool.fields[MARKER]}
+    return Tools(
+        [
+            tool
+            if tool.fields.get(MARKER) == marker.get(MARKER)
+            else Tool.of({**unmarked(tool.fields), **marker})
+            for tool, marker in zip(placed, markers, strict=True)
+        ]
+    )
 
 
 def _tier(tool: Tool) -> int:

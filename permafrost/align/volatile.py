@@ -35,15 +35,40 @@ MOMENT = re.compile(
     rf"(?=[\dADFJMNOSTW])(?<![0-9A-Za-z])(?:(?:{_DAY},? )?(?P<date>{_DATE})"
     rf"(?:(?:T|,? |,? at ){_TIME})?|{_TIME})(?![0-9A-Za-z])"
 )
-_URL = re.compile(r"https?://[^\s<>\"')]+")
+_BRANCH = re.compile(r"(?i)(\bbranch(?: \([^()]{0,80}\))?\**[:=>] ?|\bon (?:the )?branch )[^\s<]+")
+_MONTH_OF_A_YEAR = re.compile(rf"\b{_MONTH} \d+")
+_LETTERS = r"[^\s\"'`<>()\[\]{},;|=*.:!?]++"
+_WORD = re.compile(rf"\.{{0,2}}{_LETTERS}(?:[.:?=]{{1,2}}{_LETTERS})*+")
+# "and/or" is no path.
+_VALUE = re.compile(
+    r"\d|^(?:~|\.{1,2}|[A-Za-z]:|[a-z]+:/)?[/\\]\S|\w[/\\]$|\w\w\.[a-z]{1,5}$"
+    r"|^(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day$"
+)
+_COUNTER = re.compile(r"(?<![\w/\\-])\d{1,10}(?:\.\d{1,9})?(?:m?s|[mhkK])?(?![\w\\@-])")
+_LONGEST_VALUE = 300
+_VALUES = re.compile(r"\0(?:[ ,:]{0,2}\0)*(?:( [a-z]+?)s?\b)?")
 
 
 def masked(text: str) -> str:
     return _TOKEN.sub("\0", text)
 
 
-def masked_with_urls(text: str) -> str:
-    return masked(_URL.sub("\0", text))
+def skeleton(line: str) -> str:
+    """The line's words, without its ids, numbers, dates, URLs, paths and git branch.
+
+    Two lines that have the same skeleton differ only in such values.
+    """
+
+    def mask(word: re.Match[str]) -> str:
+        return "\0" if len(word[0]) <= _LONGEST_VALUE and _VALUE.search(word[0]) else word[0]
+
+    line = _WORD.sub(mask, _BRANCH.sub("\\1\0", _MONTH_OF_A_YEAR.sub("\0", MOMENT.sub("\0", line))))
+    return _VALUES.sub("\0\\1", line)  # "1 file" is like "2 files", and "59s" like "1m 2s"
+
+
+def without_clocks(text: str) -> str:
+    """Without its dates, times and counters. Ids and paths stay."""
+    return _VALUES.sub("\0\\1", _COUNTER.sub("\0", MOMENT.sub("\0", text)))
 
 
 def count(text: str) -> Counter[str]:

@@ -260,7 +260,7 @@ RULES = (
 
 # These hold whatever the rules of wording are.
 BY_SHAPE = {
-    kind: Rule(kind, "data", nested=kind != "output of git status", personal=True)
+    kind: Rule(kind, "data", nested=kind == "listing of files", personal=True)
     for kind in listings.KINDS
 }
 

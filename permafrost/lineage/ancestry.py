@@ -7,6 +7,7 @@ looks for a handle at each link of its own, the longest first.
 
 A chain with a tool-call id in it is unique, and is its own handle. Two conversations can share a
 chain without one ("hi", "go on"), so its handles also cover the opening, or the session and agent.
+With no session, one of them leaves out what changes in an opening as time goes by.
 """
 
 import re
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest, xxh32_intdigest
 
-from permafrost.align import wording
+from permafrost.align import listings, volatile, wording
 from permafrost.align.head import Head, task_of
 from permafrost.align.plan import RULES_VERSION
 from permafrost.align.state import Places
@@ -24,6 +25,7 @@ from permafrost.align.todo_reminder import without_nudge
 from permafrost.dialects import rawjson
 from permafrost.dialects.client import Client
 from permafrost.dialects.history import Numbers
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import MARKER, Block, is_text, results_of, text_of, unmarked
 from permafrost.dialects.prompt import Prompt
 
@@ -84,7 +86,7 @@ class Ancestry(msgspec.Struct, frozen=True):
         for at in range(last, max(position, last - MAX_LINKS, self.first - 1, 0), -1):
             yield at, self.links[at - self.first]
         if position < 0 and not self.first:
-            yield 0, self.links[0]
+            yield 0, self.links[0] if last else self.links[0][:2]  # a first request only repeats
 
 
 def reply_start(roles: bytes) -> int:
@@ -107,6 +109,8 @@ def trace(
     else:  # the whole head, to tell it from the many that may share its opening
         thread = digest(b"system", head.system)
         scopes.append(digest(scopes[0], head.tools))
+        if not (trail and trail.root == root and trail.unique):
+            scopes.append(_at_any_time(head.system, head.opening))
     places, turns, left = Places(), array("I"), None
     if trail and trail.root == root:
         chain, scopes = trail.chain.copy(), [] if trail.unique else scopes
@@ -136,6 +140,17 @@ def trace(
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)
     roles = prompt.history.roles
     return Ancestry(root, thread, first, links, places, turns, roles, compacted, left)
+
+
+@memoised(lambda system, opening: len(system) + len(opening))
+def _at_any_time(system: bytes, opening: bytes) -> bytes:
+    """A digest that stays the same while clocks, counters and listings change."""
+    head, words = Head(system, b"", opening), []
+    for text in (*head.system_texts(), *head.opening_texts()):
+        edges = [0, *(edge for _, *span in listings.find(text) for edge in span), len(text)]
+        words += [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    said = volatile.without_clocks("\n".join(filter(None, "\n".join(words).split("\n"))))
+    return digest(b"any time", said.encode(errors="replace"))
 
 
 def digest(*parts: bytes) -> bytes:

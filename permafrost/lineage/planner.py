@@ -27,6 +27,7 @@ from permafrost.lineage import ancestry, repairs
 from permafrost.lineage.expectation import expect
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
+from permafrost.lineage.redaction import recognised_lines
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
@@ -82,6 +83,7 @@ def plan_request(
         settings.marking,
         rules=settings.rules,
         learned=settings.learned,
+        sorts_tools=settings.profile.sorts_tools,
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke
@@ -118,6 +120,7 @@ def plan_request(
         shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
         foreign_thinking=foreign,
+        recognised=recognised_lines(pins.told.opening, context.rules),
     )
     expectation = expect(
         request, family, snapshot, broke, partial(_unpinned_break, request, settings)
@@ -194,6 +197,7 @@ def _unpinned_break(
         Places(),
         replace(earlier.pins, additions=NO_ADDITIONS),
         rules=settings.rules,
+        sorts_tools=settings.profile.sorts_tools,
     )
     return pipeline.align(request.prompt, request.head, context).broke
 

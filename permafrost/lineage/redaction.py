@@ -1,50 +1,142 @@
 """Keeps attachments, hook output and all other unknown text of an opening out of the store.
 
 A pin sends such text again only while the client still sends it, so its hash is enough: the
-request at hand has the text.
+request at hand has the text. A value or a listing in it may change, though, and the pin then needs
+the old line. That is encrypted under the words of its block, which the client does still send.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Collection, Iterator
 from hashlib import blake2b
 
-from permafrost.align import scope, wording
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from permafrost.align import listings, scope, volatile, wording
+from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
 from permafrost.dialects import rawjson
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with_text
 
 _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
 
-_HASH = re.compile(re.escape(NOT_STORED) + r"[0-9a-f]{32}\]")
-_OURS = {wording.OPEN, wording.CLOSE, *(rule.label for rule in wording.RULES)}
+# A line's hash, or else the name of a cipher and what that made of the line.
+_HIDDEN = re.compile(re.escape(NOT_STORED) + r"([0-9a-f]{32})(?: ([\w+/]+={0,2}))?\]")
+_OURS = re.compile(
+    rf"\s*|{wording.OPEN}|{wording.CLOSE}|The [\w ]{{1,40}}, from the system prompt:"
+    rf"|{scope.LINE.pattern}"
+)
 
 
-def redacted(text: bytes, key: str) -> bytes:
-    """`text` is any of a pin's. `key` is the id of the API key, which salts the hashes."""
-    return _edited(text, lambda block: _hashed(block, key))
+def redacted(
+    text: bytes, key: str, told: bytes | None = None, recognised: Collection[int] = ()
+) -> bytes:
+    """`text` is any of a pin's. `key` is the id of the API key, which salts the hashes.
+
+    `told` is the client's own opening, if that is at hand. Only lines of that are hidden, since all
+    others came from the system prompt, from the tools or from Permafrost. See `recognised_lines`.
+    """
+    if not _is_an_opening(text):
+        return text
+    forms: dict[str, str] = {}
+    number = 0
+    for block in _texts(told or text):
+        lines = list(_lines(block, SHIPPED))
+        name, cipher = _cipher(lines, key)
+        at = SHIPPED.passed_on_from(block)
+        passed_on = block.count("\n", 0, at) if at < len(block) else len(lines)
+        for place, (rule, line) in enumerate(lines):
+            if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
+                continue
+            if place >= passed_on:
+                forms[line] = _hash(line, key)
+            elif number + place in recognised:
+                continue
+            elif rule or volatile.skeleton(line) != line:
+                hidden = b64encode(cipher.encrypt(line.encode(), None)).decode()
+                forms.setdefault(line, f"{NOT_STORED}{name} {hidden}]")
+            else:
+                forms[line] = _hash(line, key)
+        number += len(lines)
+    return _edited(text, lambda block: _by_line(block, lambda line: forms.get(line, line)))
+
+
+def recognised_lines(opening: bytes, rules: Rules) -> tuple[int, ...]:
+    """The numbers of an opening's lines that only the operator's own rules know."""
+    return () if rules == SHIPPED else _recognised_lines(opening, rules)
+
+
+@memoised(lambda opening, _: 2 * len(opening))
+def _recognised_lines(opening: bytes, rules: Rules) -> tuple[int, ...]:
+    own, shipped = (
+        [_is_worded(rule) for block in _texts(opening) for rule, _ in _lines(block, some)]
+        for some in (rules, SHIPPED)
+    )
+    return tuple(number for number, known in enumerate(own) if known and not shipped[number])
 
 
 def restored(text: bytes, key: str, opening: bytes) -> bytes:
-    """With whatever `opening` has of the text that was left out. The rest stay hashes."""
+    """With whatever `opening` has, or can decrypt, of the text that was left out."""
     if NOT_STORED.encode() not in text:
         return text
     own = [block for turn in parse_turns(opening) for block in turn.blocks if is_text(block)]
-    whole = {text_of(_hashed(block, key)): block["text"] for block in own}
-    lines = {_hash(line, key): line for block in own for line in text_of(block).split("\n")}
+    spelling = {text_of(block): block["text"] for block in own}
+    hashed = {_hash(line, key): line for block in spelling for line in block.split("\n")}
+    ciphers = dict(_cipher(list(_lines(block, SHIPPED)), key) for block in spelling)
 
-    def restore(block: Block) -> Block:
-        stored = text_of(block)
-        if not _HASH.search(stored):
-            return block
-        if stored in whole:  # in the client's own spelling
-            return {**block, "text": whole[stored]}
-        return with_text(block, "\n".join(lines.get(line, line) for line in stored.split("\n")))
+    def whole(line: str) -> str:
+        hidden = _HIDDEN.fullmatch(line)
+        if not (hidden and hidden[2] and hidden[1] in ciphers):
+            return hashed.get(line, line)
+        try:
+            return ciphers[hidden[1]].decrypt(b64decode(hidden[2]), None).decode()
+        except (InvalidTag, ValueError):
+            return line
+
+    def restore(stored: Block) -> Block:
+        block = _by_line(stored, whole)
+        as_spelt = block is not stored and spelling.get(text_of(block))
+        return {**block, "text": as_spelt} if as_spelt else block
 
     return _edited(text, restore)
 
 
+def _is_an_opening(text: bytes) -> bool:
+    return text.startswith(_OPENING_BEGINS) and b'"text"' in text
+
+
+def _texts(opening: bytes) -> list[str]:
+    return [text_of(b) for turn in parse_turns(opening) for b in turn.blocks if is_text(b)]
+
+
+def _is_worded(rule: Rule | None) -> bool:
+    """Text that is known by its shape alone could be anybody's."""
+    return rule is not None and rule.source not in listings.KINDS
+
+
+def _lines(block: str, rules: Rules) -> Iterator[tuple[Rule | None, str]]:
+    """Each line, with the rule that knows the whole of it."""
+    sections = rules.sections(block)
+    rule, at, end = None, 0, 0
+    for line in block.split("\n"):
+        while end <= at < len(block):
+            rule, section = next(sections)
+            end += len(section)
+        at += len(line) + 1
+        yield rule if at - 1 <= end else None, line
+
+
+def _cipher(lines: list[tuple[Rule | None, str]], key: str) -> tuple[str, AESSIV]:
+    """It is the same for as long as no word of the block's unknown text changes."""
+    words = (volatile.skeleton(line.strip()) for rule, line in lines if not rule and line.strip())
+    secret = blake2b("\n".join([key, *words]).encode(), person=b"permafrost lines").digest()
+    return secret[32:48].hex(), AESSIV(secret[:32])
+
+
 def _edited(text: bytes, edit: Callable[[Block], Block]) -> bytes:
-    if not (text.startswith(_OPENING_BEGINS) and b'"text"' in text):
+    if not _is_an_opening(text):
         return text
     turns = [
         {
@@ -57,22 +149,9 @@ def _edited(text: bytes, edit: Callable[[Block], Block]) -> bytes:
     return rawjson.encode(turns)
 
 
-def _hashed(block: Block, key: str) -> Block:
-    def pieces() -> Iterator[str]:
-        for rule, section in wording.SHIPPED.sections(text_of(block)):
-            lines = section.split("\n")
-            yield section if rule else "\n".join(n if _is_safe(n) else _hash(n, key) for n in lines)
-
-    text = "".join(pieces())
+def _by_line(block: Block, edit: Callable[[str], str]) -> Block:
+    text = "\n".join(map(edit, text_of(block).split("\n")))
     return block if text == text_of(block) else with_text(block, text)
-
-
-def _is_safe(line: str) -> bool:
-    return (
-        not line.strip()
-        or line in _OURS
-        or bool(_HASH.fullmatch(line) or scope.LINE.fullmatch(line))
-    )
 
 
 def _hash(line: str, key: str) -> str:

@@ -63,6 +63,7 @@ class CacheFacts:
     write_delay_s: Annotated[float, between(0, 600)] = 0
     keepalive_interval_s: Seconds = 1800
     keepalive_idle_stop_s: Seconds = 7200
+    sorts_tools: bool = True  # if not, `tool_order` only keeps a conversation's first order
     checks_signatures: bool = False  # it refuses thinking that another provider signed
     overflow: Name = "maximum context length"  # in the error for too long a prompt
 

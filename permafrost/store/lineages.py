@@ -158,7 +158,7 @@ class LineageStore:
             latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
             renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
             if not db.execute(renew, (until, until, snapshot.key, name)).rowcount:
-                body = redacted(text, snapshot.key)
+                body = redacted(text, snapshot.key, snapshot.pins.told.opening, snapshot.recognised)
                 size = len(body) + _ROW_BYTES
                 insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
                 db.execute(insert, (snapshot.key, name, until, size, body))

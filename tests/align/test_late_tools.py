@@ -148,10 +148,10 @@ def test_changed_parameters_are_a_rebase_even_when_instructions_are_pinned(was_r
         ),
         ("Session 0a1b2c3d4e.", "Session 9f8e7d6c5b.", True),
         ("Always ask first.", "Never ask first.", False),
-        ("Return at most 10.", "Return at most 50.", False),
+        ("Return at most 10.", "Return at most 50.", True),
     ],
 )
-def test_a_description_is_pinned_only_if_a_date_or_an_id_is_all_that_changed(was, now, is_fact):
+def test_a_description_is_pinned_only_if_a_value_is_all_that_changed(was, now, is_fact):
     bench, agent = under_way(extra=[LATE | {"description": was}])
     agent.tools[-1]["description"] = now
     bench.step(agent)

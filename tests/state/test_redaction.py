@@ -64,6 +64,31 @@ async def test_output_that_has_changed_is_a_rebase_and_no_hash_is_sent(rig, pin_
     assert b"swordfish" not in stored_texts(rig)
 
 
+@pytest.mark.parametrize("lead", ["Loaded from your disk:", "Result of calling the Read tool:"])
+@ensureDeferred
+async def test_values_in_unknown_words_are_not_stored_and_can_change_over_a_restart(rig, lead):
+    def said(day, *status):
+        record = agent.step(0)
+        body = json.loads(record.body)
+        words = "\n".join([lead, "PASSWORD=hunter2", f"Day {day} of the sprint", *status])
+        body["messages"][0]["content"].insert(0, text(reminder(words)))
+        return replace(record, body=json.dumps(body))
+
+    rig.emulate()
+    agent = session()
+    before = await rig.start().play(said(1, "?? swordfish.py"))
+    await rig.quiet()
+    assert not any(word in stored_texts(rig) for word in (b"hunter2", b"swordfish", b"Day 1"))
+    await rig.restart()
+    after = await rig.play(said(2, " M a.py"))
+    is_an_attachment = "Read" in lead
+    assert after.prompt.startswith(before.prompt) != is_an_attachment
+    assert ("Day 2 of" in after.prompt, NOT_STORED in after.prompt) == (True, False)
+    await rig.quiet()
+    assert b"hunter2" not in stored_texts(rig)
+    assert (b"swordfish" in stored_texts(rig)) != is_an_attachment  # a note quotes it
+
+
 SKILLS = "The following skills are available for use with the Skill tool:\n\n- a: TOKEN=swordfish"
 
 

@@ -13,9 +13,10 @@ keepalive_interval_s: 270
 keepalive_idle_stop_s: 3600
 overflow: prompt is too long
 # Its newer models sign thinking together with all that came before, so no step here moves or adds
-# text, or reorders tools.
+# text, and tools keep their first order.
 checks_signatures: true
-only_steps: [stable_bytes, breakpoints]
+only_steps: [tool_order, stable_bytes, breakpoints]
+sorts_tools: false
 optional_steps: [sticky_beta]
 
 catalogue: anthropic

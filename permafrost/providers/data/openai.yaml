@@ -10,8 +10,9 @@ chat_limit: max_completion_tokens
 
 min_cached: 1024
 keepalive_interval_s: 1500  # an entry lasts half an hour
-# From GPT-6.2 on, reasoning is dropped if earlier tools or turns change, so tools keep their order.
-only_steps: [cache_control, stable_bytes, cache_key, pins]
+# From GPT-6.2 on, reasoning is dropped if earlier tools or turns change, so tools keep their first order.
+only_steps: [tool_order, cache_control, stable_bytes, cache_key, pins]
+sorts_tools: false
 
 catalogue: openai
 usual: [gpt-5.5, gpt-*-astra, gpt-*-sol, gpt-*-terra, gpt-*-luna]
