@@ -25,7 +25,7 @@ def observe(head: Head, rules: Rules, now: float) -> Observed:
             line = line[:start] + EXPLAINED * (end - start) + line[end:]
         return line
 
-    def text_of(text: str, setting: str = "", tool: str = "") -> Text:
+    def text_of(text: str, setting: tuple[str, ...] = (), tool: str = "") -> Text:
         return Text(text, "\n".join(map(blanked, text.split("\n"))), setting, tool)
 
     texts, system, files, lists = list[Text](), list[Text](), list[File](), list[Entries]()
@@ -41,12 +41,12 @@ def observe(head: Head, rules: Rules, now: float) -> Observed:
                 texts += [] if piece.personal else [text_of(piece.text.partition("\n")[2])]
 
     whole = "\n".join(text.blanked for text in system)
-    texts += [Text(text.text, text.blanked, whole) for text in system]
-    texts += [
-        text_of(tool.description, f"{bytes(tool.parameters).decode()} {whole[:2000]}", tool.name)
-        for tool in tools
-    ]
-    return Observed(tuple(texts), tuple(files), tuple(lists))
+    texts += [Text(text.text, text.blanked, (whole,)) for text in system]
+    for tool in tools:
+        schema = bytes(tool.parameters).decode(errors="replace")
+        texts.append(text_of(tool.description, (schema, whole), tool.name))
+    place = next((folder.path for folder in folders if folder.kind == "directory"), "")
+    return Observed(tuple(texts), tuple(files), tuple(lists), place)
 
 
 def _the_clients_own(block: pieces.Text, rules: Rules) -> Sequence[Piece]:

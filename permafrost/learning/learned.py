@@ -16,7 +16,7 @@ class Text(Struct, frozen=True):
 
     text: str
     blanked: str
-    setting: str = ""
+    setting: tuple[str, ...] = ()
     tool: str = ""  # the name of the one that it describes
 
 
@@ -35,9 +35,12 @@ class Entries(Struct, frozen=True):
 
 
 class Observed(Struct, frozen=True):
+    """`place` is the working directory."""
+
     texts: tuple[Text, ...] = ()
     files: tuple[File, ...] = ()
     lists: tuple[Entries, ...] = ()
+    place: str = ""
 
 
 class Learned(Struct, frozen=True, dict=True, cache_hash=True):

@@ -1,6 +1,6 @@
 """Compares a head with the group's lessons, and adds what it teaches."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Literal
 
 from msgspec.structs import replace
@@ -85,17 +85,15 @@ class _Study:
 
     def _lines(self) -> dict[str, set[Span]]:
         lines: dict[str, set[Span]] = {}
-        names = Counter(text.name for text in self._head.texts)
         for text in self._head.texts:
-            if names[text.name] == 1:  # twins in one head differ without anything having varied
-                self._write(varying.study(text, self._own(text.name, "text"), self._of(text.name)))
-                lines |= varying.by_line(text, varying.known(text, self._of(text.name)))
+            self._write(varying.study(text, self._own(text.name, "text"), self._of(text.name)))
+            lines |= varying.by_line(text, varying.known(text, self._of(text.name)))
         return lines
 
     def _files(self) -> dict[str, bool]:
         files = self._head.files
         for file in files:
-            self._write(sharing.study_file(file, files, self._own(file.name, "file")))
+            self._write(sharing.study_file(file, self._head, self._own(file.name, "file")))
         about = [self._of(file.name) for file in files]
         return sharing.shared_files(files, about, self._head.holder)
 

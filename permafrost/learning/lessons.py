@@ -25,10 +25,10 @@ _ROW_BYTES = 300
 class Lesson(Struct, frozen=True):
     """`name` stands for the thing in its group, and `holder` for the key's developer.
 
-    `seen` has a hash of each of a text's values, a list's entries, or the other files in a head.
+    `seen` has a hash of each of a text's values, a list's entries, or where a file was first met.
     `varying` numbers the values of a text. `common` are the entries that a list had in common
     with another, and `settled` those that most developers were seen to have. A file `recurs` if
-    its developer has it beside different files.
+    its developer has it in several repositories.
     """
 
     name: bytes

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from permafrost.learning.lessons import TRIES, Lesson
-from permafrost.learning.sighting import SeenFile, SeenList
+from permafrost.learning.sighting import SeenFile, SeenList, Sighting
 
 QUORUM = 3  # so that a guess and one other developer's entry make no majority
 _WORTH_LEADING = 1000  # characters
@@ -59,9 +59,13 @@ def _alike(one: Collection[int], other: Collection[int]) -> bool:
     return 2 * len(set(one).intersection(other)) >= max(len(one), len(other), 1)
 
 
-def study_file(file: SeenFile, files: Sequence[SeenFile], own: Lesson) -> Lesson:
-    beside = {int.from_bytes(other.name[:7]) for other in files if other.name != file.name}
-    recurs = own.recurs or bool(beside and own.seen and beside.isdisjoint(own.seen))
+def study_file(file: SeenFile, head: Sighting, own: Lesson) -> Lesson:
+    """A file recurs if it is met in a second folder, and beside none of the same files."""
+    names = [other.name for other in head.files if other.comparable]
+    if file.comparable or not names:
+        return own
+    beside = {int.from_bytes(name[:7]) for name in (head.place, *names)}
+    recurs = own.recurs or bool(own.seen and beside.isdisjoint(own.seen))
     return replace(own, seen=own.seen or tuple(sorted(beside)), recurs=recurs)
 
 
@@ -70,7 +74,8 @@ def shared_files(
 ) -> dict[str, bool]:
     """A file is shared once a second developer has it. Files that are left out are not known.
 
-    If a developer shares none, but takes the first to each repository, none may go ahead of it.
+    If a developer shares none, but has their own first file in each repository, that one is the
+    most widely used, and none may go ahead of it.
     """
     held = [any(lesson.holder != holder for lesson in about) for about in lessons]
     if any(held):

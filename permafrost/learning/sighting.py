@@ -1,5 +1,7 @@
 """Turns what was observed of a head into the salted hashes by which it is compared."""
 
+from collections import Counter
+from functools import cache
 from hashlib import blake2b
 
 from msgspec import Struct
@@ -51,6 +53,7 @@ class Sighting(Struct, frozen=True):
     key: str
     group: str
     holder: bytes
+    place: bytes
     texts: list[SeenText]
     files: list[SeenFile]
     lists: list[SeenList]
@@ -73,11 +76,21 @@ def sight(observed: Observed, teacher: Teacher) -> Sighting:
         data = text.encode(errors="replace")
         return int.from_bytes(blake2b(data, key=salt, salt=name, digest_size=7).digest())
 
+    @cache
+    def framed(text: str) -> tuple[int, str]:
+        frame, spans = values.cut(text)
+        return len(frame), digest(frame, str(len(spans))).hex()
+
+    twins = Counter[tuple[str, ...]]()
+
     def of_text(text: Text) -> SeenText:
-        frame, spans = values.cut(text.blanked)
-        setting = values.cut(text.setting)[0] if len(frame) < MIN_FRAME else ""
-        owner = teacher.developer if len(frame) + len(setting) < MIN_FRAME else ""
-        name = digest("text", teacher.model, owner, text.tool, frame, setting, str(len(spans)))
+        frames = [framed(text.blanked)]
+        frames += map(framed, text.setting if frames[0][0] < MIN_FRAME else ())
+        owner = teacher.developer if sum(size for size, _ in frames) < MIN_FRAME else ""
+        kind = owner, text.tool, *(frame for _, frame in frames)
+        twins[kind] += 1  # two texts of one head differ without anything having varied
+        name = digest("text", teacher.model, str(twins[kind]), *kind)
+        spans = values.cut(text.blanked)[1]
         spans = spans[:MAX_VALUES]
         hashes = (number(name, f"{n} {text.text[a:b]}") for n, (a, b) in enumerate(spans))
         return SeenText(name, text.text, spans, tuple(hashes))
@@ -97,6 +110,7 @@ def sight(observed: Observed, teacher: Teacher) -> Sighting:
         teacher.key,
         teacher.group,
         digest("holder", teacher.developer),
+        digest("place", teacher.developer, observed.place),
         [text for text in map(of_text, observed.texts[:MAX_TEXTS]) if text.spans],
         [of_file(file) for file in observed.files[:MAX_FILES]],
         lists,

@@ -5,7 +5,7 @@ was reworded, added or deleted is never taken for a value that changed.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from permafrost.dialects.memo import memoised
 
@@ -13,6 +13,7 @@ Span = tuple[int, int]
 
 EXPLAINED = "\x01"
 MAX_VALUE = 200
+_AT_ONCE = 8000
 
 _BREAKS = rf"\s<>\"'`(),;=#*|\[\]{{}}{EXPLAINED}"
 _PART = rf"[^{_BREAKS}]"
@@ -37,12 +38,26 @@ _YEAR = re.compile(r"(?<!\d)20\d\d(?:[01]\d[0-3]\d)?(?!\d)")
 def cut(text: str) -> tuple[str, tuple[Span, ...]]:
     """The frame, and the values. Neighbours, such as a first and a last name, are one value."""
     spans: list[Span] = []
-    for match in _VALUE.finditer(text):
+    for match in _matches(text):
         start, end = match.span()
         if spans and text[spans[-1][1] : start] == " " and end - spans[-1][0] <= MAX_VALUE:
             start = spans.pop()[0]
         spans.append((start, end))
     return _RUN_OF_EXPLAINED.sub(EXPLAINED, _masked(text, spans)), tuple(spans)
+
+
+def _matches(text: str) -> Iterator[re.Match[str]]:
+    """Some lines at a time, since a search holds up all threads. A very long line has no values."""
+    start = 0
+    while start < len(text):
+        end = (
+            len(text)
+            if len(text) - start <= _AT_ONCE
+            else text.rfind("\n", start, start + _AT_ONCE)
+        )
+        if end >= 0:
+            yield from _VALUE.finditer(text, start, end)
+        start = (end if end >= 0 else text.find("\n", start)) + 1 or len(text)
 
 
 def is_identifier(value: str) -> bool:

@@ -60,7 +60,7 @@ class Planning:
         if read.request and read.intake.target.spends:
             settings = _settings(read, to, False)
             asked = self.learning.about(
-                read.request, family, settings, is_forgotten, cleanup.callback
+                read.request, family, settings, is_forgotten, partial(_when_settled, cleanup)
             )
             learned = await unless_it_fails(asked, self.faults) or learned
         payload = await self._payload(read, family, to, learned)
@@ -161,6 +161,11 @@ class Planning:
     def _remember(self, settlement: Settlement) -> None:
         if settlement.snapshot and (planned := settlement.results[-1].planned):
             self.lineages.remember(settlement.snapshot, urgent=planned.pins_are_new)
+
+
+def _when_settled(cleanup: Cleanup, tell: Callable[[bool], None]) -> None:
+    """Tells whether the provider accepted the request."""
+    cleanup.notify(lambda settled: tell(any(0 < one.status < 300 for one in settled.results)))
 
 
 def _first_destination(read: Read, family: Relatives) -> Destination:

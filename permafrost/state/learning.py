@@ -41,9 +41,12 @@ class Learning:
         family: Relatives,
         settings: PlanSettings,
         is_forgotten: Callable[[], bool],
-        afterwards: Callable[[Callable[[], None]], object],
+        afterwards: Callable[[Callable[[bool], None]], object],
     ) -> Learned:
-        """A key that may be made up gets the same answer, but teaches only `afterwards`."""
+        """A key that may be made up gets the same answer, but teaches only `afterwards`.
+
+        That is given a function, to call with whether the provider accepted the request.
+        """
         if not teaching.has_use_for_learning(request, family, settings):
             return NOTHING_LEARNED
         key = settings.key
@@ -72,12 +75,19 @@ class Learning:
             raise Refusal(503, "What is learned cannot be read, since the store is failing.")
         return found
 
-    def _end_trial(self, head: Sighting, is_forgotten: Callable[[], bool]) -> None:
+    def _end_trial(self, head: Sighting, is_forgotten: Callable[[], bool], accepted: bool) -> None:
         self._on_trial[head.key] -= 1
         if not self._on_trial[head.key]:
             del self._on_trial[head.key]
-        if self.is_accepted(head.key) and not is_forgotten():
-            taught = Deferred.fromCoroutine(self._learn(head, "teach"))
+        now, is_erased = self.now(), is_forgotten()
+
+        def teach() -> None:
+            self._store.learn(head, now, "teach")
+            if is_erased:  # its tries are spent all the same
+                self._store.forget(head.key)
+
+        if accepted and head.names:
+            taught = Deferred.fromCoroutine(self.lineages.attempt("learn", teach))
             taught.addErrback(log_failure, "learning_failed")
 
     async def _learn(self, head: Sighting, role: Role) -> Learned | None:
