@@ -54,18 +54,6 @@ def recall(name: Hashable, size: Callable[[], int], compute: Callable[[], T]) ->
     return result
 
 
-def put(name: Hashable, value: object, size: int) -> None:
-    """For a result that had to be waited for. It replaces any under that name."""
-    _memo.keep(name, (name, value, size), _ENTRY_BYTES + size)
-
-
-def peek(name: Hashable) -> Any:
-    """What was `put` under the name, or None."""
-    if name not in _memo.newer and (older := _memo.older.get(name)):
-        put(*older)
-    return _memo.newer.get(name, (name, None))[1]
-
-
 def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Callable[[*Given], T]]:
     """The arguments are the name, and `size` is given them too."""
 

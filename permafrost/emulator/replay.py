@@ -17,7 +17,7 @@ from permafrost.emulator.provider import Provider
 from permafrost.learning.lessons import InMemory
 from permafrost.ledger.totals import Charge, RunningTotals
 from permafrost.lineage import relatives, teaching
-from permafrost.lineage.planner import PlanSettings, as_it_came, plan_request
+from permafrost.lineage.planner import PlanSettings, as_it_came
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
 from permafrost.providers import DEEPSEEK
@@ -81,8 +81,9 @@ class Replay:
         settings = PlanSettings(key, CacheScope(b"", key), self._plan, DEEPSEEK, model)
         if request := parse(body, caller):
             family = relatives.find(request, partial(self.table.under, key))
-            settings = teaching.taught(self.lessons, request, family, settings, record.t)
-            outgoing, planned = plan_request(request, family, settings, record.t)
+            outgoing, planned = teaching.plan_and_learn(
+                self.lessons, request, family, settings, record.t
+            )
         else:
             outgoing, planned = as_it_came(body, caller, settings), None
         self._provider.script = lambda request: record.reply or []

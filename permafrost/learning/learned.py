@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from permafrost.learning.values import Span, alike_but_for
+from permafrost.learning.values import Span
 
 
 class Text(Struct, frozen=True):
@@ -54,18 +54,9 @@ class Learned(Struct, frozen=True, dict=True, cache_hash=True):
     def _spans(self) -> dict[str, tuple[Span, ...]]:
         return dict(self.lines)
 
-    @property
-    def size(self) -> int:
-        texts = *self._spans, *self.shared, *self.personal
-        return sum(len(text) + 200 for text in texts)
-
     def spans(self, line: str) -> tuple[Span, ...]:
         """Where a line, without its line feed, holds values that vary. They are in order."""
         return self._spans.get(line, ())
-
-    def differs_only_in_values(self, earlier: str, line: str) -> bool:
-        """Whether `line`, of this head, is `earlier` with other values."""
-        return bool(spans := self.spans(line)) and alike_but_for(earlier, line, spans)
 
     def shares(self, text: str) -> bool | None:
         """Whether the group shares a file or an entry. None if there is nothing to go by yet."""

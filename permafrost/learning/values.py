@@ -5,7 +5,7 @@ was reworded, added or deleted is never taken for a value that changed.
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from permafrost.dialects.memo import memoised
 
@@ -63,17 +63,6 @@ def _matches(text: str) -> Iterator[re.Match[str]]:
 def is_identifier(value: str) -> bool:
     """Whether it looks like something that is issued to one person or one run."""
     return bool(_IDENTIFIER.search(_YEAR.sub("", value)))
-
-
-def alike_but_for(earlier: str, line: str, varying: Collection[Span]) -> bool:
-    """Whether the two lines differ only in values that overlap those spans of `line`."""
-    (old_frame, old), (frame, new) = cut(earlier), cut(line)
-    if (old_frame, len(old)) != (frame, len(new)):
-        return False
-    return all(
-        earlier[slice(*was)] == line[start:end] or any(a < end and start < b for a, b in varying)
-        for was, (start, end) in zip(old, new, strict=True)
-    )
 
 
 def _masked(text: str, spans: Sequence[Span]) -> str:

@@ -26,6 +26,7 @@ class PlannedRequest(Struct, frozen=True):
     expectation: Expectation
     shapes: Shapes
     pins_are_new: bool
+    head_is_new: bool  # it begins a lineage, or is rebased
     rewritten: bool  # it differs from what the client sent, by more than its scope
     applied: frozenset[StepName]
     failed: Mapping[StepName, Fault]

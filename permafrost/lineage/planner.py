@@ -134,6 +134,7 @@ def plan_request(
         expectation,
         shapes,
         pins_are_new=not parent or _binding(snapshot) != _binding(parent),
+        head_is_new=not parent or broke is not None,
         rewritten=(draft.prompt, draft.betas) != (prompt, client.betas),
         applied=draft.applied,
         failed=draft.failed,

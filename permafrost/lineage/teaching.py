@@ -9,27 +9,35 @@ from permafrost.dialects.memo import memoised
 from permafrost.learning.learner import learn
 from permafrost.learning.lessons import Lessons
 from permafrost.learning.sighting import Sighting, Teacher, sight
-from permafrost.lineage.planner import PlanSettings
+from permafrost.lineage.planned import PlannedRequest
+from permafrost.lineage.planner import Outgoing, PlanSettings, plan_request
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 
-_STEPS = frozenset({"shared_head", "pins"})
+
+def is_first(request: ParsedRequest, family: Relatives) -> bool:
+    return not (family.parent and request.prompt.history)
 
 
-def has_use_for_learning(request: ParsedRequest, family: Relatives, settings: PlanSettings) -> bool:
-    """Only a request whose text may be moved or annotated teaches, or is told anything."""
-    parent = family.parent if request.prompt.history else None
-    plan = parent.pins.plan if parent and settings.plan.mode != "off" else settings.plan
-    return bool(plan.steps & _STEPS & settings.profile.steps_for(request.prompt.dialect))
+def gets_a_shared_head(settings: PlanSettings, planned: PlannedRequest | None = None) -> bool:
+    """Only such a request teaches, or is told anything.
+
+    A later turn gets one if it is rebased, which is known only once it has been `planned`.
+    """
+    plan = planned.snapshot.pins.plan if planned else settings.plan
+    is_new = planned is None or planned.head_is_new
+    return is_new and settings.plan.mode != "off" and "shared_head" in plan.steps
 
 
-def taught(
+def plan_and_learn(
     kept: Lessons, request: ParsedRequest, family: Relatives, settings: PlanSettings, now: float
-) -> PlanSettings:
-    """The settings with what is learned about the request, for callers that have no store."""
-    if not has_use_for_learning(request, family, settings):
-        return settings
-    return replace(settings, learned=learn(kept, sighting_of(request, settings, now), now))
+) -> tuple[Outgoing, PlannedRequest]:
+    """The planner with its learning, for callers that have no store to wait for."""
+    done = None if is_first(request, family) else plan_request(request, family, settings, now)
+    if gets_a_shared_head(settings, done[1] if done else None):
+        learned = learn(kept, sighting_of(request, settings, now), now)
+        settings, done = replace(settings, learned=learned), None
+    return done or plan_request(request, family, settings, now)
 
 
 def sighting_of(request: ParsedRequest, settings: PlanSettings, now: float) -> Sighting:

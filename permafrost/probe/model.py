@@ -60,8 +60,9 @@ class _Conversation:
             raise ValueError("the probe's own request could not be read")
         family = relatives.find(parsed, partial(self._table.under, self._settings.key))
         now = len(self._turns)
-        settings = teaching.taught(self._lessons, parsed, family, self._settings, now)
-        outgoing, planned = planner.plan_request(parsed, family, settings, now)
+        outgoing, planned = teaching.plan_and_learn(
+            self._lessons, parsed, family, self._settings, now
+        )
         self._table.add(planned.snapshot)
         reply = await self._line.ask(json.loads(outgoing.body))
         self._turns.append({"role": "assistant", "content": "OK"})

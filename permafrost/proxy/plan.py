@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from permafrost.dialects.responses import RESPONSES
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.ledger.totals import RunningTotals
-from permafrost.lineage import planner
+from permafrost.lineage import planner, teaching
 from permafrost.lineage.bookmarks import Unread
 from permafrost.lineage.planned import PlannedRequest, diverted, rebased
 from permafrost.lineage.planner import PlanSettings
@@ -56,14 +56,7 @@ class Planning:
         to = _first_destination(read, family)
         if caller.payer == "org" or family.parent:  # the provider accepted it before a restart
             self.totals.accept(caller.key)
-        learned = NOTHING_LEARNED
-        if read.request and read.intake.target.spends:
-            settings = _settings(read, to, False)
-            asked = self.learning.about(
-                read.request, family, settings, is_forgotten, partial(_when_settled, cleanup)
-            )
-            learned = await unless_it_fails(asked, self.faults) or learned
-        payload = await self._payload(read, family, to, learned)
+        payload, learned = await self._with_learning(read, family, to, cleanup)
         if payload.planned is None:  # so a fallback gets it as it came, too
             return Planned(replace(read, request=None), family, to, payload)
 
@@ -79,7 +72,9 @@ class Planning:
 
     async def for_fallback(self, first: Planned, to: Destination) -> Payload:
         is_guest, own = not _are_alike(first.to, to), first.payload.planned
-        payload = await self._payload(first.read, first.family, to, first.learned, is_guest)
+        # A guest has no pins, so its head must come out the same on every turn.
+        learned = NOTHING_LEARNED if is_guest else first.learned
+        payload = await self._payload(first.read, first.family, to, learned, is_guest)
         rewritten = payload.planned is not None and payload.planned.rewritten
         return Payload(payload.outgoing, own and diverted(own, to.served_by, rewritten, is_guest))
 
@@ -99,6 +94,25 @@ class Planning:
             parent = first.family.parent
         work = partial(planner.unaligned, read.request, plan, settings, parent)
         return Payload(await read.executor.run(work), planned)
+
+    async def _with_learning(
+        self, read: Read, family: Relatives, to: Destination, cleanup: Cleanup
+    ) -> tuple[Payload, Learned]:
+        """A later turn is planned first, since it has no use for learning unless it is rebased."""
+        request, learned, payload = read.request, NOTHING_LEARNED, None
+        if not (request and read.intake.target.spends and teaching.is_first(request, family)):
+            payload = await self._payload(read, family, to, learned)
+            if not (payload.planned and payload.planned.head_is_new):
+                return payload, learned
+        settings = _settings(read, to, False)
+        if request and teaching.gets_a_shared_head(settings, payload.planned if payload else None):
+            is_forgotten = read.admitted.incoming.is_forgotten
+            afterwards = partial(_when_settled, cleanup)
+            asked = self.learning.about(request, settings, is_forgotten, afterwards)
+            learned = await unless_it_fails(asked, self.faults) or learned
+        if payload is None or learned != NOTHING_LEARNED:
+            payload = await self._payload(read, family, to, learned)
+        return payload, learned
 
     async def _with_relatives(self, read: Read) -> tuple[Read, Relatives]:
         while request := read.request:

@@ -7,7 +7,6 @@ from functools import partial
 
 from twisted.internet.defer import Deferred
 
-from permafrost.dialects import memo
 from permafrost.dialects.refusal import Refusal
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.learning.learner import Role
@@ -15,7 +14,6 @@ from permafrost.learning.sighting import Sighting
 from permafrost.learning.summary import Summary
 from permafrost.lineage import teaching
 from permafrost.lineage.planner import PlanSettings
-from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.state.executors import Executor
 from permafrost.state.lineages import PATIENT_S, Lineages
@@ -38,7 +36,6 @@ class Learning:
     async def about(
         self,
         request: ParsedRequest,
-        family: Relatives,
         settings: PlanSettings,
         is_forgotten: Callable[[], bool],
         afterwards: Callable[[Callable[[bool], None]], object],
@@ -47,14 +44,7 @@ class Learning:
 
         That is given a function, to call with whether the provider accepted the request.
         """
-        if not teaching.has_use_for_learning(request, family, settings):
-            return NOTHING_LEARNED
         key = settings.key
-        name = Learning, key, hash(request.head), settings.model.name, settings.rules
-        earlier: Learned | None = memo.peek(name)
-        if earlier is not None and family.parent and request.prompt.history:
-            return earlier
-
         head = await self.executor.run(partial(teaching.sighting_of, request, settings, self.now()))
         role: Role = "teach"
         if is_forgotten() or (self._on_trial[key] >= MAX_ON_TRIAL and not self.is_accepted(key)):
@@ -63,10 +53,7 @@ class Learning:
             role = "try"
             self._on_trial[key] += 1
             afterwards(partial(self._end_trial, head, is_forgotten))
-        learned = await self._learn(head, role) or earlier or NOTHING_LEARNED
-        if not is_forgotten():
-            memo.put(name, learned, learned.size)
-        return learned
+        return await self._learn(head, role) or NOTHING_LEARNED
 
     async def summary(self, group: str | None = None) -> Summary:
         """Of the group with that id, or of all groups."""

@@ -107,15 +107,6 @@ def test_other_words_are_no_value(one, other):
     assert group.text("ana", PROSE + one) | group.text("bo", PROSE + other) == set()
 
 
-def test_an_earlier_line_is_known_to_differ_only_in_what_varies():
-    group, text = Group(), PROSE + "Turn %d of 9."
-    group.text("ana", text % 1)
-    learned = group.show("ana", Observed((Text(text % 20, text % 20),)))
-    earlier = ["Turn 1 of 9.", "Turn 1 of 8.", "Turn 1 in 9."]
-    same = [learned.differs_only_in_values(line, "Turn 20 of 9.") for line in earlier]
-    assert same == [True, False, False]
-
-
 @pytest.mark.parametrize(
     ("dialect", "body"),
     [
