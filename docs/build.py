@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo
 
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.settings import values
-from permafrost.settings.reader import settings_of
+from permafrost.settings.reader import Verbatim, settings_of
 from permafrost.tenants.settings import Tenancy
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -35,6 +35,7 @@ _TYPE_NAMES = {
     date: "date",
     datetime: "time with its zone",
     Path: "path",
+    Verbatim: "text",
     ZoneInfo: "time zone",
     values.DatabaseUrl: "URL",
     values.Dollars: "dollars",
@@ -126,7 +127,7 @@ def _default(field: "Field[Any]") -> str:
         return "required"
     if is_dataclass(value):
         return ""
-    if value in (None, (), {}):
+    if value in (None, (), {}, ""):
         return "not set"
     if isinstance(value, dict | tuple):
         return ", ".join(f"`{name}`" for name in value)

@@ -41,7 +41,7 @@ def own_sections(
             own = not in_example or rule.change in ("rules", "instruction")
             if in_system and rule.once:
                 led_in = prose is not None and not prose.rstrip().endswith(":")
-                own = own and led_in and bool(re.compile(rule.until).match(text, end))
+                own = own and led_in and rule.may_end_at(text, end)
             found.append((rule if own and rule not in doubted else None, section))
         before.append("\n\n")
         yield found

@@ -103,6 +103,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         sticky_beta.worth_keeping(draft.betas),
         additions,
         marked,
+        rules=context.rules.stored,
     )
     broke = outcome if isinstance(outcome, Break) else None
     return Aligned(draft, state, broke, suspects - _NEVER_SUSPECTED)

@@ -17,10 +17,6 @@ _ALLOWED: Mapping[Mode, tuple[StepName, ...]] = {
     "aggressive": STEP_NAMES,
 }
 
-# A pinned head is stored as it was sent, so new wording rules cannot disturb it. What is done to
-# later turns is done afresh each time: raise this when that changes, and keep the old behaviour.
-RULES_VERSION = 1
-
 
 class Plan(msgspec.Struct, frozen=True):
     """How a lineage is aligned. It keeps the plan that it was born with.
@@ -32,7 +28,6 @@ class Plan(msgspec.Struct, frozen=True):
     steps: frozenset[StepName]
     late_tools: LateTools = "auto"
     pin_instructions: bool = False
-    rules_version: int = RULES_VERSION
     share: Share | None = None
 
     def without(self, steps: Collection[StepName]) -> "Plan":

@@ -94,16 +94,18 @@ class Pins(msgspec.Struct, frozen=True):
     betas: tuple[str, ...]
     additions: bytes = NO_ADDITIONS  # encoded, to be stored once like the parts of a head
     marked: bool = False  # `sent` has the developer's marker
+    rules: bytes = b""  # as `Rules.stored`: those that the lineage was born with
 
     def added(self) -> Additions:
         return _decode_additions(self.additions)
 
     def texts(self) -> tuple[bytes, ...]:
-        return *astuple(self.told), *astuple(self.sent), self.additions
+        return *astuple(self.told), *astuple(self.sent), self.additions, *filter(None, [self.rules])
 
     def map_texts(self, change: Callable[[bytes], bytes]) -> "Pins":
         texts = [change(text) for text in self.texts()]
-        return replace(self, told=Head(*texts[:3]), sent=Head(*texts[3:6]), additions=texts[6])
+        told, sent, rules = Head(*texts[:3]), Head(*texts[3:6]), texts[7] if self.rules else b""
+        return replace(self, told=told, sent=sent, additions=texts[6], rules=rules)
 
 
 class Marking(msgspec.Struct, frozen=True):

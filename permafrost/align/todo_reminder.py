@@ -2,27 +2,29 @@
 
 from permafrost.align import wording
 from permafrost.align.head import is_context
+from permafrost.align.rules import Rules
 from permafrost.align.state import Context, Draft
 from permafrost.dialects.parts import Block, Turn, text_of, with_text
 
 
 def drop(draft: Draft, context: Context) -> Draft:
     def without_nudges(turn: Turn) -> list[Turn]:
-        rest = (without_nudge(turn, block, context.plan.rules_version) for block in turn.blocks)
+        rest = (without_nudge(turn, block, context.rules) for block in turn.blocks)
         if blocks := [block for block in rest if block is not None]:
             return [turn.with_blocks(blocks)]
         # It cannot be empty, and only a bare system turn can go.
         return [] if turn.role == "system" and not turn.extras else [turn]
 
     history = draft.prompt.history
-    return draft.edited(history=history.edited(history.having(wording.NUDGE_HINT), without_nudges))
+    nudged = {number for words in context.rules.nudge_words for number in history.having(words)}
+    return draft.edited(history=history.edited(sorted(nudged), without_nudges))
 
 
-def without_nudge(turn: Turn, block: Block, rules_version: int) -> Block | None:
+def without_nudge(turn: Turn, block: Block, rules: Rules) -> Block | None:
     """None if the block holds nothing else. A user's words and a tool's output are left alone."""
     if turn.role == "assistant" or not is_context(turn, block):
         return block
-    text, found = wording.NUDGES[rules_version].subn("", text_of(block))
-    if not found:
+    was = text_of(block)
+    if (text := rules.without_nudges(was)) == was:
         return block
     return None if wording.is_only_wrapping(text) else with_text(block, text)

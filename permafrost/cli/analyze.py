@@ -101,7 +101,9 @@ def _replay(file: Path, config: Config) -> dict[Mode, "Replay"]:
     from permafrost.emulator.replay import Replay
 
     now = time.time()
-    replays = {m: Replay(config.plan(m), Provider(CacheRule()), now) for m in MODES}
+    replays = {
+        m: Replay(config.plan(m), Provider(CacheRule()), now, config.rules_in_force) for m in MODES
+    }
     for record in progress(trace.read(file), "Replaying"):
         if record.is_answered_message:
             for replay in replays.values():

@@ -2,10 +2,13 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
 from permafrost.align.plan import LateTools, Mode, Plan, Share, plan_for
+from permafrost.align.rule_settings import Changes
+from permafrost.align.rules import Rules, configured
 from permafrost.dialects.names import DialectName
 from permafrost.providers.schema import Provider
 from permafrost.providers.settings import DEFAULT_PROVIDER, Upstream
@@ -91,6 +94,7 @@ class Config(Tenancy):
     log_format: Literal["text", "json"] = "text"
     late_tools: LateTools = "auto"
     pin_instructions: bool = False
+    rules: Changes = field(default_factory=dict)
     recording: bool = False
     dump_dir: Path | None = None
     upstreams: dict[Id, Upstream] = field(default_factory=lambda: {DEFAULT_PROVIDER: Upstream()})
@@ -108,6 +112,7 @@ class Config(Tenancy):
     def __post_init__(self) -> None:
         if not self.upstreams:
             raise Invalid(["upstreams"], "must name at least one upstream")
+        _ = self.rules_in_force
         if self.limits.buffered_mib < self.limits.body_mib:
             raise Invalid(["limits"], "needs a buffered_mib that is at least its body_mib")
         for path, level in self.levels():
@@ -135,6 +140,10 @@ class Config(Tenancy):
         for name, secret in zip(self.keys, secrets, strict=True):
             if secret and secrets.count(secret) > 1:
                 raise Invalid(["keys", name], "is the same key as another")
+
+    @cached_property
+    def rules_in_force(self) -> Rules:
+        return configured(self.rules)
 
     @property
     def upstream_name(self) -> str:

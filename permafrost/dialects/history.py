@@ -5,6 +5,7 @@ A turn keeps the number that it has in the client's history, whatever is put in 
 
 import re
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
@@ -80,7 +81,16 @@ class History(Struct, frozen=True):
         first = len(self.indexed.roles)
         found = [n for n, turn in enumerate(self.recent, first) if hint in turn.json]
         found += [n for n, turns in self.edits.items() for turn in turns if hint in turn.json]
-        return sorted({*found, *(self.indexed.hinted[hint] if first else ())})
+        return sorted({*found, *(self._indexed_with(hint) if first else ())})
+
+    def _indexed_with(self, hint: bytes) -> Iterator[int]:
+        if hint in self.indexed.hinted:
+            yield from self.indexed.hinted[hint]
+            return
+        starts, turn = self.indexed.starts, 0
+        while (at := self.body.find(hint, starts[turn], starts[-1])) >= 0:
+            turn = bisect_right(starts, at)
+            yield turn - 1
 
     def edited(self, numbers: Iterable[int], edit: Callable[[Turn], Iterable[Turn]]) -> "History":
         changes = {}

@@ -6,6 +6,7 @@ from decimal import Decimal
 from functools import partial
 
 from permafrost.align.plan import Plan
+from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import bodies, client
 from permafrost.dialects.refusal import Refusal
@@ -52,7 +53,10 @@ class Totals:
 class Replay:
     """A trace's times may count from its own start, so all is priced at `priced_at`, off-peak."""
 
-    def __init__(self, plan: Plan, provider: Provider, priced_at: float) -> None:
+    def __init__(
+        self, plan: Plan, provider: Provider, priced_at: float, rules: Rules = SHIPPED
+    ) -> None:
+        self.rules = rules
         self.table = Table(MAX_REMEMBERED_BYTES, retention_s=float("inf"))
         self.lessons = InMemory()
         self.totals = Totals()
@@ -78,7 +82,9 @@ class Replay:
 
         body = bodies.read(record.body.encode(errors="replace"))
         caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
-        settings = PlanSettings(key, CacheScope(b"", key), self._plan, DEEPSEEK, model)
+        settings = PlanSettings(
+            key, CacheScope(b"", key), self._plan, DEEPSEEK, model, rules=self.rules
+        )
         if request := parse(body, caller):
             family = relatives.find(request, partial(self.table.under, key))
             outgoing, planned = teaching.plan_and_learn(

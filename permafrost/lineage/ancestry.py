@@ -19,7 +19,7 @@ from xxhash import xxh3_128, xxh3_128_digest, xxh32_intdigest
 
 from permafrost.align import listings, volatile, wording
 from permafrost.align.head import Head, task_of
-from permafrost.align.plan import RULES_VERSION
+from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.state import Places
 from permafrost.align.todo_reminder import without_nudge
 from permafrost.dialects import rawjson
@@ -31,6 +31,10 @@ from permafrost.dialects.prompt import Prompt
 
 # How many of the newest links are searched. The first request is always looked for as well.
 MAX_LINKS = 4096
+
+# Handles are stored, and are made before a request's lineage is known, so no config changes these.
+_SKIPPED = Rules({"todo-nudge": SHIPPED.definitions["todo-nudge"]})
+(NUDGE_HINT,) = _SKIPPED.nudge_words
 
 _REPLY = re.compile(rb"(?<!a)a")
 _OPENAI_MARKER = "prompt_cache_breakpoint"
@@ -127,9 +131,9 @@ def trace(
         speaker = turn.role.encode() + (_sorted(turn.extras) if len(turn.fields) > 2 else b"")
         spellings = [_spelling(block) for block in turn.blocks]
         turns.append(xxh32_intdigest(b"\0".join([speaker, *spellings])))
-        nudged = wording.NUDGE_HINT in turn.json
+        nudged = NUDGE_HINT in turn.json
         for place, block in enumerate(turn.blocks):
-            if nudged and without_nudge(turn, block, RULES_VERSION) is None:
+            if nudged and without_nudge(turn, block, _SKIPPED) is None:
                 continue
             if scopes and rawjson.string_at(block, "type").endswith("tool_use") and "id" in block:
                 scopes = []

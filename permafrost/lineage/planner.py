@@ -14,7 +14,7 @@ from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
 from permafrost.align.patterns import volatile_lines
 from permafrost.align.plan import Plan
-from permafrost.align.rules import SHIPPED, Rules
+from permafrost.align.rules import SHIPPED, Rules, restored
 from permafrost.align.scope import CacheScope
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Places
 from permafrost.dialects import bodies, rawjson
@@ -81,7 +81,7 @@ def plan_request(
         family.latest.pins.told.tools if family.latest else b"[]",
         settings.key if settings.profile.wants_cache_key(settings.model) else "",
         settings.marking,
-        rules=settings.rules,
+        rules=restored(parent.pins.rules) if parent else settings.rules,
         learned=settings.learned,
         sorts_tools=settings.profile.sorts_tools,
     )
@@ -141,7 +141,7 @@ def plan_request(
         suspects=aligned.suspects,
         counts={**draft.counts, "tools_count": len(prompt.tools)},
         marks=_marks(draft.prompt, pins.sent, settings, setting),
-        volatile=volatile_lines(pins.told, settings.rules) if not parent or broke else None,
+        volatile=volatile_lines(pins.told, context.rules) if not parent or broke else None,
     )
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from permafrost.align.rules import restored
 from permafrost.dialects.responses import RESPONSES
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.ledger.totals import RunningTotals
@@ -17,7 +18,7 @@ from permafrost.lineage.planner import PlanSettings
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest, parse
 from permafrost.proxy.read import Read, unless_it_fails
-from permafrost.state.executors import Executors
+from permafrost.state.executors import Executor, Executors
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.telemetry.faults import Faults
@@ -162,7 +163,7 @@ class Planning:
                 marked = replace(settings, marking=self.markers.advise(scope, request, family, now))
             relatives = Relatives() if is_guest else family
             work = partial(planner.plan_request, request, relatives, marked, now)
-            outgoing, planned = await read.executor.run(work)
+            outgoing, planned = await self._for_rules(read, family, settings).run(work)
             for step, fault in planned.failed.items():
                 self.faults.in_step(step, fault)
             return Payload(outgoing, planned)
@@ -171,6 +172,12 @@ class Planning:
             return aligned
         as_it_came = partial(planner.as_it_came, body, read.client, settings)
         return Payload(await read.executor.run(as_it_came))
+
+    def _for_rules(self, read: Read, family: Relatives, settings: PlanSettings) -> Executor:
+        """An operator's patterns never run on the reactor, however small the request."""
+        born_with = restored(family.parent.pins.rules) if family.parent else settings.rules
+        is_known = settings.rules.are_all_shipped and born_with.are_all_shipped
+        return read.executor if is_known or read.executor.worker else self.executors.quick
 
     def _remember(self, settlement: Settlement) -> None:
         if settlement.snapshot and (planned := settlement.results[-1].planned):
@@ -198,9 +205,16 @@ def _settings(read: Read, to: Destination, is_guest: bool) -> PlanSettings:
     admitted, dialect = read.admitted, read.intake.body.dialect.name
     caller, mode = admitted.caller, admitted.incoming.mode
     plan = admitted.setup.config.plan(mode, to.upstream, dialect, caller.policy.share)
-    profile = to.upstream.profile
+    profile, rules = to.upstream.profile, admitted.setup.config.rules_in_force
     return PlanSettings(
-        caller.key, admitted.scope, plan, profile, to.model, to.served_by, is_guest=is_guest
+        caller.key,
+        admitted.scope,
+        plan,
+        profile,
+        to.model,
+        to.served_by,
+        is_guest=is_guest,
+        rules=rules,
     )
 
 

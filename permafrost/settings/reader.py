@@ -17,6 +17,7 @@ from typing import (
     Annotated,
     Any,
     Literal,
+    NewType,
     TypeVar,
     Union,
     cast,
@@ -29,6 +30,7 @@ from zoneinfo import ZoneInfo
 import yaml
 
 T = TypeVar("T")
+Verbatim = NewType("Verbatim", str)  # text whose spaces count, and which may be empty
 
 MAX_BYTES = 1024 * 1024
 
@@ -133,6 +135,8 @@ def _cause(error: yaml.MarkedYAMLError) -> str:
 
 def convert(kind: Any, text: str) -> Any:
     """One value from its text. The message of a ValueError continues the setting's name."""
+    if kind is Verbatim:
+        return text
     origin, text = get_origin(kind), text.strip()
     if origin in (Union, UnionType):
         return convert(_without_none(kind), text)
@@ -168,6 +172,13 @@ def refuse_thousands(number: str) -> None:
 
 def _without_none(kind: Any) -> Any:
     return next(argument for argument in get_args(kind) if argument is not NoneType)
+
+
+def _meant(kind: Any, node: yaml.Node) -> Any:
+    """Of a setting that is either a section or a word, the one that is written."""
+    words = [each for each in get_args(kind) if get_origin(each) is Literal]
+    is_word = isinstance(node, yaml.ScalarNode) and not _is_null(node)
+    return words[0] if words and is_word else _without_none(kind)
 
 
 def _choose(text: str, choices: Collection[str]) -> str:
@@ -241,11 +252,9 @@ class File:
             problem = "has a YAML tag, and none is known. For a variable, write ${NAME}."
             raise self._error(node, f"{name or 'the file'} {problem}")
         if origin in (Union, UnionType):
-            return (
-                None
-                if _is_null(node) or self._is_unset(node)
-                else self._read(_without_none(kind), node, name)
-            )
+            if NoneType in arguments and (_is_null(node) or self._is_unset(node)):
+                return None
+            return self._read(_meant(kind, node), node, name, key)
         if isinstance(kind, type) and dataclasses.is_dataclass(kind):
             return self._record(kind, node, name, key)
         if origin is dict:
