@@ -286,12 +286,13 @@ class File:
         for field in dataclasses.fields(kind):
             if field.name not in types and field.name in self._outside:
                 values[field.name] = self._outside[field.name]
-            defaults = field.default, field.default_factory
-            if field.name not in values and all(d is dataclasses.MISSING for d in defaults):
-                raise self._error(node, f"{name} lacks {field.name}")
         try:
-            implied = kind.implied(own_key, values) if hasattr(kind, "implied") else {}
-            return kind(**values | implied)
+            values |= kind.implied(own_key, values) if hasattr(kind, "implied") else {}
+            for field in dataclasses.fields(kind):
+                defaults = field.default, field.default_factory
+                if field.name not in values and all(d is dataclasses.MISSING for d in defaults):
+                    raise self._error(node, f"{name} lacks {field.name}")
+            return kind(**values)
         except Invalid as error:
             raise self._error(_place(node, error.path), f"{name}.{error}".lstrip(".")) from None
         except ValueError as error:

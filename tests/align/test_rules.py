@@ -62,7 +62,7 @@ def test_a_pattern_keeps_its_spaces_and_never_leaves_its_line(rules):
         ("nothing", "rules cannot be 'nothing'"),
         ("{skils: off}", "rules.skils is no shipped rule. Did you mean 'skills'"),
         ("{skils: {starts: a}}", "rules.skils: the name is nearly"),
-        ("{mine: {like: skill}}", "rules.mine.* lacks starts"),
+        ("{mine: {like: skills}}", "rules.mine.* lacks starts"),
         ("{mine: {like: skill, starts: a}}", "rules.mine: no shipped rule is named 'skill'"),
         ("{mine: {starts: 'a('}}", "rules.mine: starts is not a valid pattern: missing \\)"),
         ("{mine: {starts: a, needs: '(?!b)'}}", "rules.mine: needs .* no look-ahead"),
@@ -131,8 +131,8 @@ def test_the_work_on_any_text_is_bounded(rules, piece, monkeypatch):
         return match(self, anchor, data, *span)
 
     monkeypatch.setattr(kind, "_match", counting)
-    known(own, piece * (400_000 // len(piece)))
-    assert 0 < len(spans) < 10 * lines.MAX_STEPS
+    known(own, piece * (100_000 // len(piece)))
+    assert 0 < len(spans) < 3 * lines.MAX_STEPS
 
 
 def test_what_lies_beyond_the_bound_is_personal():
@@ -169,7 +169,7 @@ def nudged(agent):
 @pytest.mark.parametrize(("first", "later"), [("{}", "none"), ("none", "{}"), ("{}", OWN_NUDGE)])
 def test_a_change_of_rules_applies_only_to_new_conversations(rules, first, later):
     def talk(change):
-        bench, agent = Bench(), session()
+        bench, agent = Bench(), session(layout="legacy")
         bench.replay.rules = rules(first)
         bench.work(agent)
         nudged(agent)
@@ -192,7 +192,7 @@ async def test_a_conversation_keeps_its_rules_through_a_restart_with_others(rig)
     rig.emulate()
     rig.write_config(f"rules: {OWN_NUDGE}\n")
     rig.start_from_file()
-    agent = session()
+    agent = session(layout="legacy")
     await rig.play(agent.step(0))
     nudged(agent)
     for _ in range(4):  # so that a bookmark passes over the nudges
