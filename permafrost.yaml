@@ -15,9 +15,7 @@ mode: aggressive
 share: org
 late_tools: auto
 pin_instructions: false
-# rules:
-#   new-skills: {like: skills, starts: 'You can use these skills:'}
-#   todo-nudge: off
+# rules: {new-skills: {like: skills, starts: 'You can use these skills:'}, todo-nudge: off}
 recording: false
 # dump_dir: dumps
 own_keys: true

@@ -27,7 +27,6 @@ from permafrost.lineage import ancestry, repairs
 from permafrost.lineage.expectation import expect
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
-from permafrost.lineage.redaction import recognised_lines
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
@@ -120,7 +119,6 @@ def plan_request(
         shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
         foreign_thinking=foreign,
-        recognised=recognised_lines(pins.told.opening, context.rules),
     )
     expectation = expect(
         request, family, snapshot, broke, partial(_unpinned_break, request, settings)

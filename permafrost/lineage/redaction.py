@@ -7,7 +7,7 @@ the old line. That is encrypted under the words of its block, which the client d
 
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
 
 from cryptography.exceptions import InvalidTag
@@ -17,7 +17,6 @@ from permafrost.align import listings, scope, volatile, wording
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
 from permafrost.dialects import rawjson
-from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with_text
 
 _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
@@ -25,66 +24,47 @@ _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
 # A line's hash, or else the name of a cipher and what that made of the line.
 _HIDDEN = re.compile(re.escape(NOT_STORED) + r"([0-9a-f]{32})(?: ([\w+/]+={0,2}))?\]")
 _OURS = re.compile(
-    rf"\s*|{wording.OPEN}|{wording.CLOSE}|The [\w ]{{1,40}}, from the system prompt:"
+    rf"\s*|{wording.OPEN}|{wording.CLOSE}|The [\w ]{{1,100}}, from the system prompt:"
     rf"|{scope.LINE.pattern}"
 )
 
 
-def redacted(
-    text: bytes, key: str, told: bytes | None = None, recognised: Collection[int] = ()
-) -> bytes:
+def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SHIPPED) -> bytes:
     """`text` is any of a pin's. `key` is the id of the API key, which salts the hashes.
 
     `told` is the client's own opening, if that is at hand. Only lines of that are hidden, since all
-    others came from the system prompt, from the tools or from Permafrost. See `recognised_lines`.
+    others came from the system prompt, from the tools or from Permafrost.
+    `rules` are the lineage's.
     """
     if not _is_an_opening(text):
         return text
     forms: dict[str, str] = {}
-    number = 0
     for block in _texts(told or text):
-        lines = list(_lines(block, SHIPPED))
+        lines = list(_lines(block, rules))
         name, cipher = _cipher(lines, key)
-        at = SHIPPED.passed_on_from(block)
+        at = rules.passed_on_from(block)
         passed_on = block.count("\n", 0, at) if at < len(block) else len(lines)
         for place, (rule, line) in enumerate(lines):
             if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
                 continue
             if place >= passed_on:
                 forms[line] = _hash(line, key)
-            elif number + place in recognised:
-                continue
             elif rule or volatile.skeleton(line) != line:
                 hidden = b64encode(cipher.encrypt(line.encode(), None)).decode()
                 forms.setdefault(line, f"{NOT_STORED}{name} {hidden}]")
             else:
                 forms[line] = _hash(line, key)
-        number += len(lines)
     return _edited(text, lambda block: _by_line(block, lambda line: forms.get(line, line)))
 
 
-def recognised_lines(opening: bytes, rules: Rules) -> tuple[int, ...]:
-    """The numbers of an opening's lines that only the operator's own rules know."""
-    return () if rules == SHIPPED else _recognised_lines(opening, rules)
-
-
-@memoised(lambda opening, _: 2 * len(opening))
-def _recognised_lines(opening: bytes, rules: Rules) -> tuple[int, ...]:
-    own, shipped = (
-        [_is_worded(rule) for block in _texts(opening) for rule, _ in _lines(block, some)]
-        for some in (rules, SHIPPED)
-    )
-    return tuple(number for number, known in enumerate(own) if known and not shipped[number])
-
-
-def restored(text: bytes, key: str, opening: bytes) -> bytes:
-    """With whatever `opening` has, or can decrypt, of the text that was left out."""
+def restored(text: bytes, key: str, opening: bytes, rules: Rules = SHIPPED) -> bytes:
+    """With whatever `opening` has, or can decrypt, of the text that those rules left out."""
     if NOT_STORED.encode() not in text:
         return text
     own = [block for turn in parse_turns(opening) for block in turn.blocks if is_text(block)]
     spelling = {text_of(block): block["text"] for block in own}
     hashed = {_hash(line, key): line for block in spelling for line in block.split("\n")}
-    ciphers = dict(_cipher(list(_lines(block, SHIPPED)), key) for block in spelling)
+    ciphers = dict(_cipher(list(_lines(block, rules)), key) for block in spelling)
 
     def whole(line: str) -> str:
         hidden = _HIDDEN.fullmatch(line)

@@ -44,7 +44,6 @@ class Snapshot(msgspec.Struct, frozen=True):
     shape: Shape = Shape()
     tokens_per_byte: float = 0.0  # of the head, measured on the lineage's first answer
     foreign_thinking: tuple[int, ...] | None = None  # positions; None if it was not looked for
-    recognised: tuple[int, ...] = ()  # see `redaction.recognised_lines`
     answered_elsewhere: bool = False  # by a fallback at another provider
 
 

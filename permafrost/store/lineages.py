@@ -7,12 +7,13 @@ no text is older than a snapshot that needs it, and both expire by age.
 
 from array import array
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 
 import msgspec
 from msgspec.structs import replace
 
+from permafrost.align import rules
 from permafrost.lineage.ancestry import digest
 from permafrost.lineage.redaction import redacted, restored
 from permafrost.lineage.snapshot import Snapshot
@@ -48,9 +49,11 @@ class LineageStore:
             pass
 
     def save(self, *snapshots: Snapshot) -> None:
-        name_of, kept = cache(digest), set[tuple[str, bytes]]()
+        salted, kept = cache(digest), set[tuple[str, bytes]]()
         with self._database.transaction() as db:
             for snapshot in sorted(snapshots, key=lambda snapshot: (snapshot.key, -snapshot.at)):
+                # What is stored of a text depends on the rules, so its name does too.
+                name_of = partial(salted, snapshot.pins.rules)
                 texts = {name_of(text): text for text in snapshot.pins.texts()}
                 if new := {n: text for n, text in texts.items() if (snapshot.key, n) not in kept}:
                     self._keep(db, snapshot, new)
@@ -158,7 +161,8 @@ class LineageStore:
             latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
             renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
             if not db.execute(renew, (until, until, snapshot.key, name)).rowcount:
-                body = redacted(text, snapshot.key, snapshot.pins.told.opening, snapshot.recognised)
+                pins = snapshot.pins
+                body = redacted(text, snapshot.key, pins.told.opening, rules.restored(pins.rules))
                 size = len(body) + _ROW_BYTES
                 insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
                 db.execute(insert, (snapshot.key, name, until, size, body))
@@ -168,15 +172,19 @@ class LineageStore:
         self, db: Connection, key: str, records: list[bytes], opening: bytes
     ) -> list[Snapshot]:
         @cache
-        def text(name: bytes) -> bytes:
+        def text(born_with: rules.Rules, name: bytes) -> bytes:
             query = "SELECT body FROM texts WHERE key = ? AND digest = ?"
             row = db.execute(query, (key, name)).fetchone()
             if row is None:
                 raise StoreError("a stored head is missing")
-            return restored(bytes(row[0]), key, opening)
+            return restored(bytes(row[0]), key, opening, born_with)
 
-        snapshots = map(_decode, records)
-        return [replace(snapshot, pins=snapshot.pins.map_texts(text)) for snapshot in snapshots]
+        def whole(snapshot: Snapshot) -> Snapshot:
+            name = snapshot.pins.rules
+            born_with = rules.restored(name and text(rules.SHIPPED, name))
+            return replace(snapshot, pins=snapshot.pins.map_texts(partial(text, born_with)))
+
+        return [whole(_decode(record)) for record in records]
 
 
 def _without_excerpts(snapshot: Snapshot) -> Snapshot:

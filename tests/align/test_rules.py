@@ -156,9 +156,10 @@ def test_the_nudge_that_stored_hashes_skip_never_changes():
 def test_stored_text_is_restored_whatever_rules_it_was_stored_under(rules):
     block = text(reminder(f"Unknown é\n\n{SKILLS}"))
     opening = json.dumps([{"role": "user", "content": [block]}], separators=(",", ":")).encode()
-    stored = [redaction.redacted(opening, "key", each) for each in (SHIPPED, rules("none"))]
-    assert [b"pdf" in each for each in stored] == [True, False]
-    assert [redaction.restored(each, "key", opening) for each in stored] == [opening] * 2
+    for born_with in (SHIPPED, rules("none")):
+        stored = redaction.redacted(opening, "key", rules=born_with)
+        assert (b"pdf" in stored) == (born_with is SHIPPED)
+        assert redaction.restored(stored, "key", opening, restored(born_with.stored)) == opening
 
 
 def nudged(agent):
