@@ -49,7 +49,7 @@ upstreams:
 coalesce:
   enabled: true
   release: first_byte
-  settle_ms: 2500
+  # settle_ms: 2500
   timeout_s: 30
   min_tokens: 4096
   warm_s: 3600

@@ -41,6 +41,7 @@ _TYPE_NAMES = {
     values.Dollars: "dollars",
     values.Endpoint: "endpoint",
     values.Fee: "number",
+    values.AddedHeader: "header",
     values.Header: "header",
     values.Host: "host",
     values.Regex: "regular expression",

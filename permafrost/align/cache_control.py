@@ -17,9 +17,10 @@ def strip(draft: Draft, context: Context) -> Draft:
     prompt, found = draft.prompt, markers_in(draft.prompt)
     if not found:
         return draft
+    is_read = "lift_lifetime" in context.plan.steps  # the top-level one picks the lifetime
     stripped = replace(
         prompt,
-        fields=rawjson.without(prompt.fields, MARKER),
+        fields=prompt.fields if is_read else rawjson.without(prompt.fields, MARKER),
         system=[unmarked(block) for block in prompt.system],
         tools=prompt.tools.unmarked(),
         opening=[_unmarked(turn) if MARKER_HINT in turn.json else turn for turn in prompt.opening],

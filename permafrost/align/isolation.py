@@ -22,6 +22,7 @@ class Fence(Struct, frozen=True):
     user_id: str = ""
     marker: str = ""
     required: bool = False  # the operator has asked for it
+    salt: str = ""  # it stands beside the marker, since an engine may ignore it
 
 
 def fence(
@@ -30,11 +31,13 @@ def fence(
     """`marked`: the prompt has its developer's marker. `share` is the setting as it is now."""
     by_id = profile.splits_by_user
     names_the_group = by_id and "stable_bytes" in plan.steps
+    is_salted = body.dialect.name in profile.cache_salt
     group: Share | None
     if plan.share is None:  # its cache is under the id that it has always had
         group = share if names_the_group else None
     elif "private" in profile.steps and _imitates_a_marker(body):
-        return Fence(scope.id_of("developer") * by_id, scope.marker(), share != "org")
+        salt = scope.salt("developer") * is_salted
+        return Fence(scope.id_of("developer") * by_id, scope.marker(), share != "org", salt)
     elif marked:
         group = plan.share if names_the_group or plan.share != "org" else None
     elif (
@@ -46,11 +49,12 @@ def fence(
         group = "developer"
     else:
         group = None if plan.share == "org" else plan.share
+    salt = scope.salt(group or plan.share or share) if is_salted else ""
     if group is None:
-        return Fence()
+        return Fence(salt=salt)
     if by_id:
-        return Fence(user_id=scope.id_of(group), required=share != "org")
-    return Fence(marker=scope.marker(group), required=share != "org")
+        return Fence(user_id=scope.id_of(group), required=share != "org", salt=salt)
+    return Fence(marker=scope.marker(group), required=share != "org", salt=salt)
 
 
 def _claims_the_organisation(body: Body, scope: CacheScope) -> bool:
@@ -60,14 +64,19 @@ def _claims_the_organisation(body: Body, scope: CacheScope) -> bool:
     return False
 
 
+def labelled(fields: rawjson.Object, body: Body, fence: Fence) -> rawjson.Object:
+    """With the parts of the fence that are no part of the prompt."""
+    if fence.user_id:
+        fields = body.dialect.with_user(fields, fence.user_id)
+    return {**fields, "cache_salt": rawjson.raw(fence.salt)} if fence.salt else fields
+
+
 def behind(data: bytes, body: Body, fence: Fence) -> bytes:
     """`data` is a spelling of `body`. Raises Refusal if a required fence cannot be put up."""
-    if not (fence.user_id or fence.marker):
+    if not (fence.user_id or fence.marker or fence.salt):
         return data
     try:
-        fields = rawjson.split_object(data)
-        if fence.user_id:
-            fields = body.dialect.with_user(fields, fence.user_id)
+        fields = labelled(rawjson.split_object(data), body, fence)
         if fence.marker:
             fields = body.dialect.with_line(fields, fence.marker)
         return rawjson.join_object(fields)

@@ -10,6 +10,7 @@ from permafrost.align import (
     breakpoints,
     cache_control,
     cache_key,
+    lifetime,
     pins,
     private,
     shared_head,
@@ -28,6 +29,7 @@ Step = Callable[[Draft, Context], Draft]
 
 # These make the head that a new lineage, or a rebased one, is given.
 HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
+    ("lift_lifetime", lifetime.lift),
     ("cache_control", cache_control.strip),
     ("billing_block", billing_block.pin),
     ("stable_bytes", stable_bytes.stabilise),

@@ -38,9 +38,20 @@ class CacheScope(Struct, frozen=True):
         """A line that only those who have the whole text get, so it cannot be guessed in pieces."""
         return self._line(b"seal", text)
 
-    def _line(self, purpose: bytes, text: str) -> str:
+    def salt(self, share: Share) -> str:
+        """For an engine that splits its cache by one. Even the organisation's is secret."""
+        return self._digest(b"salt", self.id_of(share)).hex()
+
+    def affinity(self, conversation: str) -> str:
+        """Tells a router nothing but that two requests belong together."""
+        return self._digest(b"affinity", f"{self.developer.casefold()} {conversation}")[:16].hex()
+
+    def _digest(self, purpose: bytes, text: str) -> bytes:
         # The secret also makes the ids of own keys, which are chosen by clients and shown to them.
         key = hashlib.blake2b(self.secret, person=purpose).digest()
-        digest = int.from_bytes(hmac.digest(key, text.encode(), "sha256"))
+        return hmac.digest(key, text.encode(), "sha256")
+
+    def _line(self, purpose: bytes, text: str) -> str:
+        digest = int.from_bytes(self._digest(purpose, text))
         # 69 bits. Digits, unlike hex, come to the same few tokens whatever their values.
         return f"<!-- cache scope {digest % 10**21:021} -->"

@@ -112,12 +112,9 @@ def emulator(
         except CannotListenError as error:
             raise click.ClickException(str(error)) from None
         url = f"http://127.0.0.1:{listening.getHost().port}"
-        if provider == "deepseek":
-            click.echo(
-                f"An emulated DeepSeek is at {url}, and its Messages base URL is {url}/anthropic"
-            )
-        else:
-            click.echo(f"The emulator of {provider} is at {url}")
+        path = emulated.profile.messages_path
+        base = f", and its Messages base URL is {url}{path}" if path else ""
+        click.echo(f"The emulator of {provider} is at {url}{base}")
         await Deferred()
 
     with suppress(click.Abort):

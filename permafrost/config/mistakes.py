@@ -5,19 +5,23 @@ from collections.abc import Collection, Iterable, Iterator
 from urllib.parse import urlsplit
 
 from permafrost.config.schema import Config
-from permafrost.providers import Model, Profile
+from permafrost.providers import PROFILES, Model, Profile, catalogue
+from permafrost.providers.prices import countries
+from permafrost.providers.schema import Provider
 from permafrost.providers.settings import Upstream, provider_at, provider_named
-from permafrost.settings.reader import Invalid
+from permafrost.settings.reader import Invalid, suggestion
 from permafrost.settings.spelling import misspelt
 from permafrost.settings.values import member_name
 from permafrost.tenants.settings import Policy
 
 _PATTERN = re.compile(r"[*?]")
-_IF_NEW = "If it is another model, give it a row under `prices` with `new_model: true`."
+_IF_NEW = "If it is another model, give it a row under `prices` or `models` with `new_model: true`."
 
 
 def check(config: Config, with_provider: Collection[str]) -> None:
     """`with_provider` names the upstreams whose `provider` the operator gave. Raises Invalid."""
+    for name, provider in config.providers.items():
+        _check_provider(name, provider, config.upstream.known[name])
     for name, upstream in config.upstreams.items():
         path = ["upstreams", name]
         addressed = upstream.url or upstream.messages_url
@@ -33,6 +37,24 @@ def check(config: Config, with_provider: Collection[str]) -> None:
         _check_members(path, level)
         for place, model in _models_in(level):
             _check_model([*path, *place], model, known)
+
+
+def _check_provider(name: str, provider: Provider, profile: Profile) -> None:
+    def choose(place: list[str], given: str, choices: Collection[str]) -> None:
+        if given not in choices:
+            advice = suggestion(given, choices)
+            raise Invalid(["providers", name, *place], f"cannot be {given!r}. {advice}")
+
+    if provider.catalogue:
+        choose(["catalogue"], provider.catalogue, catalogue.vendors())
+    if provider.peak and provider.peak.country:
+        choose(["peak", "country"], provider.peak.country.upper(), countries())
+    built_in = [PROFILES[base]] if (base := provider.like or name) in PROFILES else []
+    for number, row in enumerate(row for row in provider.models if row.source == "config"):
+        if row.priced_as:
+            choose(["models", str(number), "priced_as"], row.priced_as, _names(profile.models))
+        if not row.new_model:
+            _check_model(["providers", name, "models", str(number), "name"], row.name, built_in)
 
 
 def _check_keys(path: list[str], upstream: Upstream) -> None:

@@ -1,5 +1,6 @@
 """Every setting, with its type and default. docs/settings.md says what each is for."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,8 @@ from permafrost.tenants.settings import Policy, Tenancy, near_team
 from permafrost.warmth.settings import Coalesce, Keepalive
 
 MIB = 1024 * 1024
+
+_LOOPBACK = re.compile(r"^unix:|:interface=(127(\.\d+){3}|localhost|\\:\\:1)(:|$)")
 
 # These are read once, when the service starts.
 NEED_A_RESTART = (
@@ -144,6 +147,10 @@ class Config(Tenancy):
     @cached_property
     def rules_in_force(self) -> Rules:
         return configured(self.rules)
+
+    @property
+    def listens_on_loopback(self) -> bool:
+        return _LOOPBACK.search(self.listen) is not None
 
     @property
     def upstream_name(self) -> str:

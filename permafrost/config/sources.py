@@ -40,9 +40,9 @@ def load(
 
     path = given(Path, "config", "CONFIG")
     file = open_file(path.expanduser(), environ) if path else None
-    described = file.read_part(Described).providers if file else {}
+    described = file.read_part(Described, source="config").providers if file else {}
     known = Known(described) if described else PROFILES
-    config = file.read(Config, known=known) if file else Config()
+    config = file.read(Config, known=known, source="config") if file else Config()
 
     upstream = config.upstream
     steps = dict(upstream.steps)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 
 from msgspec import Raw
 
@@ -38,6 +39,12 @@ _REST = rawjson.raw("permafrost_tool_use")
 # Qwen Code joins its reminders and the task into one string. `then` holds what stood between.
 _REMINDER = re.compile(r"(<system-reminder>.*?</system-reminder>)(\s*)", re.DOTALL)
 _MAX_REMINDERS = 64
+
+_WRITES = (
+    ("cache_write_tokens",),
+    ("cache_creation_input_tokens",),
+    ("cache_creation", "cache_creation_input_tokens"),
+)
 
 
 class Chat(Dialect):
@@ -118,12 +125,18 @@ class Chat(Dialect):
             return None
         return {**fields, "stream_options": rawjson.raw({**options, "include_usage": TRUE})}
 
+    def asks_for_an_hour(self, fields: Object) -> bool:
+        with suppress(*rawjson.UNREADABLE):
+            options = rawjson.object_at(fields, "prompt_cache_options")
+            return rawjson.string_at(options, "ttl") == "1h"
+        return False
+
     def counts(self, found: Json, earlier: Usage) -> Usage:
         details = "prompt_tokens_details"
         hit = count(found, "prompt_cache_hit_tokens") or count(found, details, "cached_tokens")
         hit = hit or count(found, "cached_tokens")
         total = count(found, "prompt_tokens") or hit + count(found, "prompt_cache_miss_tokens")
-        write = count(found, details, "cache_write_tokens")
+        write = next(filter(None, (count(found, details, *path) for path in _WRITES)), 0)
         output = count(found, "completion_tokens")
         return with_search(from_total(earlier, total, hit, write, output))
 

@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from msgspec import Raw
@@ -170,6 +171,10 @@ class Dialect(ABC):
         """Those that the request asks the provider to run besides its own."""
         return []
 
+    def asks_for_an_hour(self, fields: Object) -> bool:
+        """Whether a cache write is to last that long, where the counts will not say so."""
+        return False
+
     def code_is_free(self, fields: Object) -> bool:
         """Whether the provider waives its fee for any code that it runs for this request."""
         return False
@@ -221,7 +226,7 @@ class Dialect(ABC):
             output = max(0, earlier.output - earlier.unexplained)
             earlier = replace(earlier, output=output, unexplained=0)
         progress.total = count(found, self.total_field) or progress.total
-        progress.usage = _up_to(progress.total, self.counts(found, earlier))
+        progress.usage = _up_to(progress.total, _with_cost(found, self.counts(found, earlier)))
         return True
 
     def error_body(self, status: int, message: str) -> bytes:
@@ -268,6 +273,16 @@ def first_in(text: str, name: str, opening: str) -> Any:
 
 def tool_counts(used: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     return tuple(sorted(pair for pair in used.items() if pair[1] > 0)[:MAX_TOOL_KINDS])
+
+
+def _with_cost(found: Json, usage: Usage) -> Usage:
+    """With a router's own charge, and that of the provider if the account's key for it was used."""
+    amounts = [found.get("cost")]
+    if found.get("is_byok") is True and isinstance(details := found.get("cost_details"), dict):
+        amounts.append(details.get("upstream_inference_cost") or 0)
+    if not all(isinstance(n, int | float) and n is not True and 0 <= n < 10**4 for n in amounts):
+        return usage
+    return replace(usage, reported=round(sum((Decimal(str(n)) for n in amounts), Decimal(0)), 12))
 
 
 def _up_to(total: int, usage: Usage) -> Usage:

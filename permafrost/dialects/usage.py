@@ -1,5 +1,7 @@
 """All that a reply says about its own price."""
 
+from decimal import Decimal
+
 from msgspec import Struct
 
 
@@ -27,6 +29,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     image_output: int = 0  # the part of `output` that is pictures
     audio: int = 0  # the part of the prompt that is sound
     audio_hit: int = 0  # the part of that which hit
+    reported: Decimal | None = None  # the dollars that the reply said the whole call cost
 
     @property
     def prompt(self) -> int:

@@ -36,6 +36,7 @@ class _Part:
 
 class Anthropic(BaseProvider):
     profile = ANTHROPIC
+    other_key_headers = ("authorization",)
 
     def __init__(self, script: Script = acknowledge) -> None:
         super().__init__(script)

@@ -82,6 +82,8 @@ class BaseProvider(ABC):
     """`script` stands in for the model."""
 
     profile: Profile
+    other_key_headers: tuple[str, ...] = ()
+    extends_chat = False  # with its reasoning, and with counts of its own that always come
 
     def __init__(self, script: Script = acknowledge) -> None:
         self.script = script
@@ -90,6 +92,10 @@ class BaseProvider(ABC):
     @abstractmethod
     def begin(self, call: Call) -> Answer:
         """Raises Rejected."""
+
+    def route(self, path: str) -> str:
+        """The path as a client of the proxy would spell it."""
+        return path
 
     def count(self, call: Call) -> int:
         raise Rejected(404, "Not Found")

@@ -26,6 +26,8 @@ class Provider(BaseProvider):
     """`split_by` names what splits the cache."""
 
     profile = DEEPSEEK
+    other_key_headers = ("x-api-key",)
+    extends_chat = True
 
     def __init__(
         self,
@@ -38,6 +40,9 @@ class Provider(BaseProvider):
         self._cache = Cache(rule)
         self._split_by = split_by
         self._context_tokens = context_tokens
+
+    def route(self, path: str) -> str:
+        return "/v1" + path.removeprefix("/anthropic").removeprefix("/v1")
 
     def begin(self, call: Call) -> Answer:
         prompt = render(call.body, call.dialect)

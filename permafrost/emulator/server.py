@@ -78,8 +78,7 @@ class Emulator(Resource):
 
     def _route(self, request: Any, path: str) -> Any:
         provider, call = self.provider, self._call(request)
-        if provider.profile.name == "deepseek":
-            path = "/v1" + path.removeprefix("/anthropic").removeprefix("/v1")
+        path = provider.route(path)
         if path.endswith("/emulator/books"):
             return list(self.books)
         if path == "/v1/user/balance":
@@ -112,10 +111,8 @@ class Emulator(Resource):
 
     def _call(self, request: Any) -> Call:
         """Each provider takes its key only where it says that it does."""
-        profile = self.provider.profile
-        places = [profile.key_header, *(["x-api-key"] if profile.name == "deepseek" else [])]
+        places = [self.provider.profile.key_header, *self.provider.other_key_headers]
         keys = [*map(request.getHeader, places), *request.args.get(b"key", [])]
-        keys += [request.getHeader("authorization")] if profile.name == "anthropic" else []
         if not any(keys):
             raise Rejected(401, "Authentication Fails")
         caller: dict[Split, object] = {
@@ -142,7 +139,8 @@ class Emulator(Resource):
         counts = {name: getattr(answer.usage, name) for name in _BOOKED}
         self.books.append({"session": session, "model": answer.model, **counts})
         self.balance -= (profile.rates(profile.model(answer.model), now) or FREE).cost(answer.usage)
-        reply, wire_format = wire.Reply(answer, call.id, profile.name), _WIRE_FORMATS[call.dialect]
+        reply = wire.Reply(answer, call.id, self.provider.extends_chat)
+        wire_format = _WIRE_FORMATS[call.dialect]
         if answer.request.get("stream") or (target.streamed and b"alt" in request.args):
             request.setHeader("content-type", "text/event-stream")
             chunks = wire_format.stream(reply)

@@ -12,7 +12,7 @@ _DELTA_CHARS = 24
 class Reply:
     answer: Answer
     id: str
-    provider: str
+    extends_chat: bool
 
     @property
     def calls(self) -> list[Json]:

@@ -25,7 +25,7 @@ def stream(reply: Reply) -> list[bytes]:
     asked = (reply.answer.request.get("stream_options") or {}).get("include_usage")
     blank: Json = {"usage": None} if asked else {}
     chunks = [_frame(reply, "chat.completion.chunk", choice) | blank for choice in choices]
-    if reply.provider == "deepseek":
+    if reply.extends_chat:
         chunks[-1]["usage"] = _usage(reply)
     elif asked:
         chunks.append(_frame(reply, "chat.completion.chunk") | {"usage": _usage(reply)})
@@ -36,7 +36,7 @@ def _texts(reply: Reply) -> dict[str, str]:
     def joined(kind: str) -> str:
         return "".join(block[kind] for block in reply.answer.content if block["type"] == kind)
 
-    thoughts = {"reasoning_content": joined("thinking")} if reply.provider == "deepseek" else {}
+    thoughts = {"reasoning_content": joined("thinking")} if reply.extends_chat else {}
     return thoughts | {"content": joined("text")}
 
 
@@ -62,5 +62,5 @@ def _usage(reply: Reply) -> Json:
         "completion_tokens": usage.output,
         "total_tokens": usage.prompt + usage.output,
         "prompt_tokens_details": {"cached_tokens": usage.hit, "cache_write_tokens": usage.write},
-        **(own if reply.provider == "deepseek" else {}),
+        **(own if reply.extends_chat else {}),
     }

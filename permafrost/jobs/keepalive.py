@@ -69,7 +69,8 @@ class KeptRequest:
     def is_long(self) -> bool:
         """Whether all of its cache markers ask for the long lifetime."""
         body = self.sent.outgoing.body
-        return body.count(b'"1h"') >= body.count(b'"ephemeral"') > 0
+        is_marked = body.count(b'"1h"') >= body.count(b'"ephemeral"') > 0
+        return is_marked or self.sent.call.asks_for_an_hour
 
 
 Keep = Callable[[Result, Outgoing], None]
@@ -198,12 +199,13 @@ class Keepalive:
 
     def _profile(self, kept: KeptRequest) -> Profile:
         config = self.config()
-        return config.upstreams.get(kept.sent.to.name, config.upstream).profile
+        upstream = config.upstreams.get(kept.sent.to.name, config.upstream)
+        return upstream.for_model(kept.sent.call.model).profile
 
     def _times(self, kept: KeptRequest) -> tuple[float, float]:
         config, profile = self.config(), self._profile(kept)
         interval = config.keepalive.interval_s or profile.keepalive_interval_s
-        if profile.cache == "ephemeral":
+        if profile.fixed_lifetime:
             usual = profile.keepalive_interval_s * (
                 LONG_LIFETIME_S / LIFETIME_S if kept.is_long else 1
             )
@@ -239,7 +241,7 @@ class Keepalive:
             return "idle"
         profile = self._profile(kept)
         lifetime = LONG_LIFETIME_S if kept.is_long else LIFETIME_S
-        if profile.cache == "ephemeral" and now - kept.renewed_at > lifetime:
+        if profile.fixed_lifetime and now - kept.renewed_at > lifetime:
             return "miss"  # and a replay would pay for a write
         rates = profile.rates(kept.sent.to.model, now)
         if not (rates and kept.usage and _pays(kept, kept.usage, rates, profile)):
@@ -298,7 +300,7 @@ def _pays(kept: KeptRequest, usage: Usage, rates: Rates, profile: Profile) -> bo
     output = usage.output
     if kept.sent.call.target.route != "messages":
         output = REPLAY_TOKENS
-    elif kept.sent.call.streamed or (profile.cache == "ephemeral" and not kept.replays):
+    elif kept.sent.call.streamed or (profile.prewarms and not kept.replays):
         output = 0
     stored = profile.stored(kept.sent.to.model, usage)
     return replays.is_worth_another(kept.spent, replace(usage, output=output), stored, rates)

@@ -67,7 +67,7 @@ class Replayer:
         try:
             call, to = await self._admit(sent, last, yielding, cleanup)
             body, capped, profile = sent.outgoing.body, False, to.upstream.profile
-            if (dialect := call.target.dialect.name) != "messages" or profile.cache == "ephemeral":
+            if (dialect := call.target.dialect.name) != "messages" or profile.prewarms:
                 body, capped = await self.executor.run(partial(as_replay, body, dialect, profile))
             if call.streamed or capped:
                 call = replace(call, max_tokens=0)
@@ -109,7 +109,7 @@ class Replayer:
         caller = self.accounts.directory.spender(sent.call.caller.key, upstream, now)
         if not may_use(sent.to.name, caller.policy, setup.config.upstreams):
             raise Refusal(409, "This key may no longer use the request's upstream.")
-        to = replace(sent.to, upstream=upstream)
+        to = replace(sent.to, upstream=upstream.for_model(sent.call.model))
         if yielding:
             if not self.limiter.has_room(caller, to):
                 raise Busy

@@ -65,6 +65,9 @@ def billed(row: Row, usage: Usage, profile: Profile, held: tuple[int, float] | N
     no_hit = _with_no_hit(usage)
     # With no cache, there would have been no cache object to pay for.
     uncached = 0 if held else new.cost if no_hit == usage else priced(row, no_hit, profile).cost
+    if usage.reported is not None and profile.reports_cost:  # only the list says what hits saved
+        listed = [priced(row, replace(u, reported=None), profile).cost for u in (no_hit, usage)]
+        uncached = new.cost + listed[0] - listed[1]
     return replace(
         new,
         cost=new.cost + rent,

@@ -170,8 +170,8 @@ def _outgoing(data: bytes, betas: tuple[str, ...], body: Body, profile: Profile)
 
 
 def _written(prompt: Prompt, body: Body, plan: Plan, fence: Fence) -> bytes:
-    if fence.user_id and not fence.marker:  # this saves a second pass over the body
-        fields = body.dialect.with_user(prompt.fields, fence.user_id)
+    if (fence.user_id or (fence.salt and not body.repeats)) and not fence.marker:
+        fields = isolation.labelled(prompt.fields, body, fence)  # with no second pass over the body
         return bodies.write(replace(prompt, fields=fields), body)
     data = body.original if plan.mode == "off" else bodies.write(prompt, body)
     return isolation.behind(data, body, fence)

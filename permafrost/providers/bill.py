@@ -40,6 +40,14 @@ def bill_for(profile: Profile, asked: str, usage: Usage, at: float, off_peak: bo
             cost_if_all_miss=bill.cost_if_all_miss + more.cost_if_all_miss,
             unpriced=bill.unpriced or more.unpriced,
         )
+    if profile.reports_cost and usage.reported is not None:
+        return replace(
+            bill,
+            cost=usage.reported,
+            other_cost=min(bill.other_cost, usage.reported),
+            cost_if_all_miss=usage.reported + bill.cost_if_all_miss - bill.cost,
+            unpriced=False,
+        )
     return bill
 
 

@@ -36,6 +36,12 @@ def catalogued(vendor: str) -> tuple[Model, ...]:
     )
 
 
+def vendors() -> list[str]:
+    from genai_prices.data import providers
+
+    return [provider.id for provider in providers]
+
+
 def _model(entry: "ModelInfo", source: str) -> Model:
     return Model(entry.id, matches=entry.is_match, prices=tuple(_prices(entry, source)))
 

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 from permafrost.dialects.names import DialectName, Route
 from permafrost.settings.values import (
+    AddedHeader,
     Count,
     Factor,
     Fee,
@@ -26,7 +27,7 @@ from permafrost.settings.values import (
 Cache = Literal["prefix", "ephemeral", "gemini-context"]
 Tokens = Annotated[int, between(0, 1_000_000)]
 
-# Of an entry in an `ephemeral` cache.
+# Of an entry, in a cache that has a `fixed_lifetime`.
 LIFETIME_S = 300
 LONG_LIFETIME_S = 3600
 
@@ -61,6 +62,9 @@ class CacheFacts:
     grain: Count = 128  # hits are multiples of this many tokens
     unit_interval: Count = 2048  # tokens between the prefixes that are stored unasked
     write_delay_s: Annotated[float, between(0, 600)] = 0
+    settle_ms: Annotated[int, between(0, 600_000)] | None = None  # None: the whole write delay
+    fixed_lifetime: bool = False  # an entry lasts five minutes, or an hour if that was asked for
+    prewarms: bool = False  # a Messages request for no output renews the cache
     keepalive_interval_s: Seconds = 1800
     keepalive_idle_stop_s: Seconds = 7200
     sorts_tools: bool = True  # if not, `tool_order` only keeps a conversation's first order
@@ -74,6 +78,10 @@ class Facts(CacheFacts):
     dialects: tuple[DialectName, ...] = ("chat",)
     optional_dialects: tuple[DialectName, ...] = ()
     optional_caches: dict[Cache, Id] = field(default_factory=dict)  # and whose facts come with it
+    caches_like: dict[Name, Id] = field(default_factory=dict)  # by the first pattern that fits
+    cache_salt: tuple[DialectName, ...] = ()  # where that field selects a cache
+    affinity_header: AddedHeader | None = None
+    reports_cost: bool = False  # as `usage.cost`
     roots: dict[Route, UrlPath] = field(default_factory=dict)  # what stands for the client's `/v1`
     key_header: Header = "authorization"
     balance_path: UrlPath | None = None

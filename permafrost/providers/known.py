@@ -47,10 +47,8 @@ class Known(Mapping[str, Profile]):
 
     @cached_property
     def vendors(self) -> Mapping[str, Vendor]:
-        """Blocks the first time. Describing a vendor that has no file loses none of its keys."""
-        described = self._described.items()
-        told = {name: v for name, v in described if v.hosts or v.domains or v.key_shape}
-        return {**dict(described), **shipped_vendors(), **told}
+        """Blocks the first time."""
+        return {**shipped_vendors(), **self._described}
 
     def issuers_of(self, key: bytes) -> frozenset[str]:
         """The vendors that issue keys of this shape. There are none if the shape does not tell."""
@@ -80,16 +78,17 @@ def caching_like(profile: Profile, other: Profile) -> Profile:
 def _profile(name: str, provider: Provider) -> Profile:
     usual = PREFIX_STEPS if provider.only_steps is None else frozenset(provider.only_steps)
     searches = sorted((fee.since or ALWAYS, fee.usd) for fee in provider.searches)
-    peak = provider.peak
+    peak, facts = provider.peak, {each.name: getattr(provider, each.name) for each in fields(Facts)}
+    facts["fixed_lifetime"] |= provider.cache == "ephemeral"
     return Profile(
-        **{each.name: getattr(provider, each.name) for each in fields(Facts)},
+        **facts,
         name=name,
         url=provider.url or "",
         steps=frozenset(s for s in (*usual, *provider.steps) if provider.steps.get(s, True)),
         optional_steps=frozenset(provider.optional_steps),
         list_models=partial(models_of, provider),
         searches=tuple(searches),
-        peak=PeakHours(peak.time_zone, frozenset(peak.hours), peak.country)
+        peak=PeakHours(peak.time_zone, frozenset(peak.hours), peak.country and peak.country.upper())
         if peak
         else PeakHours(UTC, frozenset()),
     )

@@ -34,9 +34,9 @@ def models_of(provider: Provider) -> list[Model]:
 def _changed(model: Model, row: ModelRow, twin: Model | None) -> Model:
     prices = model.prices
     if twin and not prices:
-        prices = tuple(dataclasses.replace(price, source="built in") for price in twin.prices)
+        prices = tuple(dataclasses.replace(price, source=row.source) for price in twin.prices)
     for listed in sorted(row.prices, key=lambda listed: listed.since or ALWAYS):
-        prices = laid_over(prices, listed, "built in")
+        prices = laid_over(prices, listed, row.source)
     if factor := row.long_write_multiplier:
         prices = tuple(
             _with(p, long_write=p.off_peak.long_write or p.off_peak.miss * factor) for p in prices

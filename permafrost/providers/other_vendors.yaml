@@ -6,4 +6,3 @@ huggingface:
   hosts: [router.huggingface.co]
   domains: [huggingface.co, huggingface.cloud]
   key_shape: hf_
-openrouter: {hosts: [openrouter.ai], key_shape: sk-or-}

@@ -118,6 +118,13 @@ def _public_holidays(country: str) -> frozenset[date]:
     return frozenset(holidays.country_holidays(country, years=range(2026, 2051)))
 
 
+def countries() -> list[str]:
+    """Those whose public holidays are known."""
+    import holidays
+
+    return list(holidays.list_supported_countries())
+
+
 def in_force(prices: Sequence[Price], at: float) -> Price | None:
     now = datetime.fromtimestamp(at, UTC)
     begun = [price for price in prices if price.since <= now]

@@ -1,7 +1,7 @@
 """The form of a provider's file, and of an entry under `providers` in the config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import datetime
 from fractions import Fraction
 from functools import cache
@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 from permafrost.providers.facts import Facts, Tokens, Vendor
 from permafrost.providers.steps import StepName
-from permafrost.settings.reader import File, Invalid, open_shipped, suggestion
+from permafrost.settings.reader import FROM_OUTSIDE, File, Invalid, open_shipped, suggestion
 from permafrost.settings.values import Count, Factor, Id, Name, Rate, Url, between
 
 _FOLDER = Path(__file__).with_name("data")
@@ -59,6 +59,8 @@ class ModelRow:
     min_cached: Tokens | None = None
     routed_by_key: bool | None = None
     shares_heads: bool | None = None
+    new_model: bool = False
+    source: str = field(default="built in", metadata=FROM_OUTSIDE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +86,14 @@ class Provider(Vendor, Facts):
     def __post_init__(self) -> None:
         if not self.dialects:
             raise Invalid(["dialects"], "must name at least one")
+        for setting in ("optional_caches", "caches_like"):
+            for key, other in getattr(self, setting).items():
+                if other not in SHIPPED:
+                    advice = suggestion(other, SHIPPED)
+                    raise Invalid([setting, key], f"cannot be {other!r}. {advice}")
+        prices = (price for row in self.models for price in row.prices)
+        if self.peak and self.peak.hours and any(p.peak_multiplier is None for p in prices):
+            raise Invalid(["models"], "has a price that lacks peak_multiplier")
 
     @staticmethod
     def implied(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,14 +103,12 @@ class Provider(Vendor, Facts):
             raise Invalid(["like"], f"cannot be {like!r}. {suggestion(like, SHIPPED)}")
         if name in SHIPPED and like not in (None, name):
             raise Invalid(["like"], f"is for a new provider, and {name} is built in")
-        if not (like or name in SHIPPED):
-            if name and "dialects" not in given:
-                advice = f"To amend a built-in one, use its name. {suggestion(name, SHIPPED)}"
-                raise ValueError(f"a new provider needs `like` or `dialects`. {advice}")
-            return {}
-        base = shipped(like or name)
-        private = () if name in SHIPPED else [each.name for each in fields(Vendor)]
-        inherited = {k: v for k, v in vars(base).items() if k not in private}
+        if name and not (like or name in SHIPPED or "dialects" in given):
+            advice = f"To amend a built-in one, use its name. {suggestion(name, SHIPPED)}"
+            raise ValueError(f"a new provider needs `like` or `dialects`. {advice}")
+        inherited = vars(shipped(like or name)) if like or name in SHIPPED else {}
+        if name:  # hosts and keys go by its own name
+            inherited = inherited | vars(shipped_vendors().get(name, Vendor()))
         return {k: _amended(v, given[k], k) if k in given else v for k, v in inherited.items()}
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +19,7 @@ from permafrost.providers.schema import ListedPrice
 from permafrost.providers.steps import STEP_NAMES, StepName
 from permafrost.settings.reader import FROM_OUTSIDE, Invalid, suggestion
 from permafrost.settings.spelling import misspelt
-from permafrost.settings.values import Count, Id, Name, Rate, Secret, Url
+from permafrost.settings.values import AddedHeader, Count, Id, Name, Rate, Secret, Url
 
 DEFAULT_PROVIDER = "deepseek"
 EVERY_MODEL = "*"
@@ -72,9 +73,13 @@ class Upstream:
     ask_usage: bool | None = None
     checks_keys: bool | None = None
     cache_objects: CacheObjects = "auto"
+    affinity_header: AddedHeader | None = None
     known: Known = field(default=PROFILES, repr=False, metadata=FROM_OUTSIDE)
+    served_as: str | None = field(default=None, metadata=FROM_OUTSIDE)  # see `for_model`
 
     def __post_init__(self) -> None:
+        if self.served_as:
+            return
         if self.provider not in self.known:
             advice = suggestion(self.provider, self.known)
             raise Invalid(["provider"], f"cannot be {self.provider!r}. {advice}")
@@ -84,7 +89,7 @@ class Upstream:
         if not (self.url or base.url):
             example = "http://127.0.0.1:8000" + "/v1" * (base.kind == "server")
             raise ValueError(f"a {self.provider} server needs a url, such as {example}")
-        if base.kind == "vendor" and (self.url or "").endswith(("/v1", "/v1beta")):
+        if base.kind == "vendor" and self._url.endswith(("/v1", "/v1beta")):
             raise ValueError("url is the provider's root, so leave out the version at its end")
         caches = [base.cache, *base.optional_caches] if base.optional_caches else []
         if self.cache and self.cache not in caches:
@@ -126,6 +131,8 @@ class Upstream:
             base = replace(
                 caching_like(base, other), searches=other.searches, us_only=other.us_only
             )
+        elif self.served_as:
+            base = caching_like(base, self.known[self.served_as])
         searches = self.search_usd_per_1000
         return replace(
             base,
@@ -133,6 +140,7 @@ class Upstream:
             peak=replace(base.peak, holidays=frozenset(self.holidays)),
             searches=base.searches if searches is None else ((ALWAYS, searches),),
             dialects=self.dialects or base.dialects,
+            affinity_header=self.affinity_header or base.affinity_header,
             routed_by_key=self.prompt_cache_key,
             must_ask_usage=base.must_ask_usage if self.ask_usage is None else self.ask_usage,
         )
@@ -141,6 +149,31 @@ class Upstream:
         """Blocks, so that no later look-up does."""
         self.profile.load()
         self.known.issuers_of(b"")
+        for variant in self._variants.values():
+            variant.load()
+
+    def for_model(self, name: str) -> "Upstream":
+        """With the cache of whoever serves this model there."""
+        if not self._variants:
+            return self
+        plain = name[:256].lower().removesuffix("[1m]").partition(":")[0]  # a router's options
+        fitting = (
+            to for each, to in self.profile.caches_like.items() if fnmatchcase(plain, each.lower())
+        )
+        return self._variants.get(next(fitting, ""), self)
+
+    @cached_property
+    def _variants(self) -> Mapping[str, "Upstream"]:
+        others = () if self.served_as else {*self.profile.caches_like.values()} - {self.provider}
+        return {other: replace(self, served_as=other) for other in others}
+
+    @cached_property
+    def is_keyless(self) -> bool:
+        """Whether it is an engine that has no use for a caller's key."""
+        if self.profile.kind != "engine" or self.checks_keys:
+            return False
+        known = self.known
+        return not (known.vendor_with_host(self.root) or known.vendor_with_domain(self.root))
 
     def _models(self) -> list[Model]:
         known = self.known[self.provider]
@@ -189,9 +222,21 @@ class Upstream:
     def root(self) -> str:
         """With `messages_url`, it is beside that, so that the key goes to no other host."""
         if not self.messages_url:
-            url = self.url or self.profile.url
-            return url.removesuffix("/v1") if self.profile.kind == "engine" else url
+            return self._url
         return self.messages_url.removesuffix(self.profile.messages_path)
+
+    @cached_property
+    def _url(self) -> str:
+        """Where it cannot be meant as a root, a base URL that was pasted gives its root."""
+        base = self.known[self.provider]
+        url = self.url or base.url
+        if base.kind == "engine":
+            return url.removesuffix("/v1")
+        if self.url and self.known.vendor_with_host(url) == self.provider and base.kind == "vendor":
+            path, usual = urlsplit(url).path, urlsplit(base.url).path
+            if not usual and path in ("/v1", "/v1beta", base.messages_path, *base.roots.values()):
+                return url.removesuffix(path)
+        return url
 
     @property
     def base_url(self) -> str:

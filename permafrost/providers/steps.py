@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 StepName = Literal[
     "tool_order",
+    "lift_lifetime",
     "cache_control",
     "billing_block",
     "stable_bytes",
@@ -19,4 +20,4 @@ StepName = Literal[
 
 STEP_NAMES: tuple[StepName, ...] = get_args(StepName)
 # For an automatic cache that has no routing hint, as DeepSeek's is.
-PREFIX_STEPS = frozenset(STEP_NAMES) - {"cache_key", "breakpoints"}
+PREFIX_STEPS = frozenset(STEP_NAMES) - {"cache_key", "breakpoints", "lift_lifetime"}

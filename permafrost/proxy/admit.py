@@ -48,6 +48,8 @@ class Admission:
         setup, directory = self.live.setup, self.accounts.directory
         own_keys = keys.presented(http.header_values, http.query) if caller.payer == "own" else ()
         upstream = upstream_for(target, caller.policy, setup.config.upstreams, own_keys)
+        if caller.payer == "own" and setup.config.upstreams[upstream].is_keyless:
+            directory.admit_unchecked(caller.key, setup.config.listens_on_loopback)
         if target.spends:
             if caller.payer == "own":
                 caller = directory.spender(

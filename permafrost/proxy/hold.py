@@ -1,6 +1,5 @@
 """Hold: the session's replays stop, and the request waits if another is paying for its head."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,6 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.keepalive import Keep, Keepalive
 from permafrost.ledger.totals import MAX_KEYS
-from permafrost.providers.facts import LIFETIME_S
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
 from permafrost.upstream.call import Cleanup, Settlement
@@ -53,8 +51,7 @@ class Holding:
         if not rules.enabled:
             return Released(planned, kept_alive, keep)
         came, released, held_s = self._clock.seconds(), Deferred[None](), 0.0
-        if planned.to.upstream.profile.cache == "ephemeral":  # readable once the reply has begun
-            rules = dataclasses.replace(rules, settle_ms=0, warm_s=min(rules.warm_s, LIFETIME_S))
+        rules = rules.at(planned.to.upstream.profile)
         go = partial(released.callback, None)  # which a cancelled Deferred ignores
         turn = Turn(request.marks, rules, go, partial(self._note, admitted.caller.key))
         promise = request.expectation.promise

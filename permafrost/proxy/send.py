@@ -6,6 +6,7 @@ from msgspec import Struct
 from twisted.web.iweb import IResponse
 
 from permafrost.jobs.cache_objects import CacheObjects
+from permafrost.ledger.rows import label
 from permafrost.lineage.snapshot import anchor_of
 from permafrost.proxy.hold import OnBegun, Released
 from permafrost.proxy.plan import Planned, Planning
@@ -89,6 +90,10 @@ class Sender:
 def _call_for(released: Released) -> Call:
     read, planned = released.planned.read, released.planned.payload.planned
     incoming, body = read.admitted.incoming, read.intake.body
+    lineage = planned.snapshot.lineage if planned else ""
+    # What is stored on a replica is asked for by a request that has no lineage.
+    is_stored = not lineage or body.dialect.stores(body.fields or {})
+    conversation = label(read.client.session) or ("" if is_stored else lineage)
     return Call(
         caller=read.admitted.caller,
         target=read.intake.target,
@@ -100,7 +105,9 @@ def _call_for(released: Released) -> Call:
         size=len(read.data),
         max_tokens=body.max_tokens,
         streamed=body.streamed,
-        lineage=planned.snapshot.lineage if planned else "",
+        lineage=lineage,
+        affinity=read.admitted.scope.affinity(conversation),
+        asks_for_an_hour=body.dialect.asks_for_an_hour(body.fields or {}),
         stores_reply=read.intake.stores_reply,
         code_is_free=read.intake.code_is_free,
         names_stored_ids=bool(read.bound_to),

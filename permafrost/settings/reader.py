@@ -230,9 +230,9 @@ class File:
         result: T = self._read(kind, self._root, "")
         return result
 
-    def read_part(self, kind: type[T]) -> T:
+    def read_part(self, kind: type[T], **outside: Any) -> T:
         """Passes over the settings that `kind` does not have."""
-        root = self._root
+        root, self._outside = self._root, outside
         if isinstance(root, yaml.MappingNode):
             names = {field.name for field in dataclasses.fields(cast(Any, kind))}
             own = [entry for entry in root.value if str(entry[0].value) in names]

@@ -36,6 +36,10 @@ _STAND_IN = re.compile(
     re.VERBOSE,
 )
 _STAND_IN_IN_URL = re.compile(r"\$[{(]|\$[A-Z][A-Z0-9_]+(?=[@:/?&]|$)|os\.environ|\{\{")
+_TAKEN_HEADER = re.compile(
+    r"authorization|.*api-key|host|connection|expect|keep-alive|te|trailer|upgrade"
+    r"|(content|accept|transfer|anthropic|proxy)(-.*)?"
+)
 _USE_A_VARIABLE = "To take it from a variable, write ${NAME}."
 
 
@@ -69,6 +73,12 @@ def _regex(text: str) -> str:
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"must be a regular expression: {error}") from None
     return text
+
+
+def _free_header(name: str) -> str:
+    if _TAKEN_HEADER.fullmatch(name):
+        raise ValueError(f"cannot be {name}, which a request needs for something else")
+    return name
 
 
 def _plain_amount(amount: Decimal) -> Decimal:
@@ -165,6 +175,7 @@ Fee = Annotated[Decimal, _up_to_1000]
 Factor = Annotated[Decimal, _up_to_1000]
 Regex = Annotated[str, _regex]
 Header = Annotated[str, _matching(r"[\w-]{1,64}", "a header's name, such as x-api-key"), str.lower]
+AddedHeader = Annotated[Header, _free_header]
 Host = Annotated[
     str, _matching(r"\w[\w.-]{0,252}", "a host's name, such as api.example.com"), str.lower
 ]

@@ -160,6 +160,20 @@ class Directory:
             message = "The store of keys cannot be read; the service's log says why."
             raise Refusal(503, message, retry_after=10)
 
+    def admit_unchecked(self, key_id: str, is_local: bool) -> None:
+        """For an own key that nobody will check. `is_local`: only this machine can connect.
+
+        If any key worked, a stranger could use the engine, and so could one whose key was revoked.
+        """
+        is_named = key_id in self.keys or key_id in self._key_policies
+        if not is_named and (self.keys or not is_local):
+            why = "has keys of its own" if is_local else "can be reached from the network"
+            raise Refusal(
+                401,
+                f"The engine checks no key and this service {why}, so only issued and named keys "
+                "work there. Ask the operator for a pf- key.",
+            )
+
     def spender(self, key_id: str, upstream: Upstream, now: float) -> Caller:
         """The caller, with the budgets that bind them at this upstream.
 

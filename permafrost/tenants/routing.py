@@ -24,7 +24,8 @@ def upstream_for(
     """The first that the key may use, of those that serve the dialect.
 
     `own_keys` will be forwarded, so one in a vendor's shape goes only to that vendor. Claude Code
-    sends its login, or any key for Anthropic that it finds, to any base URL.
+    sends its login, or any key for Anthropic that it finds, to any base URL. A keyless engine is
+    sent none of them.
     """
     wanted = [target.dialect.name]
     if target.route == "models" and wanted != ["gemini"]:  # the three share one path
@@ -54,7 +55,7 @@ def upstream_for(
         return fitting[0]
     vendors = first.known.vendors
     are_common = all(vendors[name].key_shape_is_common for issuers in shapes for name in issuers)
-    if are_common and has_keys_of_its_own(first):
+    if first.is_keyless or (are_common and has_keys_of_its_own(first)):
         return serving[0]
     foreign = min(" or ".join(sorted(each)) for each in shapes if vendor_at(first) not in each)
     raise Refusal(

@@ -35,8 +35,8 @@ def destination(
     earlier: str = "",
 ) -> Destination:
     """`wanted` is a credential. `earlier` is what served the conversation's last turn."""
-    upstream, credential = upstreams[name], ""
-    if caller.payer == "org":
+    upstream, credential = upstreams[name].for_model(model), ""
+    if caller.payer == "org" and (upstream.credentials or not upstream.is_keyless):
         if not upstream.credentials:
             raise Refusal(403, f"The operator has set no api_key for the upstream {name}.")
         last = earlier.removeprefix(f"{name}/")
@@ -47,7 +47,9 @@ def destination(
 def fallback_for(call: Call, first: Destination, now: float) -> Destination | None:
     name, upstreams = call.caller.policy.fallback, call.setup.config.upstreams
     may_move = call.kind == "request" and call.target.spends and not call.names_stored_ids
-    if name is None or name == first.name or not (may_move and upstreams[name].credentials):
+    if name is None or name == first.name or not may_move:
+        return None
+    if not (upstreams[name].credentials or upstreams[name].is_keyless):
         return None
     to = destination(call.caller, upstreams, name, call.model)
     profile = to.upstream.profile

@@ -49,6 +49,8 @@ class Call(Struct, frozen=True, kw_only=True):
     stores_reply: bool  # the provider will keep it under its id
     names_stored_ids: bool  # which only one account has
     code_is_free: bool = False
+    affinity: str = ""  # an opaque name for its conversation, by which a router picks a replica
+    asks_for_an_hour: bool = False  # of cache, in a field that the counts do not reflect
     kind: Kind = "request"
     held_s: float = 0.0  # for which it was coalesced
     kept_alive: bool = False  # replays have bridged the pause before it
@@ -61,7 +63,7 @@ class Call(Struct, frozen=True, kw_only=True):
 
 
 class Destination(Struct, frozen=True):
-    """`credential` is empty for a developer's own key."""
+    """`credential` is empty for a developer's own key, and for an engine that has none."""
 
     name: str
     upstream: Upstream

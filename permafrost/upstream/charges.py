@@ -44,6 +44,8 @@ def charge_for(
         usage = estimate(result, scanner)
     elif not billable:
         usage = Usage()
+    if call.asks_for_an_hour:
+        usage = replace(usage, long_write=usage.write)
     return Charge(
         call.caller.key,
         call.client.session,
@@ -67,7 +69,7 @@ def estimate(result: Result, scanner: Scanner | None) -> Usage:
     held = result.cache_use.cache_object.tokens if result.cache_use else 0
     more = max(0, min(held - usage.hit, usage.miss))
     output = max(seen.output, scanner.output_seen() if scanner else 0)
-    return replace(seen, hit=usage.hit + more, miss=usage.miss - more, output=output)
+    return replace(seen, hit=usage.hit + more, miss=usage.miss - more, output=output, reported=None)
 
 
 def unanswered(results: Sequence[Result]) -> list[Result]:

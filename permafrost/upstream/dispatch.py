@@ -128,12 +128,15 @@ async def _request(
 ) -> IResponse:
     target, outgoing = call.target, payload.outgoing
     url = to.upstream.url_of(target.route, target.path).encode()
-    query = headers.query_for_upstream(call.envelope.query, target.dialect.name, to.secret)
+    secret = None if call.caller.payer == "own" and not to.upstream.is_keyless else to.secret
+    query = headers.query_for_upstream(call.envelope.query, target.dialect.name, secret)
     betas = None if outgoing.betas == call.client.betas else outgoing.betas
     response = await call.setup.connectors[to.name].send(
         target.method,
         url + b"?" + query if query else url,
-        headers.for_upstream(call.envelope.headers, betas, to.secret, to.upstream.profile),
+        headers.for_upstream(
+            call.envelope.headers, betas, secret, to.upstream.profile, call.affinity
+        ),
         outgoing.body,
         note_sent,
         note_dropped,

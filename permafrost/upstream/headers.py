@@ -57,8 +57,8 @@ def key_in(query: bytes) -> bytes:
     return b"&".join(pair for pair in query.split(b"&") if keys.is_key(pair))
 
 
-def query_for_upstream(query: bytes, dialect: DialectName, secret: str) -> bytes:
-    if not (secret and query):
+def query_for_upstream(query: bytes, dialect: DialectName, secret: str | None) -> bytes:
+    if secret is None or not query:
         return query
     pairs = (pair for pair in query.split(b"&") if not keys.is_key(pair))
     # Google's `fields` and `alt` could take the counts out of a reply.
@@ -66,10 +66,17 @@ def query_for_upstream(query: bytes, dialect: DialectName, secret: str) -> bytes
 
 
 def for_upstream(
-    headers: Headers, betas: tuple[str, ...] | None, secret: str, profile: Profile
+    headers: Headers,
+    betas: tuple[str, ...] | None,
+    secret: str | None,
+    profile: Profile,
+    affinity: str = "",
 ) -> Headers:
-    """`betas` replaces the client's flags, unless it is None, and `secret` its keys, if given."""
-    result = Headers(dict(_without(headers, _NOT_SENT_UNDER_OURS if secret else _NOT_SENT_ON)))
+    """`betas` replaces the client's flags, and `secret` its keys, unless they are None."""
+    dropped = _NOT_SENT_ON if secret is None else _NOT_SENT_UNDER_OURS
+    result = Headers(dict(_without(headers, dropped)))
+    if affinity and profile.affinity_header:
+        result.setRawHeaders(profile.affinity_header, [affinity])
     if secret:
         lead = "Bearer " if profile.key_header == "authorization" else ""
         result.setRawHeaders(profile.key_header, [lead + secret])

@@ -73,7 +73,7 @@ class Coalescer:
         for follower in [f for f in turn.followers if not _worth_it(f.shared - stored, f)]:
             self._free(follower, "released")
         if turn.rules.release == "first_byte":
-            turn.timer = self._later(turn.rules.settle_ms / 1000, lambda: self._done(turn))
+            turn.timer = self._later((turn.rules.settle_ms or 0) / 1000, lambda: self._done(turn))
         self._release()
 
     def end(self, turn: Turn, failed: bool, whole: bool) -> None:

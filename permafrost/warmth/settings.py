@@ -1,8 +1,10 @@
 """The settings of coalescing and keepalive."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
+from permafrost.providers import Profile
+from permafrost.providers.facts import LIFETIME_S
 from permafrost.settings.values import Count, Seconds, between
 
 _Long = Annotated[float, between(0.001, 30 * 86_400)]
@@ -12,11 +14,21 @@ _Long = Annotated[float, between(0.001, 30 * 86_400)]
 class Coalesce:
     enabled: bool = True
     release: Literal["first_byte", "completion"] = "first_byte"
-    settle_ms: Annotated[int, between(0, 600_000)] = 2500
+    settle_ms: Annotated[int, between(0, 600_000)] | None = None  # None: the profile's
     timeout_s: Seconds = 30
     min_tokens: Count = 4096
     warm_s: _Long = 3600
     heads: Count = 1600  # of 32,000 tokens, that are remembered as warm
+
+    def at(self, profile: Profile) -> "Coalesce":
+        """For this provider's cache."""
+        settle = profile.settle_ms if self.settle_ms is None else self.settle_ms
+        if profile.cache == "ephemeral":  # readable once the reply has begun
+            settle = 0
+        elif settle is None:
+            settle = round(profile.write_delay_s * 1000)
+        warm = min(self.warm_s, LIFETIME_S) if profile.fixed_lifetime else self.warm_s
+        return replace(self, settle_ms=settle, warm_s=warm)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from permafrost.config.sources import load
-from permafrost.providers import PROFILES
+from permafrost.providers import ANTHROPIC, DEEPSEEK, GEMINI, OPENAI
 from permafrost.settings.reader import ConfigError
 from tests.support.processes import BIN, NOWHERE, run
 
@@ -172,7 +172,7 @@ def test_a_near_miss_of_a_model_is_refused_wherever_it_stands(
         *("deepseek-v4-flash", "deepseek-flash[1m]", "deepseek-chat", "deepseek-flash*"),
         *("claude-opus-5-7", "claude-opus-6", "claude-haiku-4-5-20251001", "gpt-5.6", "gpt-5.5o"),
         *("gpt-6.3-sol", "gemini-4-argon", "gemini-4-xenon", "gemini-3.9-flash", "qwen3"),
-        *(model.name for profile in PROFILES.values() for model in profile.models),
+        *(model.name for each in (DEEPSEEK, ANTHROPIC, OPENAI, GEMINI) for model in each.models),
     ],
 )
 def test_a_known_or_new_model_is_taken(read, name):

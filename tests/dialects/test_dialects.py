@@ -36,7 +36,7 @@ def reply(dialect, provider="openai", words=DECOY, asked=True):
     usage = Usage(hit=1280, miss=100, write=0 if dialect == "gemini" else 30, output=7, model="m")
     request = {"model": "m", "stream_options": {"include_usage": asked}}
     answer = Answer(request, "m", "", [{"type": "text", "text": words}], usage, print)
-    return wire.Reply(answer, "id_1", provider), usage
+    return wire.Reply(answer, "id_1", provider == "deepseek"), usage
 
 
 def scanned(dialect, streamed, *chunks):

@@ -85,7 +85,7 @@ def test_what_deepseek_refuses_is_refused(body):
 def test_a_streamed_reply_assembles_to_the_whole_one():
     record = session().step(0)
     answer = Provider(CacheRule(), lambda request: record.reply).answer(record.body.encode(), 0)
-    reply = wire.Reply(answer, "id", "deepseek")
+    reply = wire.Reply(answer, "id", extends_chat=True)
     assert trace.content_of(b"".join(wire_messages.stream(reply)), streamed=True) == record.reply
     assert wire_messages.whole(reply)["content"] == record.reply
 

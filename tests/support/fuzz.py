@@ -226,7 +226,7 @@ def _replies():
     content = [text("Yes."), {"type": "tool_use", "id": "c", "name": "a", "input": {}}]
     request = {"model": "m", "stream_options": {"include_usage": True}}
     answer = Answer(request, "m", "", content, Usage(128, 9, 0, 4), lambda at: None)
-    reply = wire.Reply(answer, "id", "deepseek")
+    reply = wire.Reply(answer, "id", extends_chat=True)
     for number, spelling in enumerate([wire_messages, wire_chat, wire_responses, wire_gemini]):
         yield bytes([number, 3, 50, 200]) + b"".join(spelling.stream(reply))
         yield bytes([192 + number, 0, 9, 90]) + wire.encoded(spelling.whole(reply))

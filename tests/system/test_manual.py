@@ -61,7 +61,7 @@ def test_every_setting_has_a_description():
 
 
 def test_a_wrong_default_is_mended_and_a_new_setting_gets_an_empty_row():
-    assert build.updated(SETTINGS.replace("| `2500` |", "| `1` |")) == SETTINGS
+    assert build.updated(SETTINGS.replace("| `4096` |", "| `1` |")) == SETTINGS
     without = re.sub(r"(?m)^\| `settle_ms` .*\n", "", SETTINGS)
     assert build.descriptions(build.updated(without))["Coalesce"]["settle_ms"] == ""
 

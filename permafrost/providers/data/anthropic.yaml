@@ -9,6 +9,7 @@ key_header: x-api-key
 cache: ephemeral
 min_cached: 1024
 grain: 1
+prewarms: true
 keepalive_interval_s: 270
 keepalive_idle_stop_s: 3600
 overflow: prompt is too long

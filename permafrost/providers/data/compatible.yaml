@@ -7,5 +7,6 @@ optional_dialects: [messages, responses]
 roots: {messages: /, count_tokens: /, chat: /, responses: /, models: /}
 must_ask_usage: true
 
+settle_ms: 2500
 optional_caches: {ephemeral: anthropic}
 steps: {late_tools: false, cache_key: true}

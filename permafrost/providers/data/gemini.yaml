@@ -8,6 +8,7 @@ key_header: x-goog-api-key
 
 cache: gemini-context
 min_cached: 4096
+settle_ms: 2500
 overflow: exceeds the maximum number of tokens
 only_steps: [tool_order, stable_bytes, pins]
 

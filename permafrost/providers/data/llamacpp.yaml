@@ -5,5 +5,6 @@ dialects: [messages, chat, responses]
 must_ask_usage: true
 
 grain: 1
+unit_interval: 128
 overflow: exceeds the available context size
 steps: {late_tools: false}

@@ -5,4 +5,5 @@ dialects: [messages, chat, responses]
 must_ask_usage: true
 
 grain: 1
+unit_interval: 128
 steps: {late_tools: false}

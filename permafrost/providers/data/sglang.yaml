@@ -5,4 +5,6 @@ dialects: [messages, chat, responses]
 must_ask_usage: true
 
 grain: 1  # its --page-size
+unit_interval: 128
+cache_salt: [chat]
 steps: {late_tools: false}

@@ -5,4 +5,6 @@ dialects: [messages, chat, responses]
 must_ask_usage: true
 
 grain: 16  # far more on hybrid models
+unit_interval: 128
+cache_salt: [messages, chat, responses]  # older releases ignore it on Messages
 steps: {late_tools: false}
