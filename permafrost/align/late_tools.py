@@ -158,12 +158,14 @@ def _can_be_noted(was: Tool, now: Tool, context: Context) -> bool:
 def _way_to_add(context: Context) -> str | None:
     """A model may take a late system turn to replace the first, so follow the client's lead."""
     wanted = context.plan.late_tools
+    as_text = None if context.confines_calls else "inline"
     if wanted == "text":
-        return "inline"
+        return as_text
     sends_system_turns = context.client.sends_system_turns
-    if context.model.loads_tools_in_place and (sends_system_turns or wanted == "system_turn"):
+    in_place = context.model.loads_tools_in_place and "fold_system" not in context.plan.steps
+    if in_place and (sends_system_turns or wanted == "system_turn"):
         return "system_turn"
-    return "inline" if wanted == "inline" else None
+    return as_text if wanted == "inline" else None
 
 
 def without_references(history: History, inlined: frozenset[str]) -> History:

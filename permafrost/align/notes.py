@@ -24,6 +24,10 @@ def note_text(paragraphs: Sequence[str]) -> str:
     return wording.reminder("\n".join([_LEAD, *paragraphs]))
 
 
+def is_note(text: str) -> bool:
+    return text.startswith(f"{wording.OPEN}\n{_LEAD}\n")
+
+
 def about_text(change: Change) -> str:
     """Quoted text keeps the authority that it had, and cannot close the fence around it."""
     rule = change.rule

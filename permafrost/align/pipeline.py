@@ -10,6 +10,7 @@ from permafrost.align import (
     breakpoints,
     cache_control,
     cache_key,
+    for_templates,
     lifetime,
     pins,
     private,
@@ -23,9 +24,15 @@ from permafrost.align.head import Head, head_of
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Pins, tools_hidden
 from permafrost.dialects.fault import Fault
 from permafrost.dialects.prompt import Prompt
+from permafrost.providers import Model
 from permafrost.providers.steps import StepName
 
 Step = Callable[[Draft, Context], Draft]
+
+
+def _on_the_prompt(step: Callable[[Prompt, Model], Prompt]) -> Step:
+    return lambda draft, context: replace(draft, prompt=step(draft.prompt, context.model))
+
 
 # These make the head that a new lineage, or a rebased one, is given.
 HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
@@ -40,6 +47,7 @@ HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
 # These run on the prompt as it will be sent.
 LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("todo_reminder", todo_reminder.drop),
+    *((name, _on_the_prompt(step)) for name, step in for_templates.STEPS.items()),
     ("cache_key", cache_key.name),
     ("breakpoints", breakpoints.mark),
 )

@@ -158,6 +158,7 @@ class Context(msgspec.Struct, frozen=True):
     rules: Rules = SHIPPED
     learned: Learned = NOTHING_LEARNED
     sorts_tools: bool = True
+    confines_calls: bool = False
 
 
 class Draft(msgspec.Struct, frozen=True):

@@ -197,6 +197,10 @@ class UsageHider:
         return isinstance(event, dict) and not (event.get("choices") or event.get("error"))
 
 
+def is_placeholder(block: Block) -> bool:
+    return block.get("type") == _REST
+
+
 def _cut_at_reminders(turn: Turn) -> Turn:
     if len(turn.blocks) != 1:
         return turn

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from permafrost.dialects.parts import Turn, readable_bytes
-from permafrost.dialects.rawjson import Piece
+from permafrost.dialects.rawjson import Piece, split_array
 
 if TYPE_CHECKING:
     Numbers = array[int]
@@ -48,14 +48,25 @@ class TurnIndex(Struct, frozen=True):
 NO_INDEX = TurnIndex(array("I"))
 
 
+class Spelt(Struct, frozen=True):
+    """Any number of turns, ready to send. They give the model `growth` more bytes to read."""
+
+    json: bytes
+    growth: int
+
+
 class History(Struct, frozen=True):
-    """`body` holds the indexed turns, which `parse` reads if one is needed."""
+    """`body` holds the indexed turns, which `parse` reads if one is needed.
+
+    `patched` is what stands for some of those, as bytes. An edit goes ahead of it.
+    """
 
     recent: list[Turn]
     indexed: TurnIndex = NO_INDEX
     body: bytes = b""
     parse: Callable[[Raw], Turn] = Turn.parse
     edits: Mapping[int, list[Turn]] = {}
+    patched: Mapping[int, Spelt] = {}
 
     def __len__(self) -> int:
         return len(self.indexed.roles) + len(self.recent)
@@ -65,11 +76,15 @@ class History(Struct, frozen=True):
         first = len(self.indexed.roles)
         if number >= first:
             return self.recent[number - first]
-        return self.parse(Raw(self._between(number, number + 1)))
+        return self.parse(Raw(self.between(number, number + 1)))
 
     def at(self, number: int) -> list[Turn]:
         """What now stands in that turn's place."""
-        return self.edits[number] if number in self.edits else [self[number]]
+        if number in self.edits:
+            return self.edits[number]
+        if number in self.patched:
+            return [*map(self.parse, split_array(b"[%b]" % self.patched[number].json))]
+        return [self[number]]
 
     @property
     def roles(self) -> bytes:
@@ -113,20 +128,25 @@ class History(Struct, frozen=True):
     def readable_growth(self) -> int:
         """By the edits."""
         now = [turn for turns in self.edits.values() for turn in turns]
-        return _readable(now) - _readable([self[number] for number in self.edits])
+        rest = sum([spelt.growth for n, spelt in self.patched.items() if n not in self.edits])
+        return rest + _readable(now) - _readable([self[number] for number in self.edits])
 
     def spelt(self, spell: Callable[[Turn], Piece]) -> Iterator[Piece]:
         """Each turn, or several with their commas."""
         first, done = len(self.indexed.roles), 0
-        for number in [*sorted(n for n in self.edits if n < first), *range(first, len(self))]:
+        changed = {n for n in self.edits if n < first}.union(self.patched)
+        for number in [*sorted(changed), *range(first, len(self))]:
             if self.indexed.gap != 1:
-                yield from (self._between(n, n + 1) for n in range(done, number))
+                yield from (self.between(n, n + 1) for n in range(done, number))
             elif done < number:
-                yield self._between(done, number)
-            yield from map(spell, self.at(number))
+                yield self.between(done, number)
+            if number in self.edits or number not in self.patched:
+                yield from map(spell, self.at(number))
+            elif json := self.patched[number].json:
+                yield json
             done = number + 1
         if done < first:
-            yield from (self._between(n, n + 1) for n in range(done, first))
+            yield from (self.between(n, n + 1) for n in range(done, first))
 
     def index(self, upto: int, hints: Iterable[bytes], mended: bool) -> TurnIndex | None:
         """An index of the turns before `upto`. None unless they lie evenly in the body."""
@@ -159,7 +179,7 @@ class History(Struct, frozen=True):
             mended,
         )
 
-    def _between(self, first: int, end: int) -> memoryview:
+    def between(self, first: int, end: int) -> memoryview:
         starts = self.indexed.starts
         return memoryview(self.body)[starts[first] : starts[end] - self.indexed.gap]
 

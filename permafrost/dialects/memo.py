@@ -46,10 +46,15 @@ def recall(name: Hashable, size: Callable[[], int], compute: Callable[[], T]) ->
 
     Nothing may change a result, and neither may hold a view of a request's body.
     """
+    return recall_sized(name, lambda _: size(), compute)
+
+
+def recall_sized(name: Hashable, size: Callable[[T], int], compute: Callable[[], T]) -> T:
+    """For a result whose size only the result shows."""
     entry = _memo.newer.get(name)
     if entry is None:
         entry = _memo.older.get(name) or (name, compute())
-        _memo.keep(entry[0], entry, _ENTRY_BYTES + size())
+        _memo.keep(entry[0], entry, _ENTRY_BYTES + size(entry[1]))
     result: T = entry[1]
     return result
 

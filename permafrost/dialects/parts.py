@@ -213,3 +213,7 @@ def referenced_tool(block: Block) -> str:
         case "tool_addition":
             return rawjson.string_at(rawjson.object_at(block, "tool"), "name")
     return ""
+
+
+def changes_tools(block: Block) -> bool:
+    return rawjson.string_at(block, "type") in ("tool_addition", "tool_removal")

@@ -63,6 +63,7 @@ class Replay:
         self.by_key = RunningTotals()
         self.keys: dict[str, None] = {}
         self.rejected = 0
+        self.aligned_for = DEEPSEEK  # the emulator and the prices are DeepSeek's in any case
         self._plan = plan
         self._provider = provider
         self._priced_at = priced_at
@@ -81,9 +82,9 @@ class Replay:
         key = hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
 
         body = bodies.read(record.body.encode(errors="replace"))
-        caller, model = client.identify(headers, body.prompt), DEEPSEEK.model(body.model)
+        caller, model = client.identify(headers, body.prompt), self.aligned_for.model(body.model)
         settings = PlanSettings(
-            key, CacheScope(b"", key), self._plan, DEEPSEEK, model, rules=self.rules
+            key, CacheScope(b"", key), self._plan, self.aligned_for, model, rules=self.rules
         )
         if request := parse(body, caller):
             family = relatives.find(request, partial(self.table.under, key))

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from cryptography.hazmat.primitives.poly1305 import Poly1305
 from msgspec import Struct
 
+from permafrost.align import fold_system
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.history import History, TurnIndex
 from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
@@ -21,7 +22,7 @@ from permafrost.lineage.ancestry import NUDGE_HINT, Trail, reply_start
 MAX_BYTES = 16 * 1024 * 1024
 PER_KEY = 32
 
-_HINTS = (MARKER_HINT, REFERENCE_HINT, NUDGE_HINT)
+_HINTS = (MARKER_HINT, REFERENCE_HINT, NUDGE_HINT, *fold_system.HINTS)
 _MARKED_TURNS = 8  # a marker this near the end will have moved by the next request
 _STEP = 32 * 1024
 _SECRET = secrets.token_bytes(32)  # no tag is ever shown, so the one key serves for all

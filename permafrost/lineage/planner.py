@@ -8,7 +8,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align import isolation, pipeline
+from permafrost.align import for_templates, isolation, pipeline
 from permafrost.align.cache_control import markers_in
 from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
@@ -32,6 +32,7 @@ from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
 from permafrost.lineage.snapshot import Promise, Snapshot
 from permafrost.providers import Model, Profile
+from permafrost.providers.steps import StepName
 
 
 class PlanSettings(Struct, frozen=True):
@@ -83,6 +84,7 @@ def plan_request(
         rules=restored(parent.pins.rules) if parent else settings.rules,
         learned=settings.learned,
         sorts_tools=settings.profile.sorts_tools,
+        confines_calls=settings.profile.confines_calls,
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke
@@ -136,7 +138,7 @@ def plan_request(
         rewritten=(draft.prompt, draft.betas) != (prompt, client.betas),
         applied=draft.applied,
         failed=draft.failed,
-        suspects=aligned.suspects,
+        suspects=aligned.suspects - _kept(settings, family.parent),
         counts={**draft.counts, "tools_count": len(prompt.tools)},
         marks=_marks(draft.prompt, pins.sent, settings, setting),
         volatile=volatile_lines(pins.told, context.rules) if not parent or broke else None,
@@ -149,7 +151,9 @@ def unaligned(
     """The request to try when the provider refuses what `plan` made of it."""
     body, profile = request.body, settings.profile
     foreign = repairs.foreign_thinking(request, parent, profile, settings.is_guest)
-    mended = repairs.repaired(request.prompt, request.ancestry.places, profile, foreign)
+    steps = plan.steps & _kept(settings, parent)
+    prompt = for_templates.fitted(request.prompt, steps, settings.model)
+    mended = repairs.repaired(prompt, request.ancestry.places, profile, foreign)
     data = _written(mended, body, plan, settings.fence(body, plan))
     return _outgoing(data, request.client.betas, body, profile)
 
@@ -157,8 +161,26 @@ def unaligned(
 def as_it_came(body: Body, client: Client, settings: PlanSettings) -> Outgoing:
     """For a request that has no lineage on this upstream. It is still kept to its scope."""
     data = body.original if settings.plan.mode == "off" else body.mended
+    data = _fitted(body, settings) or data
     fence = settings.fence(body, replace(settings.plan, steps=frozenset()))
     return _outgoing(isolation.behind(data, body, fence), client.betas, body, settings.profile)
+
+
+def unbilled(body: Body, client: Client, settings: PlanSettings) -> Outgoing:
+    """For a request that runs no model. An engine renders a prompt even to count its tokens."""
+    return Outgoing(_fitted(body, settings) or body.original, client.betas)
+
+
+def _fitted(body: Body, settings: PlanSettings) -> bytes | None:
+    steps = settings.plan.steps & _kept(settings, None)
+    if not (body.prompt and steps):
+        return None
+    return bodies.write(for_templates.fitted(body.prompt, steps, settings.model), body)
+
+
+def _kept(settings: PlanSettings, parent: Snapshot | None) -> frozenset[StepName]:
+    accepted = parent is not None and parent.promise.tokens > 0
+    return for_templates.kept_when_unaligned(settings.profile, accepted)
 
 
 def _outgoing(data: bytes, betas: tuple[str, ...], body: Body, profile: Profile) -> Outgoing:

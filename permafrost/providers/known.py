@@ -12,7 +12,7 @@ from permafrost.providers.models import models_of
 from permafrost.providers.prices import ALWAYS, PeakHours
 from permafrost.providers.profile import Profile
 from permafrost.providers.schema import SHIPPED, Provider, shipped, shipped_vendors
-from permafrost.providers.steps import PREFIX_STEPS
+from permafrost.providers.steps import PREFIX_STEPS, TEMPLATE_STEPS
 
 
 class Known(Mapping[str, Profile]):
@@ -76,7 +76,8 @@ def caching_like(profile: Profile, other: Profile) -> Profile:
 
 
 def _profile(name: str, provider: Provider) -> Profile:
-    usual = PREFIX_STEPS if provider.only_steps is None else frozenset(provider.only_steps)
+    usual = PREFIX_STEPS | TEMPLATE_STEPS if provider.has_chat_template else PREFIX_STEPS
+    usual = usual if provider.only_steps is None else frozenset(provider.only_steps)
     searches = sorted((fee.since or ALWAYS, fee.usd) for fee in provider.searches)
     peak, facts = provider.peak, {each.name: getattr(provider, each.name) for each in fields(Facts)}
     facts["fixed_lifetime"] |= provider.cache == "ephemeral"

@@ -22,12 +22,12 @@ _LONG_CONTEXT = "[1m]"  # Claude Code's suffix, which changes no price
 # These steps go by the wording of Claude Code or the blocks of Messages.
 _ONLY_MESSAGES = frozenset[StepName](
     {"billing_block", "sticky_beta", "breakpoints", "shared_head", "todo_reminder", "late_tools"}
-) | frozenset[StepName]({"lift_lifetime"})
+) | frozenset[StepName]({"lift_lifetime", "drop_billing", "plain_references"})
 _NO_USE_IN: Mapping[DialectName, frozenset[StepName]] = {
     "messages": frozenset({"cache_key"}),
     "chat": _ONLY_MESSAGES,
     "responses": _ONLY_MESSAGES | {"cache_control"},
-    "gemini": _ONLY_MESSAGES | {"cache_control", "cache_key"},
+    "gemini": _ONLY_MESSAGES | {"cache_control", "cache_key", "fold_system"},
 }
 
 

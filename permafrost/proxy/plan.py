@@ -154,7 +154,8 @@ class Planning:
     ) -> Payload:
         body, settings = read.intake.body, replace(_settings(read, to, is_guest), learned=learned)
         if not read.intake.target.spends:
-            return Payload(planner.Outgoing(body.original, read.client.betas))
+            unbilled = partial(planner.unbilled, body, read.client, settings)
+            return Payload(await read.executor.run(unbilled))
 
         async def align(request: ParsedRequest) -> Payload:
             now, marked = self.now(), settings

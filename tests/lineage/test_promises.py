@@ -16,12 +16,15 @@ from tempfile import TemporaryDirectory
 from hypothesis import given
 from hypothesis import strategies as st
 
+from permafrost.align.fold_system import CLOSE, OPEN
 from permafrost.align.head import head_of
 from permafrost.config.schema import Config
 from permafrost.dialects import bodies
+from permafrost.dialects.messages import BILLING
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.render import render
 from permafrost.lineage.table import Table
+from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
 from tests.support.offline import FLASH, PRO, Bench, fork, session
 from tests.support.prompts import NUDGE
@@ -32,6 +35,7 @@ QUOTE = re.compile(
 )
 CUE = "<\uff5cAssistant\uff5c><think>"  # what the renderer ends every prompt with
 NOTE = "added by the Permafrost proxy"
+FENCE = re.compile(f"{OPEN}|{CLOSE}")
 OURS = re.compile(
     r"</?system-reminder>|\(The .* is given in the first .*|The .*, from the system .*"
     r"|<!-- cache scope \w+ -->"
@@ -40,14 +44,13 @@ OURS = re.compile(
 
 def texts(request):
     """Every piece of text that the model reads, in order, without the billing block."""
-    for block in request["system"][1:]:
-        yield block["text"]
-    for turn in request["messages"]:
-        for block in turn["content"]:
-            if block["type"] != "tool_addition":
-                yield block.get("text") or json.dumps(
-                    {k: v for k, v in block.items() if k != "cache_control"}
-                )
+    blocks = [*request["system"], *(b for turn in request["messages"] for b in turn["content"])]
+    for block in blocks:
+        words = block.get("text") or block.get("content")
+        if words and not words.startswith(BILLING):
+            yield from FENCE.split(words)
+        if block["type"] not in ("text", "tool_addition"):
+            yield json.dumps({k: block[k] for k in block if k not in ("cache_control", "content")})
 
 
 def believed_lines(request):
@@ -101,6 +104,7 @@ class World:
         self.proxied = Bench(**plan)
         self.store = stores_for(Config(state_dir=Path(folder))).lineages
         self.can_add_tools = model == FLASH or plan["late_tools"] == "inline"
+        self.can_add_tools &= not plan["profile"].confines_calls
         self.pins_instructions = plan["pin_instructions"]
         self.branches = [Branch(self.small(name, model, layout)) for name in ("dev1", "dev2")]
         self.serial = 0
@@ -180,6 +184,8 @@ class World:
                 branch.may_miss = True
             case "nudge" if agent.history:
                 agent.history.append({"role": "system", "content": [text(NUDGE)]})
+            case "hook" if agent.history:
+                agent.history.append({"role": "system", "content": [text(f"Hook {n}.")]})
             case "fork":
                 twin = fork(agent, name=f"fork{n}", requests=1000 * n)
                 # With no tool call in it, a history is recognised only by its opening or session.
@@ -216,7 +222,7 @@ ACTIONS = [
     *["read"] * 6,
     *["talk"] * 2,
     *("dirty", "commit", "tomorrow", "move", "skill", "add rule", "delete rule"),
-    *("add tools", "add tools", "remove tools", "change tool", "nudge"),
+    *("add tools", "add tools", "remove tools", "change tool", "nudge", "hook"),
     *("fork", "rewind", "edit", "restart"),
 ]
 
@@ -225,7 +231,11 @@ ACTIONS = [
     st.sampled_from([FLASH, PRO]),
     st.sampled_from(["current", "legacy"]),
     st.fixed_dictionaries(
-        {"late_tools": st.sampled_from(["auto", "inline"]), "pin_instructions": st.booleans()}
+        {
+            "late_tools": st.sampled_from(["auto", "inline"]),
+            "pin_instructions": st.booleans(),
+            "profile": st.sampled_from(["deepseek", "llamacpp"]).map(PROFILES.get),
+        }
     ),
     st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 3)), min_size=25, max_size=50),
 )
@@ -243,13 +253,14 @@ def test_prompts_are_append_only_and_true(model, layout, plan, acts):
     st.sampled_from([FLASH, PRO]),
     st.sampled_from(["current", "legacy"]),
     st.sampled_from(["safe", "aggressive"]),
+    st.sampled_from(["deepseek", "llamacpp"]),
     st.lists(st.integers(0, 40), min_size=1, max_size=5),
 )
 def test_an_ordinary_conversation_is_never_worse_than_direct_but_for_its_wrappers(
-    model, layout, mode, reads
+    model, layout, mode, provider, reads
 ):
     totals = []
-    for bench in (Bench("off"), Bench(mode)):
+    for bench in (Bench("off"), Bench(mode, profile=PROFILES[provider])):
         agent = session(model=model, layout=layout)
         for lines in reads:
             bench.step(agent, lines)

@@ -23,13 +23,15 @@ SYSTEM = "Answer briefly, and say so when you do not know. " * 6
 PIN, GUESSES = "4821", ("9999", "4999", "4899", "4821")
 
 
-def write_model(path):
+def write_model(path, template=TEMPLATE, reply=None):
+    """With a `reply`, which is one token, the model says that and stops, whatever it is asked."""
     kinds = gguf.TokenType
     vocabulary = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
     vocabulary |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)} | {"\u2581": kinds.NORMAL}
+    vocabulary |= {reply.replace(" ", "\u2581"): kinds.NORMAL} if reply else {}
     model, width = gguf.GGUFWriter(path, "llama"), 32
     for name, value in {
-        "context_length": 4096,
+        "context_length": 32768 if reply else 4096,
         "block_count": 1,
         "embedding_length": width,
         "feed_forward_length": width,
@@ -40,13 +42,18 @@ def write_model(path):
     model.add_tokenizer_model("llama")
     model.add_token_list(list(vocabulary))
     model.add_token_types(list(vocabulary.values()))
-    model.add_chat_template(TEMPLATE)
+    model.add_chat_template(template)
     tensors = {"token_embd": (len(vocabulary), width), "output_norm": width}
     for part in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
         tensors[f"blk.0.{part}"] = width, width
     tensors |= {"blk.0.attn_norm": width, "blk.0.ffn_norm": width}
-    for name, shape in tensors.items():
-        model.add_tensor(f"{name}.weight", numpy.zeros(shape, "float32"))
+    weights = {name: numpy.zeros(shape, "float32") for name, shape in tensors.items()}
+    if reply:  # the last token alone decides the next
+        weights["token_embd"][:-1, 0] = weights["token_embd"][-1, 1] = weights["output_norm"][:] = 1
+        weights["output"] = numpy.zeros_like(weights["token_embd"])
+        weights["output"][-1, 0] = weights["output"][list(vocabulary).index("</s>"), 1] = 10
+    for name, values in weights.items():
+        model.add_tensor(f"{name}.weight", values)
     model.write_header_to_file()
     model.write_kv_data_to_file()
     model.write_tensors_to_file()
@@ -54,12 +61,14 @@ def write_model(path):
 
 
 @contextmanager
-def llama_server(program, folder):
-    write_model(folder / "model.gguf")
+def llama_server(program, folder, template=TEMPLATE, reply=None):
+    """Its `/slots` shows the last prompt as it was rendered."""
+    write_model(folder / "model.gguf", template, reply)
     port = free_port()
     flags = "--jinja", "--parallel", "1", "--threads", "1", "--cache-ram", "0", "--log-disable"
     command = [program, "--model", "model.gguf", "--port", str(port), *flags]
-    with started(["/bin/sh", "-c", 'echo; exec "$@" >log 2>&1', "-", *command], folder):
+    logged = ["/bin/sh", "-c", 'echo; exec "$@" >log 2>&1', "-", *command]
+    with started(logged, folder, LLAMA_SERVER_SLOTS_DEBUG="1"):
         eventually(lambda: urlopen(f"http://127.0.0.1:{port}/health").read())
         yield f"http://127.0.0.1:{port}"
 

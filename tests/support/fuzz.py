@@ -30,7 +30,7 @@ from permafrost.lineage.bookmarks import ParseCache
 from permafrost.lineage.planner import PlanSettings, as_it_came, plan_request
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
-from permafrost.providers import DEEPSEEK, PROFILES
+from permafrost.providers import DEEPSEEK, OTHER, PROFILES
 from permafrost.transport.shortcuts import ClientProtocol, WholeChunks
 from tests.support.prompts import MARK, NUDGE
 from tests.support.talks import Talk
@@ -56,14 +56,14 @@ def _talk(dialect):
     )
 
 
-def _align(proxy, talk, data, profile=DEEPSEEK):
+def align(proxy, talk, data, profile=DEEPSEEK):
     plan = plan_for("aggressive", late_tools="inline", offered=profile.steps_for(talk.dialect))
     terms = PlanSettings(
         "k",
         CacheScope(b"secret", "u"),
         plan,
         profile,
-        profile.models[0],
+        profile.models[0] if profile.models else OTHER,
         marking=Marking(last_turn=True),
     )
     target = target_of(talk.path.partition("?")[0])
@@ -85,7 +85,7 @@ def _align(proxy, talk, data, profile=DEEPSEEK):
     return body, outgoing, planned
 
 
-def _memory():
+def memory():
     return SimpleNamespace(table=Table(10**9, 10**9), parse_cache=ParseCache())
 
 
@@ -98,7 +98,7 @@ def splitting(data):
     """A body is refused, or is read as the standard library reads it and is sent on as JSON."""
     talk = _talk(NAMES[data[0] % 4] if data else "messages")
     with suppress(Refusal, *UNREADABLE):
-        body, outgoing, _ = _align(_memory(), talk, data[1:])
+        body, outgoing, _ = align(memory(), talk, data[1:])
         fields = dict(_pairs(body.mended))
         assert {name: _pairs(bytes(value)) for name, value in body.fields.items()} == fields
         assert {*dict(_pairs(outgoing.body))} >= {*fields} - MAY_GO
@@ -110,8 +110,10 @@ def alignment(data):
     """The bytes steer a conversation. Reading from bookmarks gives what reading all of it does."""
     choices = iter(data[:120])
     pick = partial(next, choices, 0)
-    talk, skimming, thorough = _talk(NAMES[pick() % 4]), _memory(), _memory()
+    talk, skimming, thorough = _talk(NAMES[pick() % 4]), memory(), memory()
     profile = PROFILES["anthropic"] if talk.dialect == "messages" and pick() % 3 == 0 else DEEPSEEK
+    if talk.dialect != "gemini" and len(data) % 3 == 0:
+        profile = PROFILES["llamacpp"]
     spacing = [{"separators": (",", ":")}, {}, {"indent": 1}][pick() % 3]
     for action in choices:
         _act(talk, action % 12, pick)
@@ -127,7 +129,7 @@ def alignment(data):
         thorough.parse_cache, results = ParseCache(), []
         for proxy in (skimming, thorough):
             try:
-                read, outgoing, way = _align(proxy, talk, sent, profile)
+                read, outgoing, way = align(proxy, talk, sent, profile)
                 results.append((outgoing, way, read.fields, read.repeats, read.model))
             except Refusal as refusal:
                 results.append(refusal.message)
@@ -157,6 +159,8 @@ def _act(talk, action, pick):
             reference = {"type": "tool_reference", "tool_name": "mcp__s__0"}
             result = {"type": "tool_result", "tool_use_id": "t", "content": [reference]}
             said({"role": "user", "content": [result]})
+        case 6 if talk.dialect != "gemini" and talk.history:
+            said({"role": "system", "content": ["Late.", "", "\u27e6system"][pick() % 3]})
         case _:
             talk.advance(1)
 

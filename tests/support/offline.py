@@ -9,6 +9,7 @@ from permafrost.emulator.agent import Session, Workspace, text
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.replay import Replay
+from permafrost.providers import DEEPSEEK
 from tests.support.rig import SATURDAY
 
 FLASH, PRO = "deepseek-flash", "deepseek-v4-pro"
@@ -32,9 +33,11 @@ class Recorder(Provider):
 
 
 class Bench:
-    def __init__(self, mode="aggressive", rule=None, **plan):
+    def __init__(self, mode="aggressive", rule=None, profile=DEEPSEEK, **plan):
+        plan.setdefault("offered", profile.steps_for("messages") & profile.steps)
         self.provider = Recorder(rule or CacheRule())
         self.replay = Replay(plan_for(mode, **plan), self.provider, SATURDAY)
+        self.replay.aligned_for = profile
         self.now = SATURDAY
         self.answer = self.verdict = None
 

@@ -9,4 +9,4 @@ must_ask_usage: true
 
 settle_ms: 2500
 optional_caches: {ephemeral: anthropic}
-steps: {late_tools: false, cache_key: true}
+steps: {late_tools: false, cache_key: true, fold_system: true}

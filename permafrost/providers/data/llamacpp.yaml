@@ -7,4 +7,5 @@ must_ask_usage: true
 grain: 1
 unit_interval: 128
 overflow: exceeds the available context size
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true

@@ -6,4 +6,5 @@ must_ask_usage: true
 
 grain: 1
 unit_interval: 128
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true

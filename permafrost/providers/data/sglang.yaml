@@ -7,4 +7,5 @@ must_ask_usage: true
 grain: 1  # its --page-size
 unit_interval: 128
 cache_salt: [chat]
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true

@@ -7,4 +7,5 @@ must_ask_usage: true
 grain: 16  # far more on hybrid models
 unit_interval: 128
 cache_salt: [messages, chat, responses]  # older releases ignore it on Messages
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true
