@@ -258,6 +258,7 @@ def cache() -> Json:
         return f"{hit} / ({hit} + {miss} + {write} > 0)"
 
     avoidable = f'{JOB}, cause!~"cold_start|compaction"'
+    drift = booked("booked_start_drift_tokens", JOB, "client")
     share = (
         f"{rate('client_avoidable_tokens', JOB, 'client')} / "
         f"({rate('client_prompt_tokens', JOB, 'client')} > 0)"
@@ -326,6 +327,19 @@ def cache() -> Json:
                 "A version that stands out breaks the cache.",
                 SHARE,
                 {"{{client}}": share},
+            ),
+            lines(
+                "Missed by a first request, by client",
+                "The mean of the last three days, from the ledger.",
+                "short",
+                {"{{client}}": booked("booked_start_missed_tokens", JOB, "client")},
+            ),
+            lines(
+                "Drift of new client versions",
+                "Tokens that a first request misses over the last version's. Above 0, ask someone "
+                "who uses it to run `permafrost doctor`.",
+                "short",
+                {"{{client}}": f"{drift} or vector(0)"},
             ),
             lines(
                 "Coalescing, an hour",

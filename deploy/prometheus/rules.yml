@@ -48,6 +48,14 @@ groups:
           summary: "{{ $labels.client }} is new, and misses over a tenth of its tokens avoidably."
           action: Hold back the upgrade, and ask one who has it for the output of `permafrost doctor`.
 
+      - alert: PermafrostNewClientStartsCold
+        expr: max by (job, client, previous) (permafrost_booked_start_drift_tokens) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A first request of {{ $labels.client }} misses {{ $value }} tokens more than one of {{ $labels.previous }}."
+          action: Have someone who uses it run `permafrost doctor`. Hold back the upgrade until the line that it quotes is gone, or a rule in the config covers it.
+
       - alert: PermafrostBudgetNearlySpent
         expr: name:permafrost_budget_used:ratio >= 0.9
         labels: {severity: warning}

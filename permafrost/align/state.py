@@ -24,6 +24,10 @@ from permafrost.providers.steps import StepName
 Cause = Literal[
     "cold_start",
     "compaction",
+    "unshared_line",
+    "unshared_tools",
+    "unshared_context",
+    "unshared_release",
     "tool_added",
     "tool_removed",
     "tool_changed",

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 
 _MONTH = (
     "(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
@@ -73,13 +72,3 @@ def without_clocks(text: str) -> str:
 
 def count(text: str) -> Counter[str]:
     return Counter(match.lastgroup or "" for match in _TOKEN.finditer(text))
-
-
-def lines_with_tokens(text: str, margin: int) -> Iterator[str]:
-    """Each such line, cut to `margin` characters before its first token and twice that after."""
-    done = 0
-    while match := _TOKEN.search(text, done):
-        start = max(text.rfind("\n", 0, match.start()) + 1, match.start() - margin)
-        end = text.find("\n", match.end())
-        done = len(text) if end < 0 else end
-        yield text[start : min(done, match.end() + 2 * margin)]

@@ -15,7 +15,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.balances import Balances
 from permafrost.jobs.repricing import Repricing
-from permafrost.ledger import report
+from permafrost.ledger import drift, report
 from permafrost.ledger.pricing import probe_row
 from permafrost.ledger.reconcile import NoRate, reconcile
 from permafrost.ledger.report import Query
@@ -123,6 +123,7 @@ class AdminViews:
             "keys/*/name": {b"POST": self._name_key},
             "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
             "report": {b"GET": self._report},
+            "drift": {b"GET": self._drift},
             "timeline": {b"GET": self._timeline},
             "ledger": {b"GET": self._ledger},
             "prices": {b"GET": self._prices},
@@ -182,6 +183,10 @@ class AdminViews:
             return store.sums(columns, span, query.filters, dearest)
 
         await self._answer(request, lambda: report.rows(query, read, zone))
+
+    async def _drift(self, request: Request) -> None:
+        store, now = self._accounts.reports, self._seconds()
+        await self._answer(request, lambda: drift.alarms(store.starts(now), now))
 
     async def _timeline(self, request: Request) -> None:
         query, store = _query(_TimelineQuery, request), self._accounts.reports

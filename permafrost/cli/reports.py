@@ -81,7 +81,12 @@ def report(by: str, form: str, **query: Any) -> None:
     """Say who spent what, what missed avoidably, what was saved, and what peak hours cost."""
     rows = _ask("report", by=by, **query)
     names = [by, "developer"] if by == "session" else [by]
+    drifted = {alarm["client"]: alarm for alarm in admin("GET", "drift")}
+    if form == "json" and by == "client":
+        rows = [row | {"drift": drifted.get(row["client"])} for row in rows]
     if form != "text":
+        for alarm in drifted.values():
+            warn(alarm["message"])
         print_rows(rows, form, [*names, *figures(Counter())])
         return
     if not rows:
@@ -121,6 +126,8 @@ def report(by: str, form: str, **query: Any) -> None:
     ):
         if total[field]:
             say(remark)
+    for alarm in drifted.values():
+        say(alarm["message"], "yellow")
 
 
 @click.command()

@@ -5,19 +5,21 @@ from dataclasses import asdict, dataclass
 from decimal import Decimal
 from typing import Any
 
-from permafrost.align.patterns import Patterns
-from permafrost.align.state import Cause
+from permafrost.align.state import Break, Cause
 from permafrost.dialects.usage import Usage
-from permafrost.doctor.advice import EXPECTED, advice
+from permafrost.doctor.advice import EXPECTED, UNSHARED, advice
+from permafrost.doctor.patterns import REPEATS, Patterns
 from permafrost.doctor.verdict import Verdict
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
 from permafrost.providers.prices import usd
+from permafrost.settings.spelling import counted
 
 MAX_FINDINGS = 50
 MAX_PREFIX_CHANGES = 20
+COLD_HEAD = 2560  # tokens. A warm head may miss up to DeepSeek's interval between stored prefixes.
 
-_PREFIX_UNCHANGED = EXPECTED | {"lapsed_while_idle", "provider_miss", "no_marker"}
+_PREFIX_UNCHANGED = EXPECTED | UNSHARED | {"lapsed_while_idle", "provider_miss", "no_marker"}
 
 
 @dataclass
@@ -41,12 +43,16 @@ class Diagnoses:
         self._findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)
         self._last: dict[str, Any] | None = None
         self._patterns = Patterns()
+        self._volatile: dict[str, int] = {}
+        self._cold_heads = _Total()  # that no finding explains
+        self._had_relative = False
+        self._parted: Break | None = None  # where the latest of them left a warm head
 
     def record(self, planned: PlannedRequest, verdict: Verdict, usage: Usage, row_id: str) -> None:
         self._requests += 1
         expectation, miss, snapshot = planned.expectation, verdict.miss, verdict.snapshot
-        if planned.volatile is not None:
-            self._patterns.saw_head(planned.volatile)
+        if planned.new_head:
+            self._volatile = planned.new_head.volatile
         if expectation.promise:
             self._patterns.saw_turn(expectation.tail_moved)
             if not expectation.suspect and not (miss and miss.reason.cause == "lapsed_while_idle"):
@@ -55,6 +61,13 @@ class Diagnoses:
         if miss is None:
             return
         cause = miss.reason.cause
+        if cause not in EXPECTED:
+            self._patterns.saw_miss(miss.reason)
+        if miss.of_head >= COLD_HEAD:
+            self._cold_heads.requests += 1
+            self._cold_heads.tokens += miss.of_head
+            self._had_relative |= miss.had_relative
+            self._parted = miss.reason if miss.reason.now else self._parted
         total = self._totals[cause]
         total.requests += 1
         total.tokens += miss.tokens
@@ -78,7 +91,7 @@ class Diagnoses:
                 "from": expectation.anchor,
                 "to": anchor_of(snapshot),
                 "diverged_at_byte": miss.reason.at_byte,
-                "volatile_found": dict(self._patterns.volatile_found),
+                "volatile_found": self._volatile,
                 "advice": advice(cause, planned.mode),
             }
         )
@@ -95,6 +108,8 @@ class Diagnoses:
             for cause, total in totals
             if cause not in EXPECTED
         ]
+        if self._had_relative or self._cold_heads.requests >= REPEATS:
+            sentences.append(self._about_cold_heads())
         if not sentences:
             quiet = "All is stable: each request hit what the one before it had sent."
             sentences = [quiet if self._requests else "This key has had no answered request yet."]
@@ -118,6 +133,20 @@ class Diagnoses:
             "last_request": self._last,
         }
 
+    def _about_cold_heads(self) -> str:
+        cold, parted = self._cold_heads, self._parted
+        sentence = (
+            f"{counted(cold.requests, 'conversation')} began cold, and paid for about "
+            f"{counted(cold.tokens, 'token')} of system prompt, tools and context. This is not "
+            "counted as avoidable, since that text may be new, private to you, or have lapsed."
+        )
+        if parted is None:
+            return sentence
+        return (
+            f"{sentence} The latest left a warm head at {parted.now!r}. Where: {parted.where}. "
+            "If your team has that text too, see that your copy is the same as theirs."
+        )
+
     def _describe(self, planned: PlannedRequest) -> dict[str, Any]:
         pins, counts = planned.snapshot.pins, planned.counts
         return {
@@ -132,7 +161,7 @@ class Diagnoses:
             "relocated_chars": counts.get("relocated_chars", 0),
             "env_frozen": "env_delta_lines" in counts and "pins" in pins.plan.steps,
             "env_delta_lines": counts.get("env_delta_lines", 0),
-            "volatile_found": dict(self._patterns.volatile_found),
+            "volatile_found": self._volatile,
             "anchor_fingerprint": anchor_of(planned.snapshot),
             "anchor_bytes": len(pins.sent.system) + len(pins.sent.tools),
             "notes": [

@@ -7,7 +7,10 @@ from msgspec.structs import replace
 
 from permafrost.align.state import Break
 from permafrost.dialects.usage import Usage
+from permafrost.doctor.cold_start import Start, explain
 from permafrost.doctor.savings import Shadow
+from permafrost.doctor.stretches import stretches
+from permafrost.doctor.warm_heads import WarmHeads
 from permafrost.lineage.expectation import SLACK, Expectation
 from permafrost.lineage.planned import PlannedRequest, answered
 from permafrost.lineage.snapshot import Snapshot
@@ -20,8 +23,12 @@ IDLE_S = 300
 
 
 class Miss(Struct, frozen=True):
+    """For a cold start, `of_head` of the tokens are the head's. `had_relative`: one was warm."""
+
     reason: Break
     tokens: int
+    of_head: int = 0
+    had_relative: bool = False
 
 
 class Verdict(Struct, frozen=True):
@@ -40,6 +47,7 @@ def judge(
     rates: Rates,
     profile: Profile,
     shadow: Shadow,
+    heads: WarmHeads,
     now: float,
 ) -> Verdict:
     expectation = planned.expectation
@@ -47,6 +55,7 @@ def judge(
     promised = min(expectation.promise.tokens, usage.prompt) if expectation.promise else 0
     promised -= promised % profile.grain
     miss = _diagnose(expectation, promised, usage, planned.snapshot.at, profile)
+    miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"
     direct = shadow.direct_usage(
         planned.shapes, snapshot, expectation.promise, kept, usage, profile
@@ -55,6 +64,37 @@ def judge(
         direct = replace(usage, hit=0, miss=usage.prompt, write=0)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)
     return Verdict(snapshot, promised, miss, rates.penalty(miss.tokens if miss else 0), saved)
+
+
+def _with_warm_heads(
+    miss: Miss | None,
+    planned: PlannedRequest,
+    snapshot: Snapshot,
+    usage: Usage,
+    profile: Profile,
+    heads: WarmHeads,
+) -> Miss | None:
+    """Explains a cold start if it can. The head is then remembered, or on a later turn renewed."""
+    key, cache, sent = snapshot.key, planned.cache, snapshot.pins.sent
+    name, is_cold = hash((cache, sent)), miss and miss.reason.cause == "cold_start"
+    is_known = heads.renew(key, name, snapshot.at) if not is_cold else False
+    if is_known or not (cache and planned.new_head and snapshot.promise.tokens):
+        return miss
+    model = profile.model(snapshot.pins.model)
+    head = stretches(sent, planned.new_head.marker, model, tools_first=profile.cache == "ephemeral")
+    if miss and is_cold and model.shares_heads:
+        density, is_subagent = snapshot.tokens_per_byte, bool(snapshot.agent)
+        start = Start(head, snapshot.product, is_subagent, usage.hit, miss.tokens, density)
+        warm = heads.near(key, cache, planned.snapshot.at, profile.cache_life_s)
+        found = explain(start, warm, profile.unit_interval)
+        if found and found.reason and found.tokens:
+            miss = Miss(found.reason, found.tokens)
+        else:
+            reason = replace((found and found.reason) or miss.reason, cause="cold_start")
+            of_head = max(0, start.head_missed) if found or not is_subagent else 0
+            miss = Miss(reason, miss.tokens, of_head, found is not None)
+    heads.add(key, name, cache, snapshot.product, head, snapshot.at)
+    return miss
 
 
 def _diagnose(

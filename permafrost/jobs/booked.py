@@ -12,6 +12,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.config.schema import Config
 from permafrost.dialects.client import product_label
+from permafrost.ledger import drift
 from permafrost.ledger.report import OTHERS
 from permafrost.state.accounts import Accounts
 from permafrost.telemetry.metrics import Metrics
@@ -31,6 +32,13 @@ _FAMILIES = {
     "booked_proxy_saved_usd": ("Estimated savings against direct, in the ledger.", ("team",)),
     "booked_avoidable_usd": ("Avoidable misses in the ledger.", ("cause", "client")),
 }
+_OF_VERSIONS = {
+    "booked_start_missed_tokens": ("What a first request misses on average.", ("client",)),
+    "booked_start_drift_tokens": (
+        "What a first request misses over the last version's, if it has drifted.",
+        ("client", "previous"),
+    ),
+}
 
 
 class Booked:
@@ -40,6 +48,8 @@ class Booked:
         self._series: dict[str, Series] = {}
         for name, (text, labels) in _FAMILIES.items():
             metrics.watch_each(name, text, ("period", *labels), partial(self._samples, name))
+        for name, (text, labels) in _OF_VERSIONS.items():
+            metrics.watch_each(name, text, labels, partial(self._samples, name))
 
     async def refresh(self) -> None:
         """After a failure there are no series, or this node's old figures could hide new ones."""
@@ -80,4 +90,9 @@ class Booked:
                     result[name][period, *labels] = amount
                 if rest := ranked[MAX_SERIES:]:
                     result[name][period, *[OTHERS] * len(rest[0][0])] = sum(n for _, n in rest)
+        for version in drift.versions(self._accounts.reports.starts(now), now):
+            result["booked_start_missed_tokens"][version.client,] = version.missed_tokens
+            if version.previous:
+                pair = version.client, version.previous
+                result["booked_start_drift_tokens"][pair] = version.extra_tokens
         return result

@@ -11,6 +11,7 @@ from permafrost.dialects.usage import Usage
 from permafrost.doctor.diagnoses import Diagnoses, changed_prefix
 from permafrost.doctor.savings import Shadow
 from permafrost.doctor.verdict import Verdict, judge
+from permafrost.doctor.warm_heads import WarmHeads
 from permafrost.ledger.tally import Entry, Tally
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
@@ -46,6 +47,7 @@ class RunningTotals:
     def __init__(self) -> None:
         self._keys: LRUCache[str, KeyTotals] = LRUCache(MAX_KEYS)
         self._shadow = Shadow()
+        self._heads = WarmHeads()
 
     def accept(self, key: str) -> None:
         """Only a key that the provider has accepted gets totals, so strangers evict nobody."""
@@ -61,6 +63,7 @@ class RunningTotals:
     def forget(self, key: str) -> None:
         """Drop the excerpts that the doctor holds. The totals have no text, and stay."""
         self.of(key).diagnoses = Diagnoses()
+        self._heads.forget(key)
 
     def book_upkeep(self, key: str, usage: Usage, cost: Decimal, at: float) -> Entry:
         """What a cache object costs. It is no request."""
@@ -82,7 +85,8 @@ class RunningTotals:
         )
         verdict = None
         if charge.planned:
-            verdict = judge(charge.planned, usage, rates, charge.profile, self._shadow, now)
+            memory = self._shadow, self._heads
+            verdict = judge(charge.planned, usage, rates, charge.profile, *memory, now)
             if gained := min(charge.gained, usage.hit):
                 saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
                 verdict = replace(verdict, proxy_saved_usd=saved)

@@ -18,6 +18,11 @@ from permafrost.providers import Profile
 from permafrost.providers.steps import StepName
 
 
+class NewHead(Struct, frozen=True):
+    marker: str  # the developer's, if the head has it
+    volatile: dict[str, int]
+
+
 class PlannedRequest(Struct, frozen=True):
     """It holds no turn of the conversation."""
 
@@ -33,7 +38,8 @@ class PlannedRequest(Struct, frozen=True):
     suspects: frozenset[StepName]
     counts: dict[str, int]
     marks: Marks
-    volatile: list[str] | None  # looked for only in a head that is new
+    cache: str  # all that splits the provider's cache; empty if it was not sent as planned
+    new_head: NewHead | None  # None if it goes on under its parent's
 
 
 def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedRequest:
@@ -53,6 +59,7 @@ def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedReq
         pins_are_new=True,
         rewritten=False,
         applied=frozenset(),
+        cache="",
         counts={"tools_count": planned.counts["tools_count"]},
     )
 
@@ -67,6 +74,7 @@ def diverted(
         planned,
         snapshot=replace(planned.snapshot, served_by=fallback, answered_elsewhere=elsewhere),
         rewritten=rewritten,
+        cache="",
         expectation=replace(planned.expectation, suspect=suspect),
     )
 

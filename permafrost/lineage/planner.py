@@ -12,11 +12,10 @@ from permafrost.align import for_templates, isolation, pipeline
 from permafrost.align.cache_control import markers_in
 from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
-from permafrost.align.patterns import volatile_lines
 from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules, restored
 from permafrost.align.scope import CacheScope
-from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Places
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins, Places
 from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.chat import CHAT
@@ -25,12 +24,13 @@ from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.lineage import ancestry, repairs
 from permafrost.lineage.expectation import expect
-from permafrost.lineage.planned import PlannedRequest
+from permafrost.lineage.planned import NewHead, PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
 from permafrost.lineage.snapshot import Promise, Snapshot
+from permafrost.lineage.volatility import volatile_found
 from permafrost.providers import Model, Profile
 from permafrost.providers.steps import StepName
 
@@ -141,8 +141,14 @@ def plan_request(
         suspects=aligned.suspects - _kept(settings, family.parent),
         counts={**draft.counts, "tools_count": len(prompt.tools)},
         marks=_marks(draft.prompt, pins.sent, settings, setting),
-        volatile=volatile_lines(pins.told, context.rules) if not parent or broke else None,
+        cache=f"{settings.served_by} {setting}",
+        new_head=_new_head(pins, context) if broke or not parent else None,
     )
+
+
+def _new_head(pins: Pins, context: Context) -> NewHead:
+    marker = context.scope.marker() if pins.marked else ""
+    return NewHead(marker, dict(volatile_found(pins.told, context.rules)))
 
 
 def unaligned(

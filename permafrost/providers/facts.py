@@ -65,6 +65,7 @@ class CacheFacts:
     settle_ms: Annotated[int, between(0, 600_000)] | None = None  # None: the whole write delay
     fixed_lifetime: bool = False  # an entry lasts five minutes, or an hour if that was asked for
     prewarms: bool = False  # a Messages request for no output renews the cache
+    cache_life_s: Seconds = 300
     keepalive_interval_s: Seconds = 1800
     keepalive_idle_stop_s: Seconds = 7200
     sorts_tools: bool = True  # if not, `tool_order` only keeps a conversation's first order

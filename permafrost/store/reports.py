@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from permafrost.ledger import drift
 from permafrost.ledger.reconcile import Reading, adjusted
-from permafrost.ledger.rows import MONEY, Row
+from permafrost.ledger.rows import BUCKET_S, MONEY, Row
 from permafrost.store import money, rows
-from permafrost.store.database import Database, named, records
+from permafrost.store.database import Database, marks, named, records
 from permafrost.tenants.records import Event
 
 Span = tuple[float, float]
@@ -72,6 +73,19 @@ class Reports:
         where = f"WHERE {_SESSION} = ? ORDER BY at DESC LIMIT ?"
         with self._database.transaction() as db:
             return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
+
+    def starts(self, now: float) -> list[drift.Starts]:
+        """The sums of the last weeks' first requests."""
+        group = "client, developer, bucket, cause"
+        query = (
+            f"SELECT {group}, sum(requests), sum(miss + write), sum(avoidable_tokens) FROM totals"
+            f" WHERE bucket >= ? AND cause IN ({marks(len(drift.CAUSES))})"
+            f" GROUP BY {group} ORDER BY bucket DESC, {group} LIMIT ?"
+        )
+        since = int((now - drift.WINDOW_S) // BUCKET_S)
+        with self._database.transaction() as db:
+            found = db.execute(query, (since, *drift.CAUSES, drift.MAX_SUMS))
+            return [drift.Starts._make([*row[:4], *map(int, row[4:])]) for row in found]
 
     def audit(self, limit: int) -> list[Event]:
         query = "SELECT record FROM audit ORDER BY id DESC LIMIT ?"

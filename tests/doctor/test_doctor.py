@@ -123,6 +123,7 @@ def test_measuring_in_off_mode_points_to_the_mode_that_would_help():
 def test_interleaved_conversations_forks_and_rewinds_raise_no_alarm(mode, model):
     bench = Bench(mode, CacheRule(write_delay_s=6))
     one, two = session(model=model), session(name="s2", task="Another.", layout="legacy")
+    two.instructions, two.tools = paragraphs("another agent", 9000), two.tools[:3]
     for _ in range(4):
         bench.step(one)
         bench.step(two)
@@ -147,7 +148,7 @@ def test_a_chat_with_no_tools_raises_no_alarm():
     assert (len(bench.report()["causes"]), alarms(bench)) == (1, [])
 
 
-@pytest.mark.parametrize("mode", ["off", "aggressive"])
+@pytest.mark.parametrize("mode", ["off", "safe"])
 @pytest.mark.parametrize(
     "spell",
     [
@@ -169,12 +170,12 @@ def test_volatile_text_that_no_rule_knows_is_spotted(mode, spell):
 
 
 def test_a_client_with_no_session_and_a_changing_system_prompt_is_still_diagnosed():
-    bench, turns = Bench(), ["hi"]
+    bench, turns = Bench("safe"), ["hi"]
     for number in range(4):
         system = f"Now: 10:00:0{number}\n{paragraphs('system', 20000)}"
         bench.send(chat(system, *turns), reply=[text(f"Reply {number}.")])
         turns += [f"Reply {number}.", f"Question {number}?"]
-    assert bench.cause == "instruction_changed"
+    assert bench.cause == "fact_changed"
     assert alarms(bench) == ["volatile_text"]
 
 

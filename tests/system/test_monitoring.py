@@ -152,6 +152,11 @@ ALERTS = {
         counter("cache_write_tokens", 0, 0),
     ],
     "NewClientBreaksCache": lambda bad: client(30_000 if bad else 2000),
+    "NewClientStartsCold": lambda bad: [
+        gauge("booked_start_drift_tokens", values, instance=node, client="a/2", previous="a/1")
+        for node in "ab"
+        for values in ["0x270 9000x60" if bad else "0x295 9000x5 0x30"]
+    ],
     "BudgetNearlySpent": lambda bad: [
         gauge(name, f"{amount}x330", instance=node, scope="team")
         for name, amount in (("budget_limit_usd", 100), ("budget_spent_usd", 91 if bad else 60))
@@ -281,5 +286,5 @@ async def test_only_the_latest_versions_of_known_clients_become_labels(rig, monk
     rig.start()
     for agent in [*(f"claude-cli/2.1.{n}" for n in range(5)), "secret-project/1.0"]:
         await rig.play(session().step(0), **{"user-agent": agent})
-    labels = set(re.findall(r'client="(.*?)"', await rig.scrape()))
+    labels = set(re.findall(r'_total{client="(.*?)"', await rig.scrape()))
     assert labels == {"claude-cli/2.1.3", "claude-cli/2.1.4", "other"}

@@ -16,6 +16,7 @@ efforts: {medium: high, xhigh: high, minimal: low, ultra: max}
 unit_interval: 2048  # unpublished; only the estimate of savings and the doctor's slack use it
 write_delay_s: 6
 settle_ms: 2500
+cache_life_s: 14400
 keepalive_interval_s: 1800  # an unused entry is said to last from hours to days
 
 # The catalogue is not used, because it charges peak prices on weekends and holidays.

@@ -10,6 +10,7 @@ chat_limit: max_completion_tokens
 
 min_cached: 1024
 settle_ms: 2500
+cache_life_s: 1800
 keepalive_interval_s: 1500  # an entry lasts half an hour
 # From GPT-6.2 on, reasoning is dropped if earlier tools or turns change, so tools keep their first order.
 only_steps: [tool_order, cache_control, stable_bytes, cache_key, pins]

@@ -1,21 +1,17 @@
 """Spots trouble that shows only over several of a key's requests."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
 
 from cachetools import LRUCache
 
 from permafrost.align import volatile
-from permafrost.align.changes import EXCERPT
-from permafrost.align.head import Head
-from permafrost.align.rules import Rules
-from permafrost.dialects.memo import memoised
-from permafrost.dialects.parts import parse_tools
+from permafrost.align.state import Break
 
 REPEATS = 3  # once or twice is an accident
 _LINES_WATCHED = 32
+_LEAD = 24  # characters ahead of a value, by which its line is known
 _TURNS_WATCHED = 20
 _WORTH_CACHING = 1024  # tokens
 
@@ -26,41 +22,21 @@ class Alarm:
     message: str
 
 
-def volatile_lines(head: Head, rules: Rules) -> list[str]:
-    """Lines of a head that hold a date, an id or a hash, and that no rule knows."""
-    system, opening = _in_texts(head.system_texts(), rules), _in_texts(head.opening_texts(), rules)
-    return list(islice(chain(system, _in_tools(head.tools, rules), opening), _LINES_WATCHED))
-
-
-@memoised(lambda tools, _: len(tools) + _LINES_WATCHED * 4 * EXCERPT)
-def _in_tools(tools: bytes, rules: Rules) -> list[str]:
-    texts = (tool.description for tool in parse_tools(tools))
-    return list(islice(_in_texts(texts, rules), _LINES_WATCHED))
-
-
-def _in_texts(texts: Iterable[str], rules: Rules) -> Iterator[str]:
-    for text in texts:
-        for rule, section in rules.sections(text):
-            if rule is None:
-                yield from volatile.lines_with_tokens(section, EXCERPT)
-
-
 class Patterns:
     def __init__(self) -> None:
-        self.volatile_found: Counter[str] = Counter()
         self._spellings: LRUCache[str, list[str]] = LRUCache(_LINES_WATCHED)
         self._tails: deque[bool] = deque(maxlen=_TURNS_WATCHED)
         self._kept: deque[tuple[int, int]] = deque(maxlen=_TURNS_WATCHED)
 
-    def saw_head(self, lines: list[str]) -> None:
-        self.volatile_found = volatile.count("\n".join(lines))
-        alike: dict[str, list[str]] = defaultdict(list)
-        for line in lines:
-            alike[volatile.masked(line)].append(line)
-        for shape, group in alike.items():
-            spellings, spelling = self._spellings.setdefault(shape, []), "\n".join(group)
-            if spelling not in spellings:
-                spellings[:] = [*spellings, spelling][-REPEATS:]
+    def saw_miss(self, reason: Break) -> None:
+        """Only a line that has cost something is watched."""
+        for line in reason.now.split("\n"):
+            before, value, _ = volatile.masked(line).partition("\0")
+            if value and line not in reason.was.split("\n"):
+                spellings = self._spellings.setdefault(f"{reason.where} {before[-_LEAD:]}", [])
+                if line not in spellings:
+                    spellings[:] = [*spellings, line][-REPEATS:]
+                return
 
     def saw_turn(self, tail_moved: bool) -> None:
         self._tails.append(tail_moved)
@@ -72,7 +48,7 @@ class Patterns:
     def alarms(self) -> Iterator[Alarm]:
         for spellings in self._spellings.values():
             if len(spellings) == REPEATS:
-                was, now = (spelling[: 2 * EXCERPT] for spelling in spellings[-2:])
+                was, now = spellings[-2:]
                 yield Alarm(
                     "volatile_text",
                     f"A line of the head keeps changing: it was {was!r} and is now {now!r}. All "

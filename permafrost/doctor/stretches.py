@@ -1,0 +1,78 @@
+"""Cuts a head, as it was sent, into the stretches by which it is compared with others.
+
+A stretch is a tool, or the text from one seal or marker to the next. The cache answers a guess at
+a sealed stretch only if all of it is right, so nothing finer is ever compared between keys.
+"""
+
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from typing import Literal
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from permafrost.align import scope, wording
+from permafrost.align.head import TASK_SLOT, Head
+from permafrost.dialects.memo import memoised
+from permafrost.dialects.parts import parse_tools, parse_turns, text_of
+from permafrost.providers import Model
+
+Place = Literal["system", "tools", "opening"]
+
+MAX_TOOLS = 512
+MAX_CUTS = 32  # in the system prompt, and in the opening
+
+
+class Stretch(Struct, frozen=True):
+    """`text` is without its seal, and `name` is a tool's. Other keys are compared if `shared`."""
+
+    place: Place
+    digest: int
+    size: int
+    text: str
+    shared: bool
+    name: str = ""
+    sealed: bool = False
+
+    @property
+    def is_mcp(self) -> bool:
+        return self.name.startswith("mcp__")
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.place == "tools" and not self.is_mcp
+
+
+def stretches(head: Head, marker: str, model: Model, tools_first: bool) -> list[Stretch]:
+    """In the provider's order, up to the task. With no `marker`, only tools are shared."""
+    blocks = (block for turn in parse_turns(head.opening) for block in turn.blocks)
+    system_text = "\n".join(head.system_texts())
+    opening_text = "\n".join(map(text_of, takewhile(TASK_SLOT.__ne__, blocks)))
+    end = max(0, (system_text + opening_text).find(marker))
+    system = _cut("system", system_text, end)
+    opening = _cut("opening", opening_text, max(0, end - len(system_text)))
+    tools = [tool for deferred, tool in _tools(head.tools) if model.in_head(deferred)]
+    return [*tools, *system, *opening] if tools_first else [*system, *tools, *opening]
+
+
+def _cut(place: Place, whole: str, shared_until: int) -> Iterator[Stretch]:
+    ahead, behind = whole[:shared_until], whole[shared_until:]
+    cuts = [0, *(seal.start() for seal in islice(scope.LINE.finditer(ahead), MAX_CUTS))]
+    parts = [(ahead[a:b], True) for a, b in zip(cuts, [*cuts[1:], None], strict=True)]
+    for part, shared in (*parts, (behind, False)):
+        if text := scope.LINE.sub("", part).strip("\n"):
+            data = part.rstrip("\n").encode()
+            sealed = shared and bool(scope.LINE.match(part))
+            yield Stretch(place, xxh3_64_intdigest(data), len(data), text, shared, sealed=sealed)
+
+
+@memoised(lambda tools: 3 * len(tools))
+def _tools(tools: bytes) -> list[tuple[bool, Stretch]]:
+    found = []
+    for tool in islice(parse_tools(tools), MAX_TOOLS):
+        text = f"{tool.description}\n{bytes(tool.parameters).decode(errors='replace')}"
+        personal = scope.LINE.search(text) or wording.has_a_home(text)
+        digest, text = xxh3_64_intdigest(tool.json), scope.LINE.sub("", text).lstrip("\n")
+        stretch = Stretch("tools", digest, len(tool.json), text, not personal, tool.name)
+        found.append((tool.deferred, stretch))
+    return found
