@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from permafrost.align import wording
 from permafrost.dialects import memo, rawjson
 from permafrost.dialects.messages import BILLING
+from permafrost.dialects.names import DialectName
 from permafrost.dialects.parts import (
     Block,
     Turn,
@@ -24,6 +25,7 @@ from permafrost.dialects.parts import (
 from permafrost.dialects.prompt import Prompt
 
 TASK_SLOT: Block = {"type": rawjson.raw("permafrost_task")}
+_LINE_END = rawjson.raw("\n")
 
 
 class Head(msgspec.Struct, frozen=True):
@@ -56,6 +58,13 @@ def is_context(turn: Turn, block: Block) -> bool:
     if not is_text(block):
         return False
     return turn.role in ("system", "developer") or wording.is_context(text_of(block))
+
+
+def run_on(added: list[Block], rest: list[Block], dialect: DialectName) -> list[Block]:
+    """The blocks of one turn. A Chat message that was one string stays one, as any server takes."""
+    if dialect != "chat" or not (rest and is_text(rest[0])):
+        return added + rest
+    return [{**block, "then": block.get("then", _LINE_END)} for block in added] + rest
 
 
 def task_of(prompt: Prompt) -> Iterator[Block]:

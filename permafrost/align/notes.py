@@ -86,10 +86,10 @@ def about_names(sentence: str, tools: Sequence[Tool]) -> list[str]:
 
 
 def about_schemas(sentence: str, tools: Sequence[Tool]) -> list[str]:
-    return ["\n".join([f"{sentence}:", *map(_schema, tools)])] if tools else []
+    return ["\n".join([f"{sentence}:", *map(definition, tools)])] if tools else []
 
 
-def _schema(tool: Tool) -> str:
+def definition(tool: Tool) -> str:
     """One line, laid out as the provider lays out a declared tool."""
     schema: dict[str, object] = {
         "name": tool.name,

@@ -19,7 +19,7 @@ _ABSOLUTE_PATH = re.compile(rf"{_ROOT}[^\s<>\"'`]+")
 FOLDER = re.compile(rf"{_ROOT}(?:.{{0,1024}}[/\\])?(?=[\w.-]+)")
 _FILE_NAME = r"(?:[A-Z]{4,}[\w.-]*\.md|[\w.-]*(?i:rules|instructions)[\w./\\-]*|[\w.-]+\.mdc)"
 _NAMES_A_FILE = re.compile(rf"(?:{_ROOT}|<folder \d+>/)(?:.{{0,400}}[/\\])?{_FILE_NAME}(?![\w/\\])")
-_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: \S+")
+_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: (?:\S+|\S*[/\\].*\w)")
 _LONGEST_HEADING = 600
 # A file that nothing else marks the end of stops at its wrapper, or at a heading that is a key.
 _AFTER_A_FILE = re.compile(r"\n</[\w-]+>\s*\Z|\n# [a-z]+[A-Z]\w*$", re.MULTILINE)
@@ -87,15 +87,17 @@ def cut_texts(
     """One for each of `texts`, which follow one another."""
     found = own_sections(rules, texts, place == "system", doubted)
     for text, own in zip(texts, found, strict=True):
-        pieces, unread = list[Piece](), rules.passed_on_from(text)
+        pieces, passed_on, at = list[Piece](), rules.passed_on_from(text), 0
         for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
             if rule:
-                pieces.append(_known(rule, section, rules))
+                pieces += _files(rule, section, rules) or [_known(rule, section)]
+            elif worded and worded.after and worded.may_end_at(text, at + len(section)):
+                pieces.append(Piece("prose", section))  # only its lead-in is unknown
             elif worded:
                 pieces.append(Piece("quoted", section, worded))
             else:
-                pieces += _unknown(section, unread)
-            unread -= len(section)
+                pieces += _unknown(section, passed_on - at)
+            at += len(section)
         yield Text(place, text, tuple(pieces))
 
 
@@ -103,9 +105,20 @@ def joined(pieces: Iterable[Piece]) -> str:
     return "".join(piece.text for piece in pieces)
 
 
-def _known(rule: Rule, text: str, rules: Rules) -> Piece:
-    if rules.is_file_heading(text.partition("\n")[0]):
-        return Piece("file", text, rule)
+def _files(rule: Rule, text: str, rules: Rules) -> list[Piece]:
+    """Empty unless the section begins with a file. It may hold several."""
+    if not rules.is_file_heading(text.partition("\n")[0]):
+        return []
+    files: list[list[str]] = []
+    for line in text.split("\n"):
+        if not files or rules.is_file_heading(line):
+            files.append([])
+        files[-1].append(line)
+    found = [p for f in files for p in (Piece("prose", "\n"), Piece("file", "\n".join(f), rule))]
+    return found[1:]
+
+
+def _known(rule: Rule, text: str) -> Piece:
     if rule.entry:
         tag = re.escape(rule.entry)
         entries = re.finditer(rf"^[ \t]*<{tag}>(?:[^<]|<(?!/?{tag}>))*+</{tag}>$", text, re.M)

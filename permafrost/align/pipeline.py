@@ -34,7 +34,7 @@ def _on_the_prompt(step: Callable[[Prompt, Model], Prompt]) -> Step:
     return lambda draft, context: replace(draft, prompt=step(draft.prompt, context.model))
 
 
-# These make the head that a new lineage, or a rebased one, is given.
+# These run on every request, before its head is compared with the parent's.
 HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("lift_lifetime", lifetime.lift),
     ("cache_control", cache_control.strip),
@@ -42,7 +42,11 @@ HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("stable_bytes", stable_bytes.stabilise),
     ("tool_order", tool_order.order),
     ("sticky_beta", sticky_beta.stick),
+)
+# These run only when a head is made, since a pinned head has been through them.
+NEW_HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("shared_head", shared_head.share),
+    ("private", private.mark),
 )
 # These run on the prompt as it will be sent.
 LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
@@ -52,7 +56,7 @@ LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("breakpoints", breakpoints.mark),
 )
 # With none of these, the parent's head serves only to name what changed.
-_KEEP_THE_HEAD: frozenset[StepName] = frozenset({"tool_order", "pins", "late_tools"})
+_KEEP_THE_HEAD: frozenset[StepName] = frozenset({"tool_order", "shared_head", "pins", "late_tools"})
 # Suspending one of these would change whose cache the lineage is in.
 _NEVER_SUSPECTED: frozenset[StepName] = frozenset({"stable_bytes", "private"})
 
@@ -91,10 +95,15 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
             draft, prompt=outcome.prompt, applied=draft.applied | outcome.by, counts=counts
         )
         # The provider has accepted the rest before, so what is new is the likelier fault.
-        suspects = outcome.by or suspects
+        moved = sent.opening != told.opening
+        suspects = outcome.by or suspects | (
+            context.plan.steps & {"shared_head"} if moved else set()
+        )
     else:
         if not (parent and isinstance(outcome, pins.Carried)) or parent.marked:
-            draft = _run("private", private.mark, draft, context)
+            for name, step in NEW_HEAD_STEPS:
+                draft = _run(name, step, draft, context)
+        suspects = draft.applied
         sent, additions, marked = head_of(draft.prompt), NO_ADDITIONS, "private" in draft.applied
     before = draft.applied
     for name, step in LAST_STEPS:
@@ -137,5 +146,5 @@ def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:
     except Exception as error:
         return replace(draft, failed={**draft.failed, name: Fault.of(error)})
     if (result.prompt, result.betas) == (draft.prompt, draft.betas):
-        return draft
+        return replace(draft, shared_blocks=result.shared_blocks)
     return replace(result, applied=draft.applied | {name})

@@ -3,44 +3,50 @@
 A marker goes ahead of the first thing that is personal. What stands before it is sealed.
 """
 
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
 from permafrost.align import wording
-from permafrost.align.head import billing_blocks, is_context
-from permafrost.align.rules import Rules
+from permafrost.align.head import billing_blocks, run_on
+from permafrost.align.pieces import Place, cut_texts
 from permafrost.align.scope import CacheScope
 from permafrost.align.state import Context, Draft
+from permafrost.align.values import NAME, Finder, finder_for
 from permafrost.dialects import front, rawjson
-from permafrost.dialects.parts import (
-    Block,
-    Tool,
-    Tools,
-    Turn,
-    is_text,
-    text_block,
-    text_of,
-    with_text,
-)
+from permafrost.dialects.parts import Block, Tool, Tools, is_text, text_block, text_of, with_text
 from permafrost.dialects.targets import DIALECTS
+
+# The fewest characters that a seal covers before another begins: at the edge of a file or a list,
+# and at a paragraph of the instructions. Much less could be guessed a stretch at a time.
+_AT_AN_EDGE, _IN_PROSE = 1024, 8192
+_PARAGRAPH = re.compile(r"\n\n+(?=[^\n])")
+
+# For each text, the lines to put in, by their places.
+Lines = list[dict[int, str]]
 
 
 def mark(draft: Draft, context: Context) -> Draft:
-    prompt, scope, rules = draft.prompt, context.scope, context.rules
+    prompt, scope = draft.prompt, context.scope
+    finder, billing = finder_for(prompt, context), billing_blocks(prompt)
     # Going direct, the client's own id would have kept all of its instructions apart.
-    whole = bool(DIALECTS[prompt.dialect].user_ids(prompt.fields))
-    billing = billing_blocks(prompt)
-    system, done = _in_instructions(prompt.system[len(billing) :], scope, whole, rules)
+    apart = bool(DIALECTS[prompt.dialect].user_ids(prompt.fields))
+    system, done = _in_instructions(prompt.system[len(billing) :], scope, finder, apart)
     opening = list(prompt.opening)
     for number, turn in enumerate(opening):
         if done:
             break
         if turn.role in ("system", "developer"):
-            blocks, done = _in_instructions(turn.blocks, scope, whole, rules)
+            blocks, done = _in_instructions(turn.blocks, scope, finder, apart)
         else:
-            blocks, done = _in_first_message(turn, scope, prompt.dialect == "chat", rules), True
+            shared, rest = turn.blocks[: draft.shared_blocks], turn.blocks[draft.shared_blocks :]
+            ahead = [*_sealed_blocks(shared, scope, finder), text_block(scope.marker())]
+            blocks, done = run_on(ahead, rest, prompt.dialect), True
         opening[number] = turn.with_blocks(blocks)
     # A provider's own tool has no description to hold a marker.
     if not done or any(tool.runs_at_the_provider and _has_a_home(tool) for tool in prompt.tools):
         system.append(text_block(scope.marker()))
-    tools = Tools([marked_tool(tool, scope) for tool in prompt.tools])
+    tools = Tools([_guarded(tool, scope) for tool in prompt.tools])
     return draft.edited(system=billing + system, tools=tools, opening=opening)
 
 
@@ -51,53 +57,99 @@ def marked_tool(tool: Tool, scope: CacheScope) -> Tool:
     return tool
 
 
+def _guarded(tool: Tool, scope: CacheScope) -> Tool:
+    """One that had a value lifted out of it is no stock tool, so it gets a seal."""
+    if _has_a_home(tool) or tool.runs_at_the_provider or not NAME.search(tool.description):
+        return marked_tool(tool, scope)
+    return Tool.of(front.in_description(tool, scope.seal(tool.json.decode())))
+
+
 def _has_a_home(tool: Tool) -> bool:
     return wording.has_a_home(rawjson.unescaped(tool.json))
 
 
 def _in_instructions(
-    blocks: list[Block], scope: CacheScope, whole: bool, rules: Rules
+    blocks: list[Block], scope: CacheScope, finder: Finder, apart: bool
 ) -> tuple[list[Block], bool]:
     """The blocks with their seals, and whether they have the marker too."""
-    done: list[Block] = []
-    for number, block in enumerate(blocks):
-        if not is_text(block):
-            return [*done, text_block(scope.marker()), *blocks[number:]], True
-        shared, personal = _parted(text_of(block), whole, rules)
-        text = "".join(f"{scope.seal(part)}\n{part}" if sealed else part for sealed, part in shared)
-        text += f"{scope.marker()}\n{personal}" if personal else ""
-        done.append(with_text(block, text) if text != text_of(block) else block)
-        if personal:
-            return done + blocks[number + 1 :], True
-    return done, False
+    shared: list[str] = []
+    personal = ""
+    for block in blocks:
+        if personal or not is_text(block):
+            break
+        text = text_of(block)
+        end = finder.personal_from(text, "system")
+        shared.append(text[:end])
+        personal = text[end:]
+    texts = shared
+    if apart or not _is_plain(shared, finder):
+        texts = [*map(_with_lines, shared, _seals(shared, "system", scope, finder))]
+    rest = blocks[len(texts) :]
+    if personal:
+        texts[-1] += f"{scope.marker()}\n{personal}"
+    elif rest:
+        rest = [text_block(scope.marker()), *rest]
+    done = [b if t == text_of(b) else with_text(b, t) for b, t in zip(blocks, texts, strict=False)]
+    return done + rest, bool(personal or rest)
 
 
-def _parted(text: str, whole: bool, rules: Rules) -> tuple[list[tuple[bool, str]], str]:
-    """The stretches ahead of the first personal line, each with whether to seal it; the rest."""
-    shared, at, end = [], 0, rules.personal_from(text)
-    for rule, section in rules.sections(text):
-        if at < end:
-            shared.append((rule is not None and "\n" in section, section[: end - at]))
-        at += len(section)
-    return [(True, text[:end])] if whole and end else shared, text[end:]
+def _is_plain(texts: list[str], finder: Finder) -> bool:
+    """Such instructions are no more widely shared than going direct, and a seal would only cost."""
+    cut = cut_texts(texts, "system", finder.rules, set())
+    kinds = {piece.kind for text in cut for piece in text.pieces}
+    return kinds.isdisjoint({"file", "list"}) and not any(map(NAME.search, texts))
 
 
-def _in_first_message(turn: Turn, scope: CacheScope, joined: bool, rules: Rules) -> list[Block]:
-    """`joined` keeps a message that was one string as one, which any server can take."""
-
-    def line(text: str, following: list[Block]) -> Block:
-        joins = joined and following and is_text(following[0])
-        return text_block(text) | ({"then": rawjson.raw("\n")} if joins else {})
-
-    shared: list[Block] = []
-    rest = turn.blocks
-    while rest and is_context(turn, rest[0]) and _is_shared(text_of(rest[0]), rules):
-        shared += line(scope.seal(text_of(rest[0])), rest), rest[0]
-        rest = rest[1:]
-    return [*shared, line(scope.marker(), rest), *rest]
+def _sealed_blocks(blocks: list[Block], scope: CacheScope, finder: Finder) -> Iterator[Block]:
+    """A seal at the start of a reminder is a block of its own, so that it stays a reminder."""
+    texts = [text_of(block) for block in blocks]
+    for block, text, seals in zip(
+        blocks, texts, _seals(texts, "opening", scope, finder), strict=True
+    ):
+        if first := seals.pop(0, ""):
+            yield text_block(first)
+        yield with_text(block, _with_lines(text, seals)) if seals else block
 
 
-def _is_shared(text: str, rules: Rules) -> bool:
-    return rules.personal_from(text) == len(text) and all(
-        rule or wording.is_only_wrapping(section) for rule, section in rules.sections(text)
-    )
+def _seals(texts: Sequence[str], place: Place, scope: CacheScope, finder: Finder) -> Lines:
+    """Each covers all up to the next. Where one begins depends only on what is before it."""
+    stretches: list[tuple[int, int, list[str]]] = []
+    size = 0
+    for number, text in enumerate(texts):
+        starts = _starts(text, place, finder)
+        for start, end in pairwise([*sorted(starts), len(text)]):
+            if wording.is_only_wrapping(said := text[start:end]):
+                continue
+            if not stretches or size >= starts[start]:
+                stretches.append((number, start, []))
+                size = 0
+            stretches[-1][2].append(said.strip("\n"))
+            size += len(said)
+    lines: Lines = [{} for _ in texts]
+    for number, start, covered in stretches:
+        lines[number][start] = scope.seal(rawjson.encode(covered).decode())
+    return lines
+
+
+def _starts(text: str, place: Place, finder: Finder) -> dict[int, int]:
+    """The lines at which a seal may stand, each with how much the one before must cover."""
+    starts, at, after_an_edge = {0: _AT_AN_EDGE}, 0, False
+    (cut,) = cut_texts([text], place, finder.rules, set())
+    for piece in cut.pieces:
+        is_edge = piece.kind in ("file", "list")
+        begins = at + len(piece.text) - len(piece.text.lstrip("\n"))
+        # A reminder's opening tag and lead-in are sealed with what they introduce.
+        introduced = place == "opening" and len(starts) == 1 and not after_an_edge
+        if (is_edge or after_an_edge) and text[begins - 1 : begins] == "\n" and not introduced:
+            starts[begins] = _AT_AN_EDGE
+        if piece.kind == "prose" and place == "system":
+            ends = (at + match.end() for match in _PARAGRAPH.finditer(piece.text))
+            starts |= {end: _IN_PROSE for end in ends if end not in starts}
+        at, after_an_edge = at + len(piece.text), is_edge
+    return starts
+
+
+def _with_lines(text: str, lines: dict[int, str]) -> str:
+    edges = pairwise([0, *sorted(lines), len(text)])
+    first, *parts = [(start, text[start:end]) for start, end in edges]
+    return first[1] + "".join(f"{lines[start]}\n{part}" for start, part in parts)

@@ -32,7 +32,6 @@ class Definition(Form):
     shared: bool = False
     change: Literal["fact", "data", "rules", "instruction"] = "fact"
     moves_from: Literal["system", "opening"] | None = None
-    pointer: bool = False
     once: bool = False
     after: Verbatim = _UNSET
     until: Verbatim = _UNSET

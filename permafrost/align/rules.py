@@ -66,7 +66,6 @@ class Rules:
         self._own = [p for p in self._all if p[1] != rule_settings.SHIPPED.get(p[0].name)]
         self.ordered = tuple(rule for rule, each in self._all if each.kind == "section")
         self.nudge_words = tuple({each.words.encode() for _, each in self._of("nudge")})
-        self._ranks = {rule: rank for rank, rule in enumerate(self.ordered)}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rules) and self.stored == other.stored
@@ -93,9 +92,10 @@ class Rules:
     def personal_from(self, text: str) -> int:
         """Where the first line that may be personal begins, quoted or not; else the text's end.
 
-        Other rules can only add to what the shipped ones hold to be personal.
+        Other rules can only add to what the shipped ones hold to be personal. With no rules at all,
+        what is personal is left to its shape.
         """
-        return min(self._read(text)[1], SHIPPED._read(text)[1])
+        return min(self._read(text)[1], (SHIPPED if self.ordered else self)._read(text)[1])
 
     def passed_on_from(self, text: str) -> int:
         """Where an attachment or a hook's output begins; else the text's end."""
@@ -105,10 +105,6 @@ class Rules:
         """What the client says once and the texts say twice. Which is its own is unknown."""
         found = (rule for text in texts for rule, _, _ in self._read(text)[0] if rule.once)
         return {rule for rule, count in Counter(found).items() if count > 1}
-
-    def rank(self, rule: Rule | None) -> int:
-        """The more widely its text is shared, the lower. Text of no listed rule comes last."""
-        return self._ranks.get(rule, len(self.ordered)) if rule else len(self.ordered)
 
     def without_nudges(self, text: str) -> str:
         data, kept, done = encoded(text), [], 0
@@ -239,7 +235,6 @@ def _meaning(name: str, definition: Definition) -> Rule:
         after=definition.after,
         until=definition.until,
         hooks=definition.after_hooks,
-        pointer=definition.pointer,
         once=definition.once,
         nested=definition.nested,
         entry=definition.entry_tag or "",

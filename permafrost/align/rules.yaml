@@ -1,8 +1,7 @@
 # The clients' text that Permafrost knows by its wording. docs/rules.md explains each field, and how
 # to add, replace or switch off a rule in your own config.
 #
-# A pattern is an RE2 expression that must match a whole line. Sections are listed from the most
-# widely shared to the least, which is their order in an aligned opening.
+# A pattern is an RE2 expression that must match a whole line.
 
 agent-types:
   title: list of agent types
@@ -126,7 +125,6 @@ memory-directory:
   moves_from: system
   after: '#+ (?:Memory|auto memory|Persistent Agent Memory)'
   once: true
-  pointer: true
 
 working-environment:
   starts: ' *(?:- )?(?:Primary working|Working) directory: .*'
@@ -146,7 +144,6 @@ working-environment:
   until: '\n *</env>|\n - You are powered by|\n\n[^ -]|\s*\z'
   after_hooks: true
   once: true
-  pointer: true
 
 workspace:
   starts: 'My operating system is: \w+'

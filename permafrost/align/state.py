@@ -159,6 +159,7 @@ class Context(msgspec.Struct, frozen=True):
     latest_tools: bytes = b"[]"
     cache_key: str = ""
     marking: Marking = Marking()
+    now: float = 0.0
     rules: Rules = SHIPPED
     learned: Learned = NOTHING_LEARNED
     sorts_tools: bool = True
@@ -166,13 +167,17 @@ class Context(msgspec.Struct, frozen=True):
 
 
 class Draft(msgspec.Struct, frozen=True):
-    """A request on its way through the steps, with the report of what they did."""
+    """A request on its way through the steps, with the report of what they did.
+
+    The first user message begins with `shared_blocks` blocks that hold nothing personal.
+    """
 
     prompt: Prompt
     betas: tuple[str, ...]
     applied: frozenset[StepName] = frozenset()
     failed: dict[StepName, Fault] = {}
     counts: dict[str, int] = {}
+    shared_blocks: int = 0
 
     def edited(self, **parts: object) -> "Draft":
         """With these parts of the prompt replaced."""

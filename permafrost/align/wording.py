@@ -33,8 +33,7 @@ class Rule:
 
     `moves_from` is where the shared head takes the text from. In a system prompt, the client's own
     text comes `after` one pattern and goes on `until` another. Only some text may follow `hooks`.
-    `pointer` leaves a line in its place, for text that the prose around it leans on. The
-    client says some things only `once`. In `nested` text, a line means what it does only
+    The client says some things only `once`. In `nested` text, a line means what it does only
     under its headings and lead-ins. `entry` is a tag whose whole content counts as one line. Text
     that `lapses` is dropped by the client without having become false. `personal` text is no
     colleague's to know.
@@ -48,18 +47,12 @@ class Rule:
     after: str = ""
     until: str = ""
     hooks: bool = False
-    pointer: bool = False
     once: bool = False
     nested: bool = False
     entry: str = ""
     lapses: bool = False
     personal: bool = False
     framing: bool = False
-
-    @property
-    def label(self) -> str:
-        """The line that introduces the text where it is moved to, if it leaves a pointer."""
-        return f"The {self.source}, from the system prompt:"
 
     def without_lead_in(self, before: str) -> str | None:
         """The text ahead of a section, less the client's lead-in. None if that is missing."""
@@ -75,6 +68,13 @@ class Rule:
         after = text[end : (space.end() if space else end) + _NEAR]
         pattern = lines.compiled(self.until, across_lines=True)
         return bool(pattern.match(lines.encoded(after))) and not _SPOKEN.match(after)
+
+
+def homes_in(line: str) -> list[tuple[int, int]]:
+    """Where each path in a home begins, up to the user's name."""
+    for example in _NOBODYS:
+        line = line.replace(example.decode(), "-" * len(example))
+    return [match.span() for match in re.finditer(_HOME, line)]
 
 
 def line_with_a_home(data: bytes) -> int:

@@ -145,7 +145,12 @@ class Tool(Struct, frozen=True, dict=True):
         return rawjson.string_at(self.fields, "type") not in ("", "custom", "function", "namespace")
 
     def undescribed(self) -> "Tool":
-        definition = rawjson.without(_definition(self.fields), "description")
+        return self._defined(rawjson.without(_definition(self.fields), "description"))
+
+    def described(self, text: str) -> "Tool":
+        return self._defined({**_definition(self.fields), "description": rawjson.raw(text)})
+
+    def _defined(self, definition: Object) -> "Tool":
         nested = "function" in self.fields
         return self.of(
             {**self.fields, "function": rawjson.raw(definition)} if nested else definition

@@ -82,6 +82,7 @@ def plan_request(
         settings.key if settings.profile.wants_cache_key(settings.model) else "",
         settings.marking,
         rules=restored(parent.pins.rules) if parent else settings.rules,
+        now=now,
         learned=settings.learned,
         sorts_tools=settings.profile.sorts_tools,
         confines_calls=settings.profile.confines_calls,

@@ -21,7 +21,7 @@ _LONG_CONTEXT = "[1m]"  # Claude Code's suffix, which changes no price
 
 # These steps go by the wording of Claude Code or the blocks of Messages.
 _ONLY_MESSAGES = frozenset[StepName](
-    {"billing_block", "sticky_beta", "breakpoints", "shared_head", "todo_reminder", "late_tools"}
+    {"billing_block", "sticky_beta", "breakpoints", "todo_reminder", "late_tools"}
 ) | frozenset[StepName]({"lift_lifetime", "drop_billing", "plain_references"})
 _NO_USE_IN: Mapping[DialectName, frozenset[StepName]] = {
     "messages": frozenset({"cache_key"}),

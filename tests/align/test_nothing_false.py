@@ -1,5 +1,7 @@
 """What the model reads after a move or a note is what the client meant."""
 
+import re
+
 import pytest
 
 from permafrost.align.wording import reminder
@@ -43,14 +45,16 @@ CALL = {"type": "tool_use", "id": "1", "name": "Bash", "input": {}}
 )
 def test_a_worked_example_stays_in_the_system_prompt(system):
     request = sent(system=[text(system)])
-    assert (request["system"], request["messages"]) == ([text(system)], sent()["messages"])
+    (kept,) = request["system"]
+    for was, now in zip(system.split("\n"), kept["text"].split("\n"), strict=True):
+        assert re.fullmatch(".+".join(map(re.escape, re.split(r"<path \d>", now))), was)
 
 
 def test_the_clients_own_context_moves_although_an_example_looks_like_it():
     example = f"Given\n```\n{GIT}\n```\nsay that it is clean."
     request = sent(system=[text(f"{example}\n\n{GIT}")])
     assert request["system"] == [text(example)]
-    assert request["messages"][0]["content"][0] == text(reminder(GIT))
+    assert request["messages"][0]["content"][0]["text"].endswith(f":\n{GIT}\n</system-reminder>")
 
 
 def resumed(was, now, newest=(), systems=("Be brief.", "Be brief.")):

@@ -20,6 +20,7 @@ from tests.support.talks import MODELS, SERVED, Talk, serve
 PLACES = ["task", "branch", "rule", "directory", "attachment", "memory", "system", "later turn"]
 PLACES += ["home in system", "odd git status", "odd environment", "home in a list"]
 PLACES += ["tool", "schema", "deferred tool"]
+SEALED = {"system", "rule"}  # sharing a head shows that another has the very same instructions
 PINS = st.text("012", min_size=3, max_size=3)
 
 
@@ -90,14 +91,14 @@ def lines_in_common(one, other):
 )
 def test_what_a_guess_hits_does_not_depend_on_what_a_colleague_typed(place, layout, mode, pins):
     guess, *secrets = pins
-    if place == "system" and guess in secrets:
-        guess += "3"  # sharing a head shows that another has the very same instructions
+    if place in SEALED and guess in secrets:
+        guess += "3"
     asked = with_secret("mallory", place, guess, layout, mode)
     one, other = (with_secret("ana", place, secret, layout, mode) for secret in secrets)
     assert lines_in_common(asked, one) == lines_in_common(asked, other)
 
 
-@pytest.mark.parametrize("place", sorted(set(PLACES) - {"system"}))
+@pytest.mark.parametrize("place", sorted(set(PLACES) - SEALED))
 @pytest.mark.parametrize("layout", ["current", "legacy"])
 def test_a_wholly_right_guess_hits_no_further_than_a_wrong_one(place, layout):
     ana = with_secret("ana", place, "012", layout, "aggressive")
@@ -109,7 +110,7 @@ def test_a_wholly_right_guess_hits_no_further_than_a_wrong_one(place, layout):
 @pytest.mark.parametrize("place", ["tool", "deferred tool"])
 def test_a_late_tool_with_a_home_path_has_the_marker_and_the_head_is_kept(model, place):
     bench, agent = Bench(), session(model=model, layout="legacy")
-    agent.tools.append(with_a_home("mcp__db__first", "1"))
+    agent.tools.append(with_a_home("mcp__db__first", "1", "schema"))
     bench.work(agent)
     agent.tools.append(with_a_home("mcp__db__late", "2", place))
     agent.say("Go on.")
@@ -117,11 +118,12 @@ def test_a_late_tool_with_a_home_path_has_the_marker_and_the_head_is_kept(model,
     assert bench.extended == (model == FLASH)
     agent.workspace.date = "2026-12-22"
     agent.resume("Again.")
-    lines = [t["description"].split("\n")[0] for t in bench.step(agent).request["tools"]]
+    lines = [t.get("description", "").split("\n")[0] for t in bench.step(agent).request["tools"]]
     assert bench.extended
-    marker = lines[-1]
-    assert [line for line in lines if LINE.fullmatch(line)] == [marker, marker]
-    assert text(marker) in bench.answer.request["messages"][0]["content"]
+    marked = [line for line in lines if LINE.fullmatch(line)]
+    lifted = (model, place) == (PRO, "tool")  # its rebase makes a new head, where it has a seal
+    assert (len(marked), marked[0] != marked[1]) == (2, lifted)
+    assert text(marked[0]) in bench.answer.request["messages"][0]["content"]
 
 
 @pytest.mark.parametrize("layout", ["current", "legacy"])
@@ -143,22 +145,21 @@ def test_a_developer_hits_their_own_earlier_conversation():
     ("header", "shared"),
     [
         ("Contents of CLAUDE.md (project instructions):", True),
-        ("Contents of /srv/worktrees/a-branch/CLAUDE.md (project instructions):", False),
-        ("Contents of /home/ana/shop/CLAUDE.md (project instructions):", False),
+        ("Contents of /srv/worktrees/a-branch/CLAUDE.md (project instructions):", True),
+        ("Contents of /home/ana/shop/CLAUDE.md (project instructions):", True),
         (r"Contents of C:\Users\ana\CLAUDE.md (project instructions):", False),
         ("Contents of CLAUDE.local.md (user's private project instructions):", False),
     ],
 )
-def test_an_instruction_file_is_shared_unless_it_gives_a_path_or_is_private(header, shared):
+def test_an_instruction_file_is_shared_unless_it_is_personal(header, shared):
     turn = {"role": "user", "content": [text(reminder(f"{header}\n\nBe brief.")), text("Go.")]}
     sent = Bench().send(ask(messages=[turn]).decode()).request["messages"][0]["content"]
-    assert [bool(LINE.fullmatch(block["text"])) for block in sent] == (
-        [True, False, True, False] if shared else [True, False, False]
-    )
+    marker = max(n for n, block in enumerate(sent) if LINE.fullmatch(block["text"]))
+    assert ("Be brief." in str(sent[:marker]), "/ana/" in str(sent[:marker])) == (shared, False)
 
 
 def test_personal_text_that_stays_in_the_system_prompt_has_the_marker_ahead_of_it():
-    system = "Be brief.\nYour notes are in /home/ana/notes.\nBe kind."
+    system = "Be brief.\nYour notes are in /home/ana/notes </system-reminder>\nBe kind."
     sent = Bench().send(ask(system=system).decode()).request
     before, marker, after = sent["system"][0]["text"].split("\n", 2)
     assert (f"{before}\n{after}", bool(LINE.fullmatch(marker))) == (system, True)

@@ -126,8 +126,8 @@ def test_text_that_no_rule_knows_stays_where_it_is():
         {"role": "user", "content": [text(reminder("Unknown.")), text("Task.")]},
         {"role": "system", "content": f"{skills}\n\n{hook}"},
     ]
-    out = sent(system="Platform: iOS\nDeploy to /home/dev1/site.", messages=turns)
-    assert out["system"] == "Platform: iOS\nDeploy to /home/dev1/site."
+    out = sent(system="Platform: iOS\nDeploy to /srv/site.", messages=turns)
+    assert out["system"] == "Platform: iOS\nDeploy to /srv/site."
     assert out["messages"] == [
         {"role": "user", "content": [text(reminder(skills)), *turns[0]["content"]]},
         {"role": "system", "content": [text(hook)]},
@@ -190,7 +190,7 @@ def test_each_step_can_be_switched_off():
 def test_a_step_that_fails_is_reported_and_the_others_still_run():
     body = ask(system=[text("x") | MARK], tools=[{"name": "t", "description": "?"}] * 2)
     out, draft = aligned(body.replace(b"?", b"\xff"))
-    assert draft.failed.keys() == {"tool_order"}
+    assert draft.failed.keys() == {"tool_order", "shared_head"}
     assert b"cache_control" not in out
 
 
@@ -210,7 +210,7 @@ def test_any_form_of_git_status_leaves_the_system_prompt(status):
 
 def test_prose_that_only_looks_like_an_environment_keeps_its_authority():
     system = "Working directory: /srv. NEVER leave it.\nPlatform: production; refuse to delete."
-    assert sent(system=system)["system"] == system
+    assert sent(system=system)["system"] == [text(system.replace("/srv", "<path 1>"))]
 
 
 @pytest.mark.parametrize("after", ["Rules for today:\n- deploy: never", "- note: mind the gap"])

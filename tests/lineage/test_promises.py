@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from permafrost.align.fold_system import CLOSE, OPEN
 from permafrost.align.head import head_of
+from permafrost.align.ordering import MORE_ENTRIES
 from permafrost.config.schema import Config
 from permafrost.dialects import bodies
 from permafrost.dialects.messages import BILLING
@@ -37,7 +38,7 @@ CUE = "<\uff5cAssistant\uff5c><think>"  # what the renderer ends every prompt wi
 NOTE = "added by the Permafrost proxy"
 FENCE = re.compile(f"{OPEN}|{CLOSE}")
 OURS = re.compile(
-    r"</?system-reminder>|\(The .* is given in the first .*|The .*, from the system .*"
+    r"</?system-reminder>|In full, as if .*|At the end of the instructions:|.*<\w+ \d>.*"
     r"|<!-- cache scope \w+ -->"
 )
 
@@ -56,6 +57,8 @@ def texts(request):
 def believed_lines(request):
     lines = Counter()
     for piece in texts(request):
+        if MORE_ENTRIES in piece:  # it repeats the list's heading
+            piece = piece[piece.index("\n- ") :]
         if NOTE not in piece:
             lines.update(piece.split("\n"))
         for verb, quoted in QUOTE.findall(piece) if NOTE in piece else ():

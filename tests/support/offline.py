@@ -4,6 +4,7 @@ import json
 from copy import deepcopy
 
 from permafrost.align.plan import plan_for
+from permafrost.align.rules import SHIPPED
 from permafrost.dialects.trace import Record
 from permafrost.emulator.agent import Session, Workspace, text
 from permafrost.emulator.cache import CacheRule
@@ -33,10 +34,10 @@ class Recorder(Provider):
 
 
 class Bench:
-    def __init__(self, mode="aggressive", rule=None, profile=DEEPSEEK, **plan):
+    def __init__(self, mode="aggressive", rule=None, profile=DEEPSEEK, rules=SHIPPED, **plan):
         plan.setdefault("offered", profile.steps_for("messages") & profile.steps)
         self.provider = Recorder(rule or CacheRule())
-        self.replay = Replay(plan_for(mode, **plan), self.provider, SATURDAY)
+        self.replay = Replay(plan_for(mode, **plan), self.provider, SATURDAY, rules)
         self.replay.aligned_for = profile
         self.now = SATURDAY
         self.answer = self.verdict = None

@@ -1,0 +1,118 @@
+"""Finds the values in a head's lines that differ between developers, jobs or days."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from permafrost.align import by_shape, wording
+from permafrost.align.head import head_of
+from permafrost.align.pieces import FOLDER, Piece, Place, cut_texts
+from permafrost.align.rules import Rules
+from permafrost.align.state import Context
+from permafrost.dialects.prompt import Prompt
+from permafrost.learning.learned import Learned
+
+NAME = re.compile(r"<(?:folder|path|name|date|time|value|text) \d{1,6}>")
+_IN_A_PATH = r"[^\s<>\"'`|()\[\]{},;]"
+# A path goes on past a space if the next word has a separator in it.
+_REST_OF_A_PATH = re.compile(
+    rf"{_IN_A_PATH}*(?:(?<![.:]) (?=\w{_IN_A_PATH}{{0,255}}[/\\]){_IN_A_PATH}+)*(?<![.:])|"
+)
+_WHO = re.compile(
+    r"[ \t*<-]*(?=[\w ()'-]{0,40}?(?i:branch|user|author|e-?mail|host)(?i:_?name)?\b)"
+    r"(?P<label>[\w ()'-]{1,80})\**(?::\**[ \t]|>)"
+    r"(?P<value>[^\s<]+(?: [A-Z<(]\S*){0,3})(?<![.:])(?:</.*)?\s*"
+)
+_LONGEST_LABELLED = 240
+MAX_IN_A_LINE = 32
+
+
+class Value(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+    @property
+    def personal(self) -> bool:
+        return self.kind in ("folder", "path", "name")
+
+
+class Finder(Struct, frozen=True):
+    """`folders` are the head's own."""
+
+    rules: Rules
+    folders: tuple[by_shape.Folder, ...]
+    now: float
+    learned: Learned
+
+    def in_lines(self, piece: Piece) -> Iterator[tuple[str, list[Value]]]:
+        """Each line, with its values in order. Where two overlap, the first found is kept."""
+        for number, line in enumerate(piece.text.split("\n")):
+            found: list[Value] = []
+            for value in self._candidates(line, piece, number) if line else ():
+                if not found or all(value.end <= v.start or v.end <= value.start for v in found):
+                    found.append(value)
+                if len(found) > MAX_IN_A_LINE:
+                    break
+            yield line, sorted(found)
+
+    def _candidates(self, line: str, piece: Piece, number: int) -> Iterator[Value]:
+        in_file = piece.kind == "file"
+        frames = in_file and (number == 0 or self.rules.is_file_footer(line))
+        if frames and (folder := FOLDER.search(line)):
+            yield Value(*folder.span(), "folder")
+        # All who have a file have the same text, though it may name one's folder or today's date.
+        shaped = [] if in_file and piece.rule else by_shape.spans(line, self.folders, self.now)
+        for start, end, kind in shaped:
+            if kind in ("date", "time"):
+                yield Value(start, end, kind)
+            elif not in_file:
+                yield _path(line, start, end)
+        for start, end in wording.homes_in(line) if "/" in line or "\\" in line else ():
+            yield _path(line, start, end)
+        who = None if in_file or len(line) > _LONGEST_LABELLED else _WHO.fullmatch(line)
+        if who and self._names_somebody(who):
+            yield Value(*who.span("value"), "name")
+        yield from (Value(*span, "value") for span in self.learned.spans(line))
+
+    def _names_somebody(self, who: re.Match[str]) -> bool:
+        """A bare "User:" may begin a line of a dialogue."""
+        is_speaker = who["label"].strip().lower() == "user"
+        return not is_speaker or any(f.path.endswith(who["value"]) for f in self.folders)
+
+    def names_a_home(self, text: str) -> bool:
+        """Whether it has a path in a home that is not in the working directory."""
+        checkouts = tuple(folder.path for folder in self.folders if folder.kind == "directory")
+        return any(not text.startswith(checkouts, start) for start, _ in wording.homes_in(text))
+
+    def personal_from(self, text: str, place: Place) -> int:
+        """Where the first line begins that no colleague may hit; else the text's length."""
+        # A line whose value has been lifted is worded as a personal one still.
+        lines = ("-" * len(line) if NAME.search(line) else line for line in text.split("\n"))
+        end, at = (
+            min(self.rules.personal_from("\n".join(lines)), self.rules.passed_on_from(text)),
+            0,
+        )
+        (cut,) = cut_texts([text], place, self.rules, set())
+        for piece in cut.pieces:
+            if at >= end or piece.personal:
+                return min(end, text.rfind("\n", 0, at) + 1 if piece.personal else end)
+            for line, values in self.in_lines(piece):
+                if any(value.personal for value in values):
+                    return min(end, at)
+                at += len(line) + 1
+            at -= 1
+        return end
+
+
+def finder_for(prompt: Prompt, context: Context) -> Finder:
+    head = head_of(prompt)
+    folders = by_shape.folders_in([*head.system_texts(), *head.opening_texts()])
+    return Finder(context.rules, folders, context.now, context.learned)
+
+
+def _path(line: str, start: int, end: int) -> Value:
+    rest = _REST_OF_A_PATH.match(line, end, end + 1024)
+    return Value(start, rest.end() if rest else end, "path")
