@@ -15,6 +15,7 @@ from twisted.python import usage
 from permafrost.api.admin import AdminViews
 from permafrost.api.health import Health
 from permafrost.api.routes import Routes
+from permafrost.api.rules import RulesView
 from permafrost.api.scrape import MetricsRoutes
 from permafrost.api.sessions import Sessions
 from permafrost.api.stats import Stats
@@ -185,7 +186,11 @@ def build(
         Health(accounts, lineages).routes,
         page_routes(),
         stats.routes | sessions.routes | text.routes,
-        {**admin.routes, "keys/*/forget": {b"POST": text.forget_for_admin}},
+        {
+            **admin.routes,
+            **RulesView(live, totals.credits, learning).routes,
+            "keys/*/forget": {b"POST": text.forget_for_admin},
+        },
         proxy,
         accounts,
         limiter,

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align import changes, late_tools, notes, wording
+from permafrost.align import changes, credit, late_tools, notes, wording
 from permafrost.align.head import TASK_SLOT, Head, task_of, with_head
 from permafrost.align.state import Additions, Break, Context, Note, Pins, tools_hidden
 from permafrost.dialects import rawjson
@@ -29,6 +29,7 @@ class Carried(Struct, frozen=True):
     additions: Additions
     by: frozenset[StepName] = frozenset()
     lines_noted: int = 0
+    noted: frozenset[credit.Source] = frozenset()
 
 
 def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried | Break:
@@ -81,8 +82,10 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     history = late_tools.without_references(prompt.history, added.inlined)
     history = notes.inserted(history, context.places, added.notes)
     lines = sum(len(change.gone) + len(change.new) for change in changed)
+    noted = credit.of_rules(change.rule for change in changed if not change.revalued)
+    noted |= {credit.CHANGED_VALUE for change in changed if change.revalued}
     return Carried(
-        replace(with_head(prompt, sent), history=history), sent, added, frozenset(by), lines
+        replace(with_head(prompt, sent), history=history), sent, added, frozenset(by), lines, noted
     )
 
 

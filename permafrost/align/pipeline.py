@@ -92,7 +92,11 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         sent, additions, marked = outcome.sent, outcome.additions.encode(), parent.marked
         counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}
         draft = replace(
-            draft, prompt=outcome.prompt, applied=draft.applied | outcome.by, counts=counts
+            draft,
+            prompt=outcome.prompt,
+            applied=draft.applied | outcome.by,
+            counts=counts,
+            acted=outcome.noted,
         )
         # The provider has accepted the rest before, so what is new is the likelier fault.
         moved = sent.opening != told.opening

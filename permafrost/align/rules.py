@@ -65,7 +65,7 @@ class Rules:
         # Where a shipped rule and another both fit, the other wins.
         self._own = [p for p in self._all if p[1] != rule_settings.SHIPPED.get(p[0].name)]
         self.ordered = tuple(rule for rule, each in self._all if each.kind == "section")
-        self.nudge_words = tuple({each.words.encode() for _, each in self._of("nudge")})
+        self.nudge_words = {rule: each.words.encode() for rule, each in self._of("nudge")}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Rules) and self.stored == other.stored

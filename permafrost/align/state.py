@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import msgspec
 from msgspec.structs import astuple, replace
 
+from permafrost.align.credit import Source
 from permafrost.align.head import Head
 from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules
@@ -178,6 +179,7 @@ class Draft(msgspec.Struct, frozen=True):
     failed: dict[StepName, Fault] = {}
     counts: dict[str, int] = {}
     shared_blocks: int = 0
+    acted: frozenset[Source] = frozenset()  # on its history
 
     def edited(self, **parts: object) -> "Draft":
         """With these parts of the prompt replaced."""

@@ -1,6 +1,8 @@
 """Drops Claude Code's periodic nudge towards its task tools. A task list beside it stays."""
 
-from permafrost.align import wording
+from msgspec.structs import replace
+
+from permafrost.align import credit, wording
 from permafrost.align.head import is_context
 from permafrost.align.rules import Rules
 from permafrost.align.state import Context, Draft
@@ -16,8 +18,12 @@ def drop(draft: Draft, context: Context) -> Draft:
         return [] if turn.role == "system" and not turn.extras else [turn]
 
     history = draft.prompt.history
-    nudged = {number for words in context.rules.nudge_words for number in history.having(words)}
-    return draft.edited(history=history.edited(sorted(nudged), without_nudges))
+    found = {rule: history.having(words) for rule, words in context.rules.nudge_words.items()}
+    if not (nudged := sorted({number for turns in found.values() for number in turns})):
+        return draft
+    # What a note saves in the same request is far more, and is not the nudge's.
+    acted = draft.acted or credit.of_rules(rule for rule, turns in found.items() if turns)
+    return replace(draft.edited(history=history.edited(nudged, without_nudges)), acted=acted)
 
 
 def without_nudge(turn: Turn, block: Block, rules: Rules) -> Block | None:

@@ -39,6 +39,7 @@ class Verdict(Struct, frozen=True):
     miss: Miss | None
     missed_usd: Decimal
     proxy_saved_usd: Decimal
+    saved_tokens: int = 0  # that would have missed going direct, less those that did
 
 
 def judge(
@@ -63,7 +64,9 @@ def judge(
     if "breakpoints" in planned.applied:  # with no marker, nothing is cached
         direct = replace(usage, hit=0, miss=usage.prompt, write=0)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)
-    return Verdict(snapshot, promised, miss, rates.penalty(miss.tokens if miss else 0), saved)
+    tokens = (direct.prompt - direct.hit) - (usage.prompt - usage.hit)
+    lost = rates.penalty(miss.tokens if miss else 0)
+    return Verdict(snapshot, promised, miss, lost, saved, tokens)
 
 
 def _with_warm_heads(

@@ -34,7 +34,7 @@ MAX_LINKS = 4096
 
 # Handles are stored, and are made before a request's lineage is known, so no config changes these.
 _SKIPPED = Rules({"todo-nudge": SHIPPED.definitions["todo-nudge"]})
-(NUDGE_HINT,) = _SKIPPED.nudge_words
+(NUDGE_HINT,) = _SKIPPED.nudge_words.values()
 
 _REPLY = re.compile(rb"(?<!a)a")
 _OPENAI_MARKER = "prompt_cache_breakpoint"

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.align import pipeline
+from permafrost.align.credit import NO_CREDIT, Credit
 from permafrost.align.head import Head
 from permafrost.align.state import Break
 from permafrost.dialects.fault import Fault
@@ -40,6 +41,7 @@ class PlannedRequest(Struct, frozen=True):
     marks: Marks
     cache: str  # all that splits the provider's cache; empty if it was not sent as planned
     new_head: NewHead | None  # None if it goes on under its parent's
+    credit: Credit = NO_CREDIT
 
 
 def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedRequest:
@@ -59,6 +61,7 @@ def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedReq
         pins_are_new=True,
         rewritten=False,
         applied=frozenset(),
+        credit=NO_CREDIT,
         cache="",
         counts={"tools_count": planned.counts["tools_count"]},
     )

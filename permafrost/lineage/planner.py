@@ -10,12 +10,13 @@ from msgspec.structs import replace
 
 from permafrost.align import for_templates, isolation, pipeline
 from permafrost.align.cache_control import markers_in
+from permafrost.align.credit import Credit, of_a_new_head
 from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
 from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules, restored
 from permafrost.align.scope import CacheScope
-from permafrost.align.state import NO_ADDITIONS, Break, Context, Marking, Pins, Places
+from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Marking, Pins, Places
 from permafrost.dialects import bodies, rawjson
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.chat import CHAT
@@ -144,7 +145,15 @@ def plan_request(
         marks=_marks(draft.prompt, pins.sent, settings, setting),
         cache=f"{settings.served_by} {setting}",
         new_head=_new_head(pins, context) if broke or not parent else None,
+        credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
     )
+
+
+def _credit(draft: Draft, pins: Pins, context: Context, is_new: bool) -> Credit:
+    if not is_new:
+        return Credit(acted=draft.acted)
+    moved = "shared_head" in draft.applied
+    return of_a_new_head(pins.told, pins.sent, context.rules, context.learned, moved)
 
 
 def _new_head(pins: Pins, context: Context) -> NewHead:

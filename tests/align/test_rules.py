@@ -1,12 +1,15 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from pytest_twisted import ensureDeferred
 
 from permafrost.align import lines, rule_settings
+from permafrost.align.credit import CHANGED_VALUE, Credit, Source
 from permafrost.align.rules import SHIPPED, restored
 from permafrost.align.wording import has_a_home, reminder
 from permafrost.config.schema import Config
+from permafrost.doctor.credits import MAX_SOURCES, Credits
 from permafrost.emulator.agent import text
 from permafrost.lineage import redaction
 from permafrost.settings.reader import ConfigError, read_file
@@ -211,3 +214,43 @@ async def test_a_conversation_keeps_its_rules_through_a_restart_with_others(rig)
     after = await rig.play(agent.step(0))
     assert after.prompt.startswith(before.prompt)
     assert "2026-12-23" in after.prompt.removeprefix(before.prompt)
+
+
+@ensureDeferred
+async def test_a_reload_applies_a_rule_and_the_list_gives_each_its_saving(rig):
+    async def listed():
+        report = await rig.admin("rules")
+        assert "dev1" not in json.dumps(report)
+        return {row.pop("name"): row for row in report["recognised"]}
+
+    def with_ticket(record, number):
+        body = json.loads(record.body)
+        body["system"].append(text(f"Ticket: {number}"))
+        return replace(record, body=json.dumps(body))
+
+    rig.emulate()
+    rig.write_config()
+    rig.start_from_file()
+    assert "ticket" not in await listed()
+    rig.write_config("rules: {ticket: {starts: 'Ticket: .*'}, skills: off}\n")
+    await rig.admin("reload", {})
+    agent = session()
+    first = await rig.play(with_ticket(agent.step(0), "open"))
+    second = await rig.play(with_ticket(agent.step(0), "closed by Ana"))
+    await rig.settled(2)
+    assert second.prompt.startswith(first.prompt)
+    rows = await listed()
+    ticket = rows["ticket"]
+    assert (ticket["state"], ticket["heads"], ticket["requests"]) == ("added", 1, 2)
+    assert first.usage.prompt / 2 < ticket["saved_tokens"] <= first.usage.prompt
+    assert (rows["skills"]["state"], rows["skills"]["heads"]) == ("off", 0)
+
+
+def test_the_figures_are_bounded_and_add_up():
+    credits = Credits()
+    for number in range(2 * MAX_SOURCES):
+        credits.add(Credit(acted=frozenset({Source("wording", f"r{number}")})), 0)
+    credits.add(Credit(acted=frozenset({Source("wording", "date"), CHANGED_VALUE})), 100)
+    rows = list(credits.report(SHIPPED))
+    assert sum(row["requests"] for row in rows) == MAX_SOURCES
+    assert [row["saved_tokens"] for row in rows if row["saved_tokens"]] == [50, 50]
