@@ -48,6 +48,7 @@ _TYPE_NAMES = {
     values.UrlPath: "path",
     Fraction: "number or ratio",
     values.Id: "name",
+    Annotated[values.Id, str.lower]: "name",
     values.Name: "name",
     values.Rate: "dollars",
     values.Secret: "key",

@@ -72,7 +72,7 @@ class Peak:
 
 @dataclass(frozen=True, kw_only=True)
 class Provider(Vendor, Facts):
-    like: Id | None = None
+    like: Annotated[Id, str.lower] | None = None
     url: Url | None = None
     only_steps: tuple[StepName, ...] | None = None
     steps: dict[StepName, bool] = field(default_factory=dict)

@@ -146,6 +146,18 @@ async def test_kimi_is_told_the_lifetime_in_the_one_field_that_it_reads(rig):
             talk.advance()
 
 
+@pytest.mark.parametrize(("marker", "lifetime_s"), [(SHORT, 300), (HOUR, 3600)])
+@ensureDeferred
+async def test_kimis_entry_is_renewed_shortly_before_its_lifetime_ends(rig, marker, lifetime_s):
+    serve(rig, "kimi", text="keepalive: {enabled: true}", emulated=False)
+    first = await rig.exchange(Talk("messages", "kimi-k3", marked(marker)).body())
+    await rig.pause(0.7 * lifetime_s)
+    await rig.quiet()
+    assert rig.upstream.count == 1
+    await rig.pause(0.25 * lifetime_s)
+    assert (await rig.call()).body == first.body
+
+
 @pytest.mark.parametrize("dialect", ["messages", "chat"])
 @ensureDeferred
 async def test_qwen_gets_no_marker_to_switch_its_automatic_cache_off(rig, dialect):
@@ -194,7 +206,10 @@ async def test_turns_extend_each_other_and_colleagues_share_only_the_head(rig, p
         first = rendered(await through(rig, talk.body(), dialect, key=ana))
         guess = rendered(await through(rig, talk.body(), dialect, key=bo))
         talk.advance()
-        assert rendered(await through(rig, talk.body(), dialect, key=ana)).startswith(first)
+        talk.history.append({"role": "system", "content": "The date has changed."})
+        later = rendered(await through(rig, talk.body(), dialect, key=ana))
+        assert later.startswith(first) and "The date has changed." in later
+        assert '"system"' not in later.removeprefix(first)  # which a template might hoist
         shared = first[: next(n for n, letter in enumerate(first) if letter != guess[n])]
         assert SYSTEM.strip() in shared and "My password" not in shared and LINE.search(first)
 

@@ -65,7 +65,7 @@ def test_an_amendment_keeps_what_it_leaves_out(read):
 def test_a_new_provider_has_its_own_keys_and_not_those_of_the_one_it_is_like(read):
     config = read(
         "providers:\n"
-        "  acme: {like: openai, url: 'https://acme.test', hosts: [acme.test], key_shape: acme-}\n"
+        "  acme: {like: OpenAI, url: 'https://acme.test', hosts: [acme.test], key_shape: acme-}\n"
         "  groq: {like: compatible, url: 'https://api.groq.com/openai/v1'}\n"
         "upstreams: {acme: {}, groq: {}, openai: {}}"
     )

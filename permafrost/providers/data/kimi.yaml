@@ -11,7 +11,9 @@ fixed_lifetime: true
 keepalive_interval_s: 270
 keepalive_idle_stop_s: 3600
 overflow: exceeded model token limit
-steps: {late_tools: false, lift_lifetime: true}
+has_chat_template: true
+confines_calls: true  # unpublished, so every tool is declared
+steps: {lift_lifetime: true}
 
 catalogue: moonshotai
 usual: [kimi-k3*]

@@ -8,6 +8,7 @@ must_ask_usage: true
 min_cached: 512
 settle_ms: 2500
 overflow: context window exceeds limit
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true  # unpublished, so every tool is declared
 
 catalogue: minimax

@@ -9,7 +9,8 @@ affinity_header: x-session-id  # the header's form of `session_id`
 
 settle_ms: 2500
 keepalive_interval_s: 540  # a session stays with its provider for 10 idle minutes
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true  # unpublished, so every tool is declared
 caches_like:
   "*anthropic/*": anthropic
   claude*: anthropic

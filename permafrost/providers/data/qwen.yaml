@@ -17,7 +17,8 @@ must_ask_usage: true
 min_cached: 1024
 settle_ms: 2500
 overflow: Range of input length should be
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true  # unpublished, so every tool is declared
 
 # The catalogue lacks Alibaba. A hit is priced as the automatic cache's.
 models:

@@ -11,6 +11,7 @@ roots:
   models: /api/paas/v4
 
 settle_ms: 2500
-steps: {late_tools: false}
+has_chat_template: true
+confines_calls: true  # unpublished, so every tool is declared
 
 catalogue: zai
