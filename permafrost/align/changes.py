@@ -10,6 +10,7 @@ from os.path import commonprefix
 from permafrost.align import listings, volatile, wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
+from permafrost.align.pieces import files_in
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.state import Break, Cause
 
@@ -21,6 +22,8 @@ _WORD = re.compile(r"\w")
 _MAX_DEPTH = 12
 _SYSTEM = Rule("system prompt", "instruction")
 UNKNOWN_OPENING = Rule("opening context", "instruction")
+_FILES = Rule("instruction files", "rules", nested=True)  # known by their shape
+UNKNOWN_SOURCES = frozenset({UNKNOWN_OPENING.source, _FILES.source, *listings.KINDS})
 
 
 class _FileHeading(str):
@@ -94,7 +97,7 @@ def between(was: Head, now: Head, rules: Rules) -> list[Change]:
 
 def is_passed_on(change: Change, *heads: Head) -> bool:
     """Whether it is to an attachment or a hook's output, which is never stored, even in a note."""
-    if change.rule is not UNKNOWN_OPENING and change.rule.source not in listings.KINDS:
+    if change.rule.source not in UNKNOWN_SOURCES:
         return False
     texts = (text for head in heads for text in head.opening_texts())
     passed_on = {
@@ -143,9 +146,12 @@ def to_be_noted(
 
 
 def only_facts_differ(was: str, now: str, rules: Rules) -> bool:
-    return not any(
-        c.is_instruction for c in _compare(_read(rules, [was], []), _read(rules, [now], []))
+    """Of a text that a note would give whole, so that its examples stay examples."""
+    old, current = (
+        {rule: [replace(n, is_example=False) for n in lines] for rule, lines in found.items()}
+        for found in (_read(rules, [was], []), _read(rules, [now], []))
     )
+    return not any(change.is_instruction for change in _compare(old, current))
 
 
 def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[Rule, list[Line]]:
@@ -155,16 +161,20 @@ def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[R
         (_SYSTEM, system, own_sections(rules, system, True, doubted)),
         (UNKNOWN_OPENING, opening, own_sections(rules, opening, False)),
     ):
-        prose = found[unknown]
+        above = unknown
         for text, sections in zip(texts, own, strict=True):
             for (rule, section), (like, _) in zip(sections, rules.sections(text), strict=True):
                 if like and like.source in listings.KINDS:
-                    found[like] += _lines(rules, like, section, _lead_in(prose, unknown))
+                    found[like] += _lines(rules, like, section, _lead_in(found[above], above))
                 elif rule:
                     found[rule] += _lines(rules, rule, section)
-                else:
+                elif like:
                     lines = _lines(rules, unknown, section)
-                    prose += (replace(line, is_example=True) for line in lines) if like else lines
+                    found[unknown] += (replace(line, is_example=True) for line in lines)
+                else:
+                    for piece in files_in(section, len(section)):
+                        above = _FILES if piece.kind == "file" else unknown
+                        found[above] += _lines(rules, above, piece.text)
     return found
 
 
@@ -192,7 +202,8 @@ def _lines(rules: Rules, rule: Rule, section: str, lead_in: tuple[str, ...] = ()
             and text not in (wording.OPEN, wording.CLOSE)
             and not rules.is_file_footer(text)
         ):
-            text = _FileHeading(text) if rules.is_file_heading(text) else text
+            heads_a_file = rules.is_file_heading(text) or (rule is _FILES and not above)
+            text = _FileHeading(text) if heads_a_file else text
             level = (
                 _level(text)
                 if rule.nested

@@ -15,6 +15,7 @@ KINDS: tuple[Listing, ...] = get_args(Listing)
 # Given the lines and a start: where the run of such lines ends, and whether it is a listing.
 Reader = Callable[[Sequence[str], int], tuple[int, bool]]
 
+MAX_LINES = 10_000  # of one text. What follows them is taken for instructions.
 _LONGEST_LINE = 600
 
 _PATH = r'(?:"[^"]+"|\S+)'
@@ -88,7 +89,7 @@ def is_heading(line: str) -> bool:
 
 
 def _found(text: str) -> Iterator[tuple[Listing, int, int]]:
-    whole = text.split("\n")
+    whole = text.split("\n", MAX_LINES)[:MAX_LINES]
     starts = [0, *accumulate(len(line) + 1 for line in whole)]
     lines = [line.rstrip() if len(line) <= _LONGEST_LINE else "\0" for line in whole]
     tried = dict.fromkeys(_READERS, 0)
@@ -146,7 +147,11 @@ def _short_status(lines: Sequence[str], at: int) -> tuple[int, bool]:
     if _CLEAN.fullmatch(lines[at]) and not (at + 1 < len(lines) and _entry(lines[at + 1])):
         return at + 1, True
     end = _run(lines, at, _SHORT_STATUS.fullmatch)
-    marks = (_FILE.search(n) or n.startswith((" M ", "?? ")) for n in lines[at:end] if n[0] != "#")
+    marks = (
+        _FILE.search(n) or n.startswith((" M ", "?? ")) or n[1:3] == "  "
+        for n in lines[at:end]
+        if n[0] != "#"
+    )
     return end, any(marks) or (end > at and "..." in lines[at])
 
 
@@ -185,8 +190,12 @@ def _entry(line: str) -> re.Match[str] | None:
 
 
 def _files(lines: Sequence[str], at: int) -> tuple[int, bool]:
-    end = _run(lines, at, lambda line: _entry(line) or _TRUNK.fullmatch(line))
-    entries = [entry for line in lines[at:end] if (entry := _entry(line))]
+    end, entries = at, []
+    while end < len(lines) and ((entry := _entry(lines[end])) or _TRUNK.fullmatch(lines[end])):
+        entries += [entry] if entry else []
+        end += 1
+    if not entries:
+        return end, False
     files = sum(bool(_FILE.search(entry["name"])) for entry in entries)
     if any(entry["branch"] for entry in entries):
         return end, files > 0

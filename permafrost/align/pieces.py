@@ -96,7 +96,7 @@ def cut_texts(
             elif worded:
                 pieces.append(Piece("quoted", section, worded))
             else:
-                pieces += _unknown(section, passed_on - at)
+                pieces += files_in(section, passed_on - at)
             at += len(section)
         yield Text(place, text, tuple(pieces))
 
@@ -139,7 +139,7 @@ def _entries(text: str) -> tuple[tuple[int, int], ...]:
     return tuple(zip(starts, ends, strict=True))
 
 
-def _unknown(text: str, limit: int) -> Iterator[Piece]:
+def files_in(text: str, limit: int) -> Iterator[Piece]:
     """A file is known by its shape: a heading that gives the path of an instruction file.
 
     None begins past `limit`.

@@ -36,6 +36,7 @@ MOMENT = re.compile(
 )
 _BRANCH = re.compile(r"(?i)(\bbranch(?: \([^()]{0,80}\))?\**[:=>] ?|\bon (?:the )?branch )[^\s<]+")
 _MONTH_OF_A_YEAR = re.compile(rf"\b{_MONTH} \d+")
+_SPACED_FOLDER = re.compile(r"[/\\][\w.-]*\w(?: [A-Z\d][\w.-]*+){1,3}(?=[/\\])")
 _LETTERS = r"[^\s\"'`<>()\[\]{},;|=*.:!?]++"
 _WORD = re.compile(rf"\.{{0,2}}{_LETTERS}(?:[.:?=]{{1,2}}{_LETTERS})*+")
 # "and/or" is no path.
@@ -61,6 +62,7 @@ def skeleton(line: str) -> str:
     def mask(word: re.Match[str]) -> str:
         return "\0" if len(word[0]) <= _LONGEST_VALUE and _VALUE.search(word[0]) else word[0]
 
+    line = _SPACED_FOLDER.sub(lambda folder: folder[0].replace(" ", "_"), line)
     line = _WORD.sub(mask, _BRANCH.sub("\\1\0", _MONTH_OF_A_YEAR.sub("\0", MOMENT.sub("\0", line))))
     return _VALUES.sub("\0\\1", line)  # "1 file" is like "2 files", and "59s" like "1m 2s"
 

@@ -9,11 +9,13 @@ import re
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from typing import NamedTuple
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from permafrost.align import listings, scope, volatile, wording
+from permafrost.align.pieces import files_in
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
 from permafrost.dialects import rawjson
@@ -21,12 +23,17 @@ from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with
 
 _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
 
-# A line's hash, or else the name of a cipher and what that made of the line.
-_HIDDEN = re.compile(re.escape(NOT_STORED) + r"([0-9a-f]{32})(?: ([\w+/]+={0,2}))?\]")
+# A line's hash, and for some the name of a cipher and what that made of the line.
+_HIDDEN = re.compile(re.escape(NOT_STORED) + r"([0-9a-f]{32})(?: (\w{16}) ([\w+/]+={0,2}))?\]")
 _OURS = re.compile(
     rf"\s*|{wording.OPEN}|{wording.CLOSE}|The [\w ]{{1,100}}, from the system prompt:"
     rf"|{scope.LINE.pattern}"
 )
+
+
+class _Cipher(NamedTuple):
+    name: str
+    aes: AESSIV
 
 
 def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SHIPPED) -> bytes:
@@ -40,20 +47,14 @@ def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SH
         return text
     forms: dict[str, str] = {}
     for block in _texts(told or text):
-        lines = list(_lines(block, rules))
-        name, cipher = _cipher(lines, key)
-        at = rules.passed_on_from(block)
-        passed_on = block.count("\n", 0, at) if at < len(block) else len(lines)
-        for place, (rule, line) in enumerate(lines):
+        for rule, line, cipher in _keyed(block, key, rules):
             if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
                 continue
-            if place >= passed_on:
-                forms[line] = _hash(line, key)
-            elif rule or volatile.skeleton(line) != line:
-                hidden = b64encode(cipher.encrypt(line.encode(), None)).decode()
-                forms.setdefault(line, f"{NOT_STORED}{name} {hidden}]")
+            if cipher and (rule or volatile.skeleton(line) != line):
+                hidden = b64encode(cipher.aes.encrypt(line.encode(), None)).decode()
+                forms.setdefault(line, f"{NOT_STORED}{_hash(line, key)} {cipher.name} {hidden}]")
             else:
-                forms[line] = _hash(line, key)
+                forms[line] = f"{NOT_STORED}{_hash(line, key)}]"
     return _edited(text, lambda block: _by_line(block, lambda line: forms.get(line, line)))
 
 
@@ -64,14 +65,15 @@ def restored(text: bytes, key: str, opening: bytes, rules: Rules = SHIPPED) -> b
     own = [block for turn in parse_turns(opening) for block in turn.blocks if is_text(block)]
     spelling = {text_of(block): block["text"] for block in own}
     hashed = {_hash(line, key): line for block in spelling for line in block.split("\n")}
-    ciphers = dict(_cipher(list(_lines(block, rules)), key) for block in spelling)
+    ciphers = {c.name: c.aes for block in spelling for *_, c in _keyed(block, key, rules) if c}
 
     def whole(line: str) -> str:
-        hidden = _HIDDEN.fullmatch(line)
-        if not (hidden and hidden[2] and hidden[1] in ciphers):
-            return hashed.get(line, line)
+        if not (hidden := _HIDDEN.fullmatch(line)):
+            return line
+        if hidden[1] in hashed or hidden[2] not in ciphers:
+            return hashed.get(hidden[1], line)
         try:
-            return ciphers[hidden[1]].decrypt(b64decode(hidden[2]), None).decode()
+            return ciphers[hidden[2]].decrypt(b64decode(hidden[3]), None).decode()
         except (InvalidTag, ValueError):
             return line
 
@@ -108,11 +110,28 @@ def _lines(block: str, rules: Rules) -> Iterator[tuple[Rule | None, str]]:
         yield rule if at - 1 <= end else None, line
 
 
-def _cipher(lines: list[tuple[Rule | None, str]], key: str) -> tuple[str, AESSIV]:
-    """It is the same for as long as no word of the block's unknown text changes."""
-    words = (volatile.skeleton(line.strip()) for rule, line in lines if not rule and line.strip())
+def _keyed(block: str, key: str, rules: Rules) -> list[tuple[Rule | None, str, _Cipher | None]]:
+    """Each line with its rule and its cipher. An attachment or a hook's output gets none.
+
+    An instruction file may gain lines, so its words count only for its own cipher.
+    """
+    lines, at = list(_lines(block, rules)), rules.passed_on_from(block)
+    own = lines[: block.count("\n", 0, at)] if at < len(block) else lines
+    unknown = "\n".join("" if rule else line for rule, line in own)
+    prose = "".join(piece.text for piece in files_in(unknown, len(unknown)) if piece.kind != "file")
+    outside = set(prose.split("\n"))
+    for_prose, for_files = _cipher(prose, key), _cipher(unknown, key)
+    keyed = [
+        (rule, line, for_prose if rule or line in outside else for_files) for rule, line in own
+    ]
+    return [*keyed, *((rule, line, None) for rule, line in lines[len(own) :])]
+
+
+def _cipher(text: str, key: str) -> _Cipher:
+    """It is the same for as long as no word of the text changes."""
+    words = (volatile.skeleton(line.strip()) for line in text.split("\n") if line.strip())
     secret = blake2b("\n".join([key, *words]).encode(), person=b"permafrost lines").digest()
-    return secret[32:48].hex(), AESSIV(secret[:32])
+    return _Cipher(secret[32:40].hex(), AESSIV(secret[:32]))
 
 
 def _edited(text: bytes, edit: Callable[[Block], Block]) -> bytes:
@@ -136,4 +155,4 @@ def _by_line(block: Block, edit: Callable[[str], str]) -> Block:
 
 def _hash(line: str, key: str) -> str:
     salted = f"{key}\n{line}".encode()
-    return f"{NOT_STORED}{blake2b(salted, digest_size=16).hexdigest()}]"
+    return blake2b(salted, digest_size=16).hexdigest()

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from permafrost.align import rules
+from permafrost.align.changes import UNKNOWN_SOURCES
 from permafrost.lineage.ancestry import digest
 from permafrost.lineage.redaction import redacted, restored
 from permafrost.lineage.snapshot import Snapshot
@@ -188,9 +189,11 @@ class LineageStore:
 
 
 def _without_excerpts(snapshot: Snapshot) -> Snapshot:
-    """Those of a changed instruction may be of an attachment, or of a hook's output."""
+    """Those of an instruction or of unknown text may be of an attachment or a hook's output."""
     pending = snapshot.promise.pending
-    if pending is None or pending.cause != "instruction_changed":
+    if not (
+        pending and (pending.cause == "instruction_changed" or pending.where in UNKNOWN_SOURCES)
+    ):
         return snapshot
     return replace(
         snapshot, promise=replace(snapshot.promise, pending=replace(pending, was="", now=""))

@@ -39,23 +39,24 @@ async def test_a_clock_a_counter_and_a_tree_are_noted_in_every_dialect(rig, prov
 
 
 class Chat:
-    """A client with no session id, whose model calls no tool."""
+    """A client whose model calls no tool."""
 
-    def __init__(self):
+    def __init__(self, session=None):
+        self.headers = session and {"x-claude-code-session-id": session}
         self.bench, self.turns = Bench(), []
 
     def say(self, system, opening="", words="Go on."):
         context = [text(reminder(opening))] if opening else []
         first = {"role": "user", "content": [*context, text("Hello.")]}
         body = {"model": FLASH, "max_tokens": 9, "system": system, "messages": [first, *self.turns]}
-        self.bench.send(body)
+        self.bench.send(body, self.headers)
         self.turns += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": words}]
         return self.bench
 
 
 def after(was, now, place="system"):
     """What is added to the prompt for that change, or None if it is a rebase."""
-    chat = Chat()
+    chat = Chat("s1")
     for said in (was, now):
         head = (f"{said}\n\n{PROSE}",) if place == "system" else (PROSE, f"{said}\n\n{PROSE}")
         bench = chat.say(*head)
@@ -73,6 +74,7 @@ def after(was, now, place="system"):
         ("<trace>0a1b-2c3d</trace>", "<trace>ff9e-aaaa</trace>"),
         ("See https://ci.test/a?job=x.", "See https://ci.test/b."),
         ("Work in /srv/shop.", "Work in C:\\code\\shop."),
+        ("Work in /Users/Ann Lee/shop.", "Work in /Users/Ann Lee/shop2."),
         ("Open file: cart.py", "Open file: docs/index.md"),
         ("Git branch: main", "Git branch: rounding"),
     ],
@@ -117,6 +119,12 @@ def test_a_changed_instruction_or_example_is_a_rebase(was, now):
     assert after(was, now) is None
 
 
+def test_a_file_that_no_rule_knows_may_gain_a_line_but_not_lose_one():
+    short, long = (f"From /srv/shop/AGENTS.md:\n- Be brief.{more}" for more in ("", "\n- Be kind."))
+    assert "<quoted-text>\n- Be kind.\n" in after(short, long, "opening")
+    assert after(long, short, "opening") is None
+
+
 def test_a_line_that_is_said_twice_is_placed():
     note = after("Reads\nLimit: 3\nWrites\nLimit: 3", "Reads\nLimit: 3\nWrites\nLimit: 5")
     assert 'No longer holds, under "Writes":\n<quoted-text>\nLimit: 3\n' in note
@@ -141,7 +149,7 @@ def test_a_note_is_not_bought_for_more_than_the_miss():
     chat, long_line = Chat(), PROSE.replace("\n", " ")[:1500]
     for turn in range(2):
         bench = chat.say(f"{PROSE}\n{PROSE}\n{long_line} Turn {turn}.")
-    assert "Permafrost" not in bench.answer.prompt
+    assert ("Permafrost" in bench.answer.prompt, bench.cause) == (False, "rewrite_dropped")
 
 
 def test_the_notes_of_a_clock_do_not_pile_up_for_ever(monkeypatch):

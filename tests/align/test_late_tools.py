@@ -147,6 +147,7 @@ def test_changed_parameters_are_a_rebase_even_when_instructions_are_pinned(was_r
             True,
         ),
         ("Session 0a1b2c3d4e.", "Session 9f8e7d6c5b.", True),
+        ("For example:\nnews of May 2026", "For example:\nnews of June 2026", True),
         ("Always ask first.", "Never ask first.", False),
         ("Return at most 10.", "Return at most 50.", True),
     ],

@@ -5,25 +5,32 @@ head, then applies each correction in turn, and must end up believing what the c
 """
 
 import json
+import os
 import re
 from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from permafrost.align.fold_system import CLOSE, OPEN
 from permafrost.align.head import head_of
 from permafrost.align.ordering import MORE_ENTRIES
+from permafrost.align.rule_settings import OwnRule
+from permafrost.align.rules import SHIPPED, configured
+from permafrost.align.wording import NOT_STORED, reminder
 from permafrost.config.schema import Config
 from permafrost.dialects import bodies
 from permafrost.dialects.messages import BILLING
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.render import render
+from permafrost.learning.lessons import InMemory
 from permafrost.lineage.table import Table
 from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
@@ -273,3 +280,138 @@ def test_an_ordinary_conversation_is_never_worse_than_direct_but_for_its_wrapper
     # The last part-filled grain of each prompt misses, and its size shifts with the wrappers.
     assert totals[1].miss <= totals[0].miss + 200 + 127 * (len(reads) - 1)
     assert totals[1].prompt <= totals[0].prompt + (200 if mode == "aggressive" else 0) * len(reads)
+
+
+REWORDINGS = {
+    "You have a persistent file-based memory at": "Your notes are kept in",
+    "Primary working directory": "cwd",
+    "This is the git status at the start of the conversation": "The repository stood thus",
+    "Recent commits": "History",
+    "Codebase and user instructions are shown below": "The team asks this of you",
+    "Contents of": "From",
+    "The following skills are available": "You may call these skills",
+    "Available agent types": "Helpers",
+    "Today's date is": "The calendar says",
+}
+OWN_RULE = {"tickets": OwnRule(starts="Open tickets:", continues="- .*")}
+
+
+class Stranger:
+    """A client in other words and another order, whose head changes only in facts, unless told."""
+
+    def __init__(self, chance, developer):
+        self.chance = chance
+        layout = chance.choice(["current", "legacy"])
+        home = chance.choice(["/home/{}", "/Users/{} Lee", "C:\\Users\\{}", "/srv/ci/{}"])
+        tools = [tool(name, 60) for name in ("Bash", "Read")]
+        self.agent = session(
+            developer, developer, home=home.format(developer), layout=layout, tools=tools
+        )
+        self.agent.workspace.skills = ["review"]
+        self.words = chance.sample(sorted(REWORDINGS.items()), chance.randint(0, len(REWORDINGS)))
+        self.places = [chance.choice(["system", "opening", "turn", "tool"]) for _ in range(3)]
+        self.shuffle = chance.random()
+        self.turn, self.files, self.order = 0, ["a.py", "b.py"], "Always"
+        self.tickets = ["- the first"]
+        self.said = set()
+
+    def change(self):
+        self.turn += 1
+        place, n = self.agent.workspace, self.turn
+        for what in self.chance.sample(["status", "commit", "date", "move", "files"], 2):
+            if what == "status":
+                place.status = [*place.status[n % 2 :], f" M file{n}.py"]
+            elif what == "commit":
+                place.status, place.commits = [], [f"{n:06x}a Commit {n}", *place.commits[:2]]
+            elif what == "date":
+                place.date = f"2027-01-{n:02}"
+            elif what == "move":
+                place.directory = f"{place.home}/shop{n}"
+            else:
+                self.files = [*self.files[n % 2 :], f"new{n}.py"]
+
+    def edit(self, body):
+        first, turn = (message["content"] for message in body["messages"][:2])
+        tree = [f"|-- {name}" for name in self.files[:-1]] + [f"`-- {self.files[-1]}"]
+        extras = [
+            f"Wall clock 09:{self.turn:02}",
+            f"{self.order} stop within {30 - self.turn} steps.",
+            "\n".join(["Here lie:", *tree]),
+        ]
+        body["tools"] = deepcopy(body["tools"])
+        for place, words in zip(self.places, extras, strict=True):
+            if place == "system":
+                body["system"].insert(1, text(words))
+            elif place == "opening":
+                first.insert(0, text(reminder(words)))
+            elif place == "turn":
+                turn.append(text(words))
+            else:
+                body["tools"][0]["description"] += f"\n\n{words}"
+        first.insert(0, text(reminder("\n".join(["Open tickets:", *self.tickets]))))
+        first[:-1] = Random(self.shuffle).sample(first[:-1], len(first) - 1)
+        self.chance.shuffle(body["tools"])
+        for block in [*body["system"], *first, *turn]:
+            for old, new in self.words:
+                block["text"] = block["text"].replace(old, new)
+        self.asked = deepcopy(body)
+
+
+def standing(request):
+    """The lines that a reader holds true at the end, however a tree's branches are drawn."""
+    lines = Counter()
+    for piece in texts(request):
+        for verb, quoted in QUOTE.findall(piece) if NOTE in piece else [("Added", piece)]:
+            for line in quoted.replace("`--", "|--").split("\n"):
+                lines[line] += 1 if verb in ("Now holds", "Added") else -1
+    return {line for line, count in lines.items() if count > 0 and not OURS.fullmatch(line)} - {""}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 100)) // 7))
+def test_they_hold_in_any_words_while_values_rules_and_lessons_change(seed, tmp_path):
+    chance = Random(seed)
+    bench, store = Bench(), stores_for(Config(state_dir=tmp_path)).lineages
+    choices = [SHIPPED, configured("none"), configured(OWN_RULE)]
+    born_with = bench.replay.rules = chance.choice(choices)
+    client, last = Stranger(chance, "dev1"), ""
+    for _ in range(8):
+        client.agent._launch()
+        body = client.agent.body()
+        client.edit(body)
+        opening = head_of(bodies.read(json.dumps(body).encode()).prompt).opening
+        bench.replay.table.opening = opening
+        answer = bench.step(client.agent, 30, lambda sent, body=body: sent.update(body))
+        snapshot = bench.verdict.snapshot
+        store.save(snapshot)
+
+        # True
+        now = standing(client.asked)
+        client.said |= now
+        assert standing(answer.request) & client.said == now
+        assert believed_tools(answer.prompt) == believed_tools(
+            render(json.dumps(client.asked).encode()).text
+        )
+        assert ("dev2" in answer.prompt, NOT_STORED in answer.prompt) == (False, False)
+        # Append-only, but an instruction is never left standing beside its opposite
+        assert answer.prompt.startswith(last), bench.verdict.miss
+        assert ("Always stop" in answer.prompt) != ("Never stop" in answer.prompt)
+        last = answer.prompt.removesuffix(CUE)
+
+        client.change()
+        match chance.choice(["restart", "restart", "rules", "colleague", "unlearn", "order"]):
+            case "restart":
+                store.close()
+                bench.replay.table = Reloaded(store, snapshot.root)
+            case "rules":
+                bench.replay.rules = chance.choice(choices)
+            case "colleague":
+                colleague = Stranger(Random(seed if chance.random() < 0.5 else -seed), "dev2")
+                bench.step(colleague.agent, 0, colleague.edit)
+            case "unlearn":
+                bench.replay.lessons = InMemory()
+            case "order":
+                client.order, last = {"Always": "Never", "Never": "Always"}[client.order], ""
+                born_with = None
+        if born_with == choices[-1]:
+            client.tickets = [f"- about {chance.choice(['tax', 'rounding', 'fees'])}"]
+    store.close()

@@ -89,6 +89,20 @@ async def test_values_in_unknown_words_are_not_stored_and_can_change_over_a_rest
     assert (b"swordfish" in stored_texts(rig)) != is_an_attachment  # a note quotes it
 
 
+@ensureDeferred
+async def test_a_miss_that_no_pin_prevents_stores_no_excerpt_of_unknown_text(rig):
+    rig.emulate()
+    rig.start(mode="safe")
+    agent = session()
+    for number in range(3):
+        record = agent.step(0)
+        body = json.loads(record.body)
+        body["messages"][0]["content"].insert(0, text(reminder(f"PASSWORD=hunter{number}")))
+        await rig.play(replace(record, body=json.dumps(body)))
+        await rig.quiet()
+        assert b"hunter" not in stored_texts(rig)
+
+
 SKILLS = "The following skills are available for use with the Skill tool:\n\n- a: TOKEN=swordfish"
 
 
