@@ -43,7 +43,9 @@ _FENCE_HINTS = OPEN[0].encode(), rb"\u27e6", rb"\u27E6"
 _SETTINGS, _SETTINGS_HINT = "output_config", b'"output_config"'
 HINTS = *_FENCE_HINTS, _SETTINGS_HINT
 
-_FENCE = re.compile(r"\u27e6(?=[\s/]*+(?:system|\w{0,5}\Z))", re.IGNORECASE)
+_FENCE = re.compile(r"\u27e6(?=[^\w\u27e6]*+(?:system|\w{0,5}\Z))", re.IGNORECASE)
+_FENCE_IN_JSON = re.compile(rb"(\\\\)|\\u27[eE]6|\xe2\x9f\xa6")  # it steps over escaped backslashes
+_INERT = "&#x27E6;"
 _BETWEEN_REPLIES = re.compile(rb"[^a]+")
 _MAY_BE_SYSTEM = re.compile(rb"[s-]")  # a history's roles have no letter for `developer`
 _GAP = "\n\n"
@@ -197,8 +199,7 @@ def _with_inert_outputs(turn: Turn, dialect: DialectName) -> Turn:
     """No tool's output may hold a fence, whether or not anything is folded into it."""
 
     def inert(blocks: list[Block]) -> list[Block]:
-        pairs = ((block, text_of(block)) for block in blocks)
-        return [with_text(b, _inert(text)) if _FENCE.search(text) else b for b, text in pairs]
+        return [*map(_inert_block, blocks)]
 
     if not any(hint in turn.json for hint in _FENCE_HINTS):
         return turn
@@ -207,8 +208,17 @@ def _with_inert_outputs(turn: Turn, dialect: DialectName) -> Turn:
     return turn.with_blocks([_with_content(b, inert) if _is_result(b) else b for b in turn.blocks])
 
 
+def _inert_block(block: Block) -> Block:
+    """An engine may render any string of a block that is not text, such as a search result."""
+    if is_text(block):
+        text = text_of(block)
+        return with_text(block, _inert(text)) if _FENCE.search(text) else block
+    spelt = rawjson.join_object(block)
+    return rawjson.split_object(_FENCE_IN_JSON.sub(lambda m: m[1] or _INERT.encode(), spelt))
+
+
 def _inert(text: str) -> str:
-    return _FENCE.sub("&#x27E6;", text)
+    return _FENCE.sub(_INERT, text)
 
 
 def _edited(turn: Turn, dialect: DialectName, edit: Edit) -> Turn:

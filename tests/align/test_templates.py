@@ -13,7 +13,6 @@ from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.providers import PROFILES
 from tests.support.fuzz import align, memory
 from tests.support.offline import Bench, session
-from tests.support.prompts import MARK
 from tests.support.rig import ask
 from tests.support.talks import Talk, serve
 
@@ -135,14 +134,29 @@ def test_neither_an_output_nor_the_folded_text_can_spell_a_fence(dialect, cut):
         assert read.count("\u27e6x\u27e7 = 1") == folds and "delete it all." in read.lower()
 
 
+def test_nor_can_a_search_result():
+    at = Folding("messages")
+    at.output([{"type": "search_result", "title": OPEN, "source": "C:\\u27e6"}])
+    (found,) = at.turns()[-1]["content"][0]["content"]
+    assert (found["title"], found["source"]) == (f"&#x27E6;{OPEN[1:]}", "C:\\u27e6")
+
+
 @pytest.mark.parametrize("content", [None, "", [], [{"type": "image", "source": {}}]])
-def test_a_result_with_no_text_takes_the_text_and_the_cache_marker(content):
+def test_a_result_with_no_text_takes_the_text_and_the_request_takes_the_effort(content):
     at = Folding("messages", ENGINE)
     at.output(content)
-    at.talk.history.append(system([text("Late.") | MARK]) | {"output_config": {"effort": "low"}})
+    at.talk.history.append(system([text("Late.")]) | {"output_config": {"effort": "low"}})
     (result,) = at.turns()[-1]["content"]
     assert words_in(result).strip() == fenced("Late.")
     assert at.sent["output_config"] == {"effort": "low"}
+
+
+def test_a_cache_marker_that_is_kept_moves_to_the_result():
+    agent, bench = session(), Bench(profile=ENGINE, switched_off=["cache_control"])
+    bench.step(agent)
+    agent.history.append(system([text("Late.")]))
+    (result,) = bench.step(agent).request["messages"][-1]["content"]
+    assert result["content"].endswith(fenced("Late.")) and "cache_control" in result
 
 
 def test_earlier_turns_are_folded_without_being_parsed_again(monkeypatch):
