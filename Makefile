@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CLIENTS = @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @openai/codex@0.177.3 @google/gemini-cli@0.72.0
 
-.PHONY: run install demo test lint clients benchmark soak fuzz
+.PHONY: run install demo test lint clients benchmark first-token soak fuzz
 
 # Flags go in ARGS, as in: make run ARGS="--config permafrost.yaml"
 run: .venv/.service
@@ -30,6 +30,10 @@ soak: .venv/.bench
 fuzz: .venv/.bench
 	set -e; for check in splitting alignment scanning dechunking; do \
 	  .venv/bin/python -m benchmarks.fuzz $$check -max_total_time=300 $(ARGS); done
+
+# About three minutes. It needs Linux and llama-server, and downloads a model of 270 MB.
+first-token: .venv/.bench
+	.venv/bin/python -m benchmarks.first_token $(ARGS)
 
 # The real agents, and Grafana's schema, for the tests that use them.
 clients:

@@ -162,17 +162,21 @@ def dashboard(name: str, question: str, variables: list[Json], panels: list[Json
 
 
 def organisation() -> Json:
-    tokens = booked("booked_tokens", f'{TEAM}, kind!="output"')
+    tokens = booked("booked_tokens", f'{TEAM}, kind=~"hit|miss|write"')
     hits = booked("booked_tokens", f'{TEAM}, kind="hit"')
-    spent, limit = (
-        booked(f"budget_{n}_usd", JOB, "scope, name, period") for n in ("spent", "limit")
-    )
+
+    def used(unit: str) -> str:
+        spent, limit = (
+            booked(f"budget_{n}_{unit}", JOB, "scope, name, period") for n in ("spent", "limit")
+        )
+        return f'label_replace({spent} / ({limit} > 0), "unit", "{unit}", "", "")'
+
     budgets = bars(
         "Budgets used",
         "The fullest budgets. At 100% requests are refused.",
         SHARE,
-        "{{scope}} {{name}}, {{period}}",
-        f"{spent} / ({limit} > 0)",
+        "{{scope}} {{name}}, {{period}} {{unit}}",
+        f"{used('usd')} or {used('tokens')}",
         12,
     )
     budgets["fieldConfig"]["defaults"]["max"] = 1
@@ -198,9 +202,9 @@ def organisation() -> Json:
             ),
             stat(
                 "Hit rate",
-                "Hit tokens over all prompt tokens, for the chosen teams.",
+                "Hit tokens over the prompt tokens with a cached count, for the chosen teams.",
                 SHARE,
-                f"{hits} / {tokens}",
+                f"{hits} / ({tokens} > 0)",
             ),
             stat(
                 "Requests",
@@ -259,6 +263,8 @@ def cache() -> Json:
 
     avoidable = f'{JOB}, cause!~"cold_start|compaction"'
     drift = booked("booked_start_drift_tokens", JOB, "client")
+    buckets = f'permafrost_first_token_seconds_bucket{{{JOB}, upstream=~"$upstream"}}'
+    waits = f"sum by (le, cache) (rate({buckets}[$__rate_interval]))"
     share = (
         f"{rate('client_avoidable_tokens', JOB, 'client')} / "
         f"({rate('client_prompt_tokens', JOB, 'client')} > 0)"
@@ -290,7 +296,7 @@ def cache() -> Json:
             ),
             lines(
                 "Hit rate, by model",
-                "Hit tokens over all prompt tokens.",
+                "Hit tokens over the prompt tokens with a cached count.",
                 SHARE,
                 {"{{model}}": hit_rate("model")},
             ),
@@ -310,9 +316,12 @@ def cache() -> Json:
             ),
             lines(
                 "Prompt tokens a second",
-                "The three counts are disjoint.",
+                "The counts are disjoint. `unknown` came with no cached count.",
                 "short",
-                {kind: rate(f"cache_{kind}_tokens", MODEL) for kind in ("hit", "miss", "write")},
+                {
+                    kind: rate(f"cache_{kind}_tokens", MODEL)
+                    for kind in ("hit", "miss", "write", "unknown")
+                },
                 stacked=True,
             ),
             lines(
@@ -364,6 +373,21 @@ def cache() -> Json:
                     "refused by the provider": hourly("rewrites_refused", JOB),
                     "steps that failed": hourly("step_failures", JOB),
                 },
+            ),
+            lines(
+                "Time to the first token",
+                "The median. A request is a hit if at least half of its prompt was cached.",
+                "s",
+                {"{{cache}}": f"histogram_quantile(0.5, {waits}) >= 0"},
+                12,
+            ),
+            lines(
+                "Tokens missed avoidably, an hour",
+                "By cause. It includes models with no price.",
+                "short",
+                {"{{cause}}": f"{hourly('missed_tokens', avoidable, 'cause')} > 0"},
+                12,
+                True,
             ),
         ],
     )

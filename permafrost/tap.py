@@ -13,6 +13,7 @@ from twisted.internet.interfaces import IReactorTime
 from twisted.python import usage
 
 from permafrost.api.admin import AdminViews
+from permafrost.api.engine import Engine
 from permafrost.api.health import Health
 from permafrost.api.routes import Routes
 from permafrost.api.rules import RulesView
@@ -181,11 +182,12 @@ def build(
     )
     stats = Stats(accounts, totals, holding, keepalive, clock)
     sessions = Sessions(accounts, totals, clock)
+    engine = Engine(live, accounts, clock)
     admin = AdminViews(live, accounts, balances, clock.seconds)
     routes = Routes(
         Health(accounts, lineages).routes,
         page_routes(),
-        stats.routes | sessions.routes | text.routes,
+        stats.routes | sessions.routes | text.routes | {"engine": {b"GET": engine.describe}},
         {
             **admin.routes,
             **RulesView(live, totals.credits, learning).routes,

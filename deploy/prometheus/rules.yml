@@ -24,6 +24,10 @@ groups:
         expr: >-
           max without (instance) (permafrost_budget_spent_usd)
           / (max without (instance) (permafrost_budget_limit_usd) > 0)
+      - record: name:permafrost_token_budget_used:ratio
+        expr: >-
+          max without (instance) (permafrost_budget_spent_tokens)
+          / (max without (instance) (permafrost_budget_limit_tokens) > 0)
       - record: upstream:permafrost_account_balance:max
         expr: max by (job, upstream) (permafrost_account_balance)
 
@@ -57,7 +61,7 @@ groups:
           action: Have someone who uses it run `permafrost doctor`. Hold back the upgrade until the line that it quotes is gone, or a rule in the config covers it.
 
       - alert: PermafrostBudgetNearlySpent
-        expr: name:permafrost_budget_used:ratio >= 0.9
+        expr: name:permafrost_budget_used:ratio >= 0.9 or name:permafrost_token_budget_used:ratio >= 0.9
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.period }} budget of {{ $labels.scope }} {{ $labels.name }} is 90% spent."
@@ -85,7 +89,9 @@ groups:
           action: Find the status in the log. 401 and 402 are your key and balance; for 429 and 5xx, set a `fallback`.
 
       - alert: PermafrostUnpricedModel
-        expr: sum by (job, upstream) (increase(permafrost_unpriced_requests_total[1h])) > 0
+        expr: >-
+          sum by (job, upstream) (increase(permafrost_unpriced_requests_total[1h])) > 0
+          unless on (job, upstream) permafrost_upstream_self_hosted == 1
         labels: {severity: warning}
         annotations:
           summary: "Requests to {{ $labels.upstream }} are being booked at $0."

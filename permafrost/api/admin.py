@@ -22,7 +22,7 @@ from permafrost.ledger.report import Query
 from permafrost.ledger.rows import dollars
 from permafrost.providers.listing import price_list
 from permafrost.settings.reader import convert, suggestion
-from permafrost.settings.values import Dollars, Id, MemberName, Name, Rate, between
+from permafrost.settings.values import Dollars, Id, MemberName, Name, Rate, Tokens, between
 from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig
 from permafrost.tenants import periods
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 2 * 1024 * 1024
 
-Tokens = Annotated[int, between(0, 10**7)]
+CallTokens = Annotated[int, between(0, 10**7)]
 Limit = Annotated[int, between(1, 100_000)]
 
 
@@ -49,6 +49,8 @@ class _Settings:
     team: MemberName | None = None
     daily_usd: Dollars | None = None
     monthly_usd: Dollars | None = None
+    daily_tokens: Tokens | None = None
+    monthly_tokens: Tokens | None = None
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,10 @@ class _ProbeCall:
     model: Name
     at: Annotated[float, between(0, 2**35)]
     final: bool
-    hit: Tokens
-    miss: Tokens
-    write: Tokens
-    output: Tokens
+    hit: CallTokens
+    miss: CallTokens
+    write: CallTokens
+    output: CallTokens
 
 
 class AdminViews:
@@ -268,7 +270,7 @@ class AdminViews:
             usage = Usage(call.hit, call.miss, call.write, call.output)
             profile = upstreams[call.upstream].profile
             row = probe_row(call.upstream, profile, call.model, call.at, usage, call.final)
-            self._accounts.spending.add(row.developer, "", dollars(row.cost), row.at)
+            self._accounts.spending.add(row.developer, "", dollars(row.cost), row.at, row.tokens)
             self._accounts.ledger_writer.put(row.id, row)
         await self._answer(request, lambda: {"booked": len(calls)})
 

@@ -61,13 +61,18 @@ class Health:
         request.answer(200, reply, "text/plain")
 
 
-def setting(config: Config, policy: Policy) -> dict[str, str]:
+def setting(config: Config, policy: Policy) -> dict[str, object]:
     upstream = upstream_of(config, policy)
     return {
         "mode": policy.mode or config.mode,
         "upstream": upstream.shown_url,
         "provider": upstream.provider,
         "late_tools": config.late_tools,
+        "self_hosted": upstream.profile.self_hosted,
+        "confines_calls": upstream.profile.confines_calls,
+        "needs_key": not (
+            config.own_keys and all(u.profile.self_hosted for u in config.upstreams.values())
+        ),
     }
 
 

@@ -7,9 +7,8 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.align.state import CAUSES
 from permafrost.dialects.refusal import Refusal
-from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED, advice
-from permafrost.ledger.rows import Row, dollars, label
+from permafrost.ledger.rows import Row, dollars, label, tokens_in
 from permafrost.ledger.totals import RunningTotals
 from permafrost.state.accounts import Accounts
 from permafrost.transport.listener import Handler, Request, as_json
@@ -56,7 +55,9 @@ class Sessions:
 def _session(sums: dict[str, Any]) -> dict[str, Any]:
     return {
         **{name: sums[name] for name in ("session", "client", "first", "last", "requests")},
-        "hit_rate": round(Usage(sums["hit"], sums["miss"], sums["write"]).hit_rate, 4),
+        "hit_rate": tokens_in(sums).shown_hit_rate(),
+        "tokens": tokens_in(sums).tokens,
+        "avoidable_tokens": sums["avoidable_tokens"],
         "cost_usd": dollars(sums["cost"]),
         "avoidable_usd": dollars(sums["avoidable_cost"]),
     }
@@ -64,7 +65,18 @@ def _session(sums: dict[str, Any]) -> dict[str, Any]:
 
 def _turn(row: Row, finding: dict[str, Any], mode: str) -> dict[str, Any]:
     """The doctor keeps the excerpts of only its latest findings, and only in memory."""
-    plain = ("at", "lineage", "model", "state", "hit", "miss", "write", "output", "cause")
+    plain = (
+        "at",
+        "lineage",
+        "model",
+        "state",
+        "hit",
+        "miss",
+        "write",
+        "unknown",
+        "output",
+        "cause",
+    )
     cause = next((known for known in CAUSES if known == row.cause), None)
     return {
         **{name: getattr(row, name) for name in plain},

@@ -66,6 +66,8 @@ class Stats:
     async def doctor(self, request: Request) -> None:
         key = request.label.key
         report = self.totals.of(key).diagnoses.report()
+        if advice := self.totals.of(key).tally.of_session(None).count_advice:
+            report["advice"].append(advice)
         request.answer_json(
             {
                 "key": key,

@@ -130,8 +130,8 @@ def _ask_twice() -> dict[str, Any]:
     from permafrost.cli.reactor import run
     from permafrost.config.sources import load
     from permafrost.emulator.bench import MODEL
-    from permafrost.probe.cache import request, words
     from permafrost.probe.client import ProbeStopped, connect
+    from permafrost.probe.requests import words
     from permafrost.providers.prices import FREE
     from permafrost.settings.reader import ConfigError
 
@@ -142,8 +142,8 @@ def _ask_twice() -> dict[str, Any]:
     async def work(reactor: Any) -> dict[str, Any]:
         upstream = load({}, os.environ).upstream
         rates = upstream.profile.rates(upstream.profile.model(MODEL), time.time()) or FREE
-        client = connect(reactor, upstream, (key, None), rates, _REAL_CAP_USD)
-        body = request(MODEL, words(_REAL_WORDS))
+        client = connect(reactor, upstream, MODEL, (key, None), rates, _REAL_CAP_USD)
+        body = client.requests.body(words(_REAL_WORDS))
         first = await client.ask(body)
         await client.sleep(REAL_GAP_S)
         usages = {"first": first.usage, "second": (await client.ask(body)).usage}

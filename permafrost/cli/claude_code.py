@@ -23,6 +23,7 @@ _LONG_CONTEXT = (
     "ANTHROPIC_DEFAULT_SONNET_MODEL",
 )
 _HELPERS = ("ANTHROPIC_DEFAULT_HAIKU_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL")
+MODEL_VARIABLES = (*_LONG_CONTEXT, *_HELPERS)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ def defaults(model: str, stats: Mapping[str, Any]) -> dict[str, str]:
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
     }
+    if stats.get("confines_calls"):  # a tool that a search loads would have to change the head
+        values["ENABLE_TOOL_SEARCH"] = "false"
     if stats.get("provider", "deepseek") != "deepseek":
         return values
     name = billed_as(stats.get("model") or model).name

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 import click
 import psutil
 
-from permafrost.cli import discovery
+from permafrost.cli import discovery, engine
 from permafrost.cli.claude_settings import write_private
 from permafrost.cli.discovery import RECORD_FILE
 from permafrost.cli.network import QUICK_S, UnverifiedService, checked, health
@@ -50,8 +50,16 @@ def ensure(environ: Mapping[str, str], may_move: bool) -> tuple[str, int | None]
 
     With `may_move`, a free port is used if the usual one is taken.
     """
+    url, pid = _ensure(environ, may_move)
+    engine.check_in_force(url, environ)
+    return url, pid
+
+
+def _ensure(environ: Mapping[str, str], may_move: bool) -> tuple[str, int | None]:
     if _answers(url := _url(environ), environ):
         return url, None
+    if given := environ.get(engine.VARIABLE):
+        environ = {**environ, **engine.variables(given)}
     folder = discovery.home(environ).absolute()
     with _one_at_a_time(folder):
         if _answers(url := _url(environ), environ):

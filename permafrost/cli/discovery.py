@@ -20,6 +20,7 @@ KEYS = TOKEN, API_KEY
 SECRETS = *KEYS, HEADERS, HELPER
 # With no key, Claude Code would send its own login to the provider. The service refuses this.
 NO_KEY = "pf-no-key-was-set"
+ENGINE_KEY = "local-engine"  # an engine needs no key, but the service keeps its figures by one
 
 Environ = Mapping[str, str]
 

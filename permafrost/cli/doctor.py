@@ -51,15 +51,16 @@ def doctor(notes: bool, form: str) -> None:
 def show_findings(report: dict[str, Any]) -> None:
     requests = counted(report["requests"], "request")
     say(f"Key {report['key']}, mode {report['mode']}: {requests}", "bold")
+    priced = any(cause["missed_usd"] for cause in report["causes"])
     if report["causes"]:
         table(
-            ["Cause", "Requests", "Missed tokens", "Cost"],
+            ["Cause", "Requests", "Missed tokens", *["Cost"] * priced],
             (
                 [
                     _words(c),
                     f"{c['requests']:,}",
                     f"{c['missed_tokens']:,}",
-                    dollars(c["missed_usd"]),
+                    *[dollars(c["missed_usd"])] * priced,
                 ]
                 for c in report["causes"]
             ),
@@ -69,7 +70,9 @@ def show_findings(report: dict[str, Any]) -> None:
     if len(misses) > MISSES_SHOWN:
         say(f"The latest {MISSES_SHOWN}; `--format json` has more.\n", "dim")
     for miss in misses[-MISSES_SHOWN:]:
-        price = f"{counted(miss['missed_tokens'], 'token')}, {dollars(miss['missed_usd'])}"
+        price = (
+            counted(miss["missed_tokens"], "token") + f", {dollars(miss['missed_usd'])}" * priced
+        )
         say(f"Request {miss['request']}: {_words(miss)} ({price})", "bold")
         say(f"session: {miss['session'] or '(none)'}, lineage {miss['lineage']}", "dim", 2)
         say(f"where: {miss['where']}", indent=2)

@@ -33,6 +33,8 @@ def keys() -> None:
 @_team
 @click.option("--daily-usd", metavar="X", help="Set the developer's daily budget.")
 @click.option("--monthly-usd", metavar="X", help="Set the developer's monthly budget.")
+@click.option("--daily-tokens", metavar="N", help="Set their daily budget in tokens.")
+@click.option("--monthly-tokens", metavar="N", help="Set their monthly budget in tokens.")
 @_expires
 @format_option
 def add(name: str, form: str, **settings: str | None) -> None:
@@ -99,7 +101,8 @@ def forget(key_id: str, form: str) -> None:
 def import_(file: Path, form: str) -> None:
     """Issue a key to each developer in a CSV file who never had one: to all of them, or to none.
 
-    The columns are developer (or name) and any of team, daily_usd, monthly_usd, expires and key.
+    The columns are developer (or name) and any of team, daily_usd, monthly_usd, daily_tokens,
+    monthly_tokens, expires and key.
     """
     try:
         with file.open("rb") as opened:

@@ -13,10 +13,19 @@ from typing import Any
 
 import click
 
-from permafrost.cli import claude_code, claude_settings, daemon, discovery, network
+from permafrost.cli import claude_code, claude_settings, daemon, discovery, engine, network
 from permafrost.cli.claude_code import BYPASSES, NO_PROXY
 from permafrost.cli.claude_settings import Settings, Source, read_settings
-from permafrost.cli.discovery import BASE_URL, HEADERS, HELPER, KEYS, NO_KEY, SECRETS, TOKEN
+from permafrost.cli.discovery import (
+    BASE_URL,
+    ENGINE_KEY,
+    HEADERS,
+    HELPER,
+    KEYS,
+    NO_KEY,
+    SECRETS,
+    TOKEN,
+)
 from permafrost.cli.local import warn_of_unapplied
 from permafrost.cli.output import print_json, warn
 
@@ -27,6 +36,7 @@ _LOCATORS = (
     "PERMAFROST_HOST",
     "PERMAFROST_HOME",
     "PERMAFROST_UPSTREAM",
+    "PERMAFROST_ENGINE",
     "PERMAFROST_MODE",
     "PERMAFROST_CONFIG",
 )
@@ -42,12 +52,14 @@ _UNSET = {"sh": "unset {}", "fish": "set -e {}", "powershell": "$env:{} = $null"
 
 
 class _PassThrough(click.Command):
-    """Every argument is Claude Code's, but for a lone --help."""
+    """Every argument is Claude Code's, but for a lone --help, and --engine if it comes first."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args in (["--help"], ["-h"]) or args[:1] == ["--"]:
+        first = "".join(args[:1])
+        ours = 2 if first == "--engine" else 1 if first.startswith("--engine=") else 0
+        if args in (["--help"], ["-h"], ["--engine"]) or args[ours : ours + 1] == ["--"]:
             return super().parse_args(ctx, args)
-        return super().parse_args(ctx, ["--", *args])
+        return super().parse_args(ctx, [*args[:ours], "--", *args[ours:]])
 
 
 class _NoClaude(click.ClickException):
@@ -55,13 +67,20 @@ class _NoClaude(click.ClickException):
 
 
 @click.command(cls=_PassThrough)
+@click.option(
+    "--engine",
+    "address",
+    metavar="URL",
+    help="Your own llama.cpp, vLLM, SGLang or Ollama. Give it first, or as PERMAFROST_ENGINE.",
+)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def wrap(arguments: tuple[str, ...]) -> None:
+def wrap(address: str | None, arguments: tuple[str, ...]) -> None:
     """Run Claude Code through Permafrost, starting a service here if none is configured.
 
     \b
       permafrost wrap
       permafrost wrap -p "Fix the tests" --model deepseek-v4-pro
+      permafrost wrap --engine http://127.0.0.1:8080
 
     Only Claude Code's own environment is changed; `permafrost env` shows how. Requests always
     go to the service, and another gateway's keys never do. For the rest, what you have set wins.
@@ -70,6 +89,8 @@ def wrap(arguments: tuple[str, ...]) -> None:
         raise _NoClaude(
             "`claude` is not on the PATH. Install it: npm install -g @anthropic-ai/claude-code"
         )
+    if address:
+        os.environ[engine.VARIABLE] = address
     given, others = claude_settings.take_flag(arguments)
     url = network.checked(discovery.service_url(os.environ))
     if not discovery.shared_url(os.environ):
@@ -172,9 +193,11 @@ def _changes(
     everything = {**os.environ, **settings.env}
     theirs = discovery.variables_for(url, os.environ, settings.layers)
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
+    engine.check_in_force(url, os.environ)
     key = discovery.key_for(url, os.environ, settings.layers)
+    key = key if theirs.get(HELPER) else network.key_at(url, key)
     stats = _stats(url, key)
-    keys = {name: theirs[name] for name in KEYS if theirs.get(name)}
+    keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key != ENGINE_KEY}
     if key and not (stats.get("provider") == "anthropic" and not key.startswith("pf-")):
         keys = {n: v for n, v in keys.items() if v.strip() == key or not v.startswith("sk-ant-")}
         keys |= {} if key in (value.strip() for value in keys.values()) else {TOKEN: key}
@@ -193,10 +216,12 @@ def _changes(
     }
 
     model = claude_code.chosen_model(arguments, theirs, settings)
-    values = {
-        name: theirs.get(name) or value
-        for name, value in claude_code.defaults(model, stats).items()
-    }
+    values = claude_code.defaults(model, stats)
+    if stats.get("self_hosted") and key:
+        # A model in a settings file is for Claude Code's usual provider.
+        named = claude_code.chosen_model(arguments, theirs, Settings([]))
+        values |= engine.for_claude_code(url, key, named, theirs)
+    values = {name: theirs.get(name) or value for name, value in values.items()}
     # These let the plugin and the status line find this program and the service.
     locators["PERMAFROST_BIN"] = sysconfig.get_path("scripts")
     if not discovery.shared_url(os.environ):

@@ -1,15 +1,16 @@
 """`permafrost up`, `down` and `status`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import click
 
 from permafrost.cli import daemon, discovery
 from permafrost.cli.claude_code import callers_key
 from permafrost.cli.discovery import BASE_URL
-from permafrost.cli.network import UnverifiedService, checked, fetch_json, health
-from permafrost.cli.output import dollars, format_option, print_json, say, warn
+from permafrost.cli.network import UnverifiedService, checked, fetch_json, health, key_at
+from permafrost.cli.output import dollars, format_option, percent, print_json, say, warn
 from permafrost.settings.spelling import counted
 
 
@@ -17,6 +18,7 @@ from permafrost.settings.spelling import counted
 @click.option("--port", type=click.IntRange(1, 65535), help="The default is 8787.")
 @click.option("--mode", type=click.Choice(["off", "safe", "aggressive"], case_sensitive=False))
 @click.option("--upstream", metavar="URL", help="A Messages base URL, in place of DeepSeek's.")
+@click.option("--engine", metavar="URL", help="Your own llama.cpp, vLLM, SGLang or Ollama.")
 @click.option("--if-routed", is_flag=True, help="Only if ANTHROPIC_BASE_URL points at it.")
 @click.option("--print-url", is_flag=True, help="Print only its address, for another client.")
 def up(port: int | None, if_routed: bool, print_url: bool, **flags: str | None) -> None:
@@ -79,7 +81,7 @@ def down() -> None:
 def status(form: str) -> None:
     """Show your key's hit rate, cost and budgets. Exit with 1 if the service does not answer."""
     url = checked(discovery.service_url(os.environ))
-    if not callers_key(url, os.environ):
+    if not key_at(url, callers_key(url, os.environ)):
         if (found := health(url)) is None:
             raise click.ClickException(f"No answer from {url}. Start it with `permafrost up`.")
         if form == "json":
@@ -92,24 +94,44 @@ def status(form: str) -> None:
     if form == "json":
         print_json(stats)
         return
-    missed = stats["cache_miss_tokens"] + stats["cache_write_tokens"]
     setting = f"mode {stats['mode']}, upstream {stats['upstream']}"
     say(f"{url}: {setting}, {counted(stats['requests'], 'request')}", "bold")
-    tokens = f"{counted(stats['cache_hit_tokens'], 'token')} hit, {missed:,} missed"
-    say(f"cache hit rate  {stats['hit_rate']:.1%} ({tokens})")
-    say(
-        f"cost so far     {dollars(stats['cost_usd'])}, "
-        f"{stats['saved_pct']}% under missing everything; "
-        f"Permafrost itself saved about {dollars(stats['proxy_saved_usd'])}"
-    )
-    say(
-        f"prefix resets   {stats['prefix_changes']}"
-        + "; `permafrost doctor` says why" * bool(stats["prefix_changes"])
-    )
+    for name, text in _figures(stats):
+        say(f"{name:16}{text}")
     for budget in stats["budgets"]:
-        spent = f"{dollars(budget['spent_usd'])} of ${budget['limit_usd']:,.2f}"
+        if "limit_tokens" in budget:
+            spent = f"{budget['spent_tokens']:,} of {counted(budget['limit_tokens'], 'token')}"
+        else:
+            spent = f"{dollars(budget['spent_usd'])} of ${budget['limit_usd']:,.2f}"
         whose = f"{budget['scope']} {budget['name']}".strip()
         say(
             f"{budget['period'] + ' budget':16}{spent} ({whose})",
             "yellow" if budget["warning"] else None,
         )
+    if stats.get("count_advice"):
+        say(stats["count_advice"], "yellow")
+
+
+def _figures(stats: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    hit, unknown = stats["cache_hit_tokens"], stats.get("cache_unknown_tokens", 0)
+    missed = stats["cache_miss_tokens"] + stats["cache_write_tokens"]
+    tokens = [f"{counted(hit, 'token')} hit, {missed:,} missed"] * (stats["hit_rate"] is not None)
+    tokens += [f"{counted(unknown, 'token')} with no count left out"] * bool(unknown)
+    yield "cache hit rate", f"{percent(stats['hit_rate'])} ({'; '.join(tokens)})"
+    if stats["unpriced_requests"]:
+        used = f"{hit + missed + unknown:,} of prompt, {stats['output_tokens']:,} of output"
+        unpriced = counted(stats["unpriced_requests"], "request")
+        yield "tokens so far", f"{used}; {unpriced} had no price"
+    if stats["cost_usd"] or not stats["unpriced_requests"]:
+        saved = (
+            f", {stats['saved_pct']}% under missing everything; "
+            f"Permafrost itself saved about {dollars(stats['proxy_saved_usd'])}"
+        )
+        yield "cost so far", dollars(stats["cost_usd"]) + saved * (stats["hit_rate"] is not None)
+    if waits := stats.get("first_token"):
+        kinds = {"hit": "on a hit", "miss": "on a miss", "unknown": "with no count"}
+        each = (f"{wait['median_s']:.2f} s {kinds[cache]}" for cache, wait in waits.items())
+        yield "first token", f"{', '.join(each)} (median)"
+    if stats["hit_rate"] is not None:
+        resets = stats["prefix_changes"]
+        yield "prefix resets", f"{resets}" + "; `permafrost doctor` says why" * bool(resets)

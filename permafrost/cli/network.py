@@ -14,6 +14,7 @@ import click
 from permafrost.cli import discovery
 from permafrost.cli.claude_code import callers_key
 from permafrost.cli.output import printable
+from permafrost.providers import PROFILES
 from permafrost.settings.reader import convert
 from permafrost.settings.values import Url
 from permafrost.tenants import proof
@@ -86,9 +87,17 @@ def health(url: str, secret: bytes | None = None) -> dict[str, Any] | None:
     return None
 
 
+def key_at(url: str, key: str | None) -> str | None:
+    """The caller's key, unless the service needs none and they have none but a vendor's."""
+    if key and not PROFILES.issuers_of(key.encode(errors="replace")):
+        return key
+    found = health(url, discovery.secret_for(url, os.environ)) or {}
+    return key if found.get("needs_key", True) else discovery.ENGINE_KEY
+
+
 def fetch(method: str, route: str) -> bytes:
     url = checked(discovery.service_url(os.environ))
-    if not (key := callers_key(url, os.environ)):
+    if not (key := key_at(url, callers_key(url, os.environ))):
         raise click.ClickException(
             "Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses, "
             "or run `permafrost login URL`. A key is not used while ANTHROPIC_BASE_URL names "

@@ -139,6 +139,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def percent(rate: float | None) -> str:
+    return "unknown" if rate is None else f"{rate:.1%}"
+
+
 def dollars(amount: float | Decimal) -> str:
     return f"{'-' if float(amount) <= -0.00005 else ''}${abs(amount):,.4f}"
 

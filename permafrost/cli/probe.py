@@ -11,22 +11,24 @@ from typing import Any
 import click
 from twisted.internet.defer import CancelledError
 
-from permafrost.cli import network
+from permafrost.cli import engine, network
 from permafrost.cli.output import dollars, format_option, print_json, printable, say, table
 from permafrost.cli.reactor import run
 from permafrost.config.sources import load
 from permafrost.dialects.usage import Usage
+from permafrost.ledger import cached_counts
 from permafrost.probe.client import ProbeClient, connect
 from permafrost.probe.findings import LONGEST_INTERVAL, Findings, config_lines
+from permafrost.probe.requests import Requests
 from permafrost.probe.run import investigate
-from permafrost.providers.prices import in_force
+from permafrost.providers.prices import FREE, in_force
 from permafrost.settings.reader import ConfigError, convert
 from permafrost.settings.spelling import counted
 from permafrost.settings.values import Dollars
 from permafrost.transport.client import check_settings
 
-# The default cap pays for this many missed tokens at peak prices: about twice what is needed.
-_CAP_TOKENS = 150_000
+# The default cap pays for this many small prompts, missed at peak prices: twice what is needed.
+_CAP_PROMPTS = 215
 
 
 @click.command()
@@ -34,7 +36,9 @@ _CAP_TOKENS = 150_000
     "--config", metavar="FILE", help="Probe this config's first upstream, with its api_key."
 )
 @click.option("--upstream", metavar="URL", help="A Messages base URL, in place of DeepSeek's.")
-@click.option("--model", default="deepseek-flash", show_default=True)
+@click.option("--provider", metavar="NAME", help="A built-in provider, in place of DeepSeek.")
+@click.option("--engine", metavar="URL", envvar=engine.VARIABLE, help="An engine of your own.")
+@click.option("--model", help="The default is deepseek-flash, or what an engine has loaded.")
 @click.option("--max-usd", metavar="X", help="The most that it may spend (0.05 on Flash).")
 @click.option(
     "--lifetime",
@@ -47,7 +51,7 @@ _CAP_TOKENS = 150_000
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @format_option
 def probe(
-    model: str,
+    model: str | None,
     max_usd: str | None,
     lifetime: float | None,
     yes: bool,
@@ -56,41 +60,48 @@ def probe(
 ) -> None:
     """Find out how the real provider caches, and which settings follow. It costs a few cents.
 
-    The key is the config's api_key, or else DEEPSEEK_API_KEY. To test whether two keys share a
-    cache, put another in PERMAFROST_PROBE_SECOND_KEY.
+    The key is the config's api_key, or else the provider's variable, such as DEEPSEEK_API_KEY. To
+    test whether two keys share a cache, put another in PERMAFROST_PROBE_SECOND_KEY.
     """
     try:
-        config = load(flags, os.environ)
+        address = flags.pop("engine")
+        config = load(flags, {**os.environ, **(engine.variables(address) if address else {})})
         check_settings(config.upstream, os.environ)
         given_cap = convert(Dollars, max_usd) if max_usd else None
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--max-usd") from None
-    if config.upstream.provider != "deepseek":
-        raise click.ClickException("The probe is for DeepSeek, and the first upstream is another.")
     upstream, own = config.upstream, list(config.upstream.credentials.values())
-    key = next(iter(own), None) or os.environ.get("DEEPSEEK_API_KEY", "").strip()
-    if not key:
-        raise click.ClickException("Set DEEPSEEK_API_KEY, or give --config with an api_key in it.")
+    profile, variable = upstream.profile, f"{upstream.provider.upper()}_API_KEY"
+    key = next(iter(own), None) or os.environ.get(variable, "").strip()
+    if not key and profile.kind == "vendor":
+        raise click.ClickException(f"Set {variable}, or give --config with an api_key in it.")
     second = os.environ.get("PERMAFROST_PROBE_SECOND_KEY", "").strip() or next(iter(own[1:]), None)
-    price = in_force(upstream.profile.model(model).prices, time.time())
-    if price is None:
+    model = model or profile.probe_model or ""
+    if not model and profile.self_hosted:
+        model = engine.first_model(upstream, key)
+    if not model:
+        raise click.UsageError("Give the model to probe, with --model.")
+    price = in_force(profile.model(model).prices, time.time())
+    if price is None and not profile.self_hosted:
         raise click.ClickException(f"{model} has no price, so no cap could be kept. Give it one.")
-    cap = price.peak.cost(Usage(miss=_CAP_TOKENS)).quantize(Decimal("0.01"), ROUND_UP)
+    rates, tokens = price.peak if price else FREE, _CAP_PROMPTS * Requests(profile, model).size
+    cap = rates.cost(Usage(miss=tokens)).quantize(Decimal("0.01"), ROUND_UP)
     cap = cap if given_cap is None else given_cap
 
+    most = f", for at most ${cap}" if price else ""
     click.echo(
-        f"This sends requests for {model} to {upstream.base_url}, for at most ${cap}.", err=True
+        f"This sends requests for {printable(model)} to {upstream.shown_url}{most}.", err=True
     )
     if not yes:
         click.confirm("Go on?", abort=True, err=True)
     found, clients = Findings(), []
 
     async def work(reactor: Any) -> None:
-        clients.append(client := connect(reactor, upstream, (key, second), price.peak, cap))
+        clients.append(client := connect(reactor, upstream, model, (key, second), rates, cap))
         try:
-            await investigate(client, model, upstream.profile, lifetime, found, _progress)
+            await investigate(client, lifetime, found, _progress)
         except CancelledError:
             found.stopped = "it was interrupted"
         finally:
@@ -101,14 +112,24 @@ def probe(
         run(work)
     settings, spent = config_lines(found, config.upstream_name), clients[0].spent
     if form == "json":
+        asked = {"provider": upstream.provider, "dialect": clients[0].requests.dialect}
         print_json(
-            {"model": model, **asdict(found), "spent_usd_at_most": spent, "config": settings}
+            {
+                **asked,
+                "model": model,
+                **asdict(found),
+                "spent_usd_at_most": spent,
+                "config": settings,
+            }
         )
     else:
         table(["Question", "Answer"], _answers(found), names=2)
         say("For your config:" if settings else "No setting follows from this.", "bold")
         say("\n".join(settings), indent=2)
-        say(f"\nIt cost at most {dollars(spent)}. The model was asked no question twice.")
+        cost = f"It cost at most {dollars(spent)}. " if price else ""
+        say(f"\n{cost}The model was asked no question twice.")
+    if found.gives_counts is False:
+        raise click.ClickException(cached_counts.advice(profile))
     if found.stopped:
         raise click.ClickException(f"The probe stopped early: {printable(found.stopped)}")
 
@@ -142,7 +163,10 @@ def _answers(found: Findings) -> Iterator[list[str]]:
         return f"over {low:g} s" if high is None else f"{low:g} to {high:g} s"
 
     interval = {None: "not tested", 0: f"none up to {LONGEST_INTERVAL:,} tokens"}
+    yield ["It gives cached counts", yes(found.gives_counts)]
     yield ["It caches", yes(found.caches)]
+    yield ["A hit is a multiple of", counted(found.grain, "token") if found.grain else "not tested"]
+    yield ["A late system turn is", found.late_system_turn or "not tested"]
     yield ["A write can be read after", between(found.write_delay_s)]
     yield [
         "Interval between stored prefixes",

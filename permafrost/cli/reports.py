@@ -12,6 +12,7 @@ from permafrost.cli.network import admin
 from permafrost.cli.output import (
     dollars,
     format_option,
+    percent,
     print_csv,
     print_json,
     print_rows,
@@ -34,6 +35,8 @@ _MONEY = {
     "Proxy saved": "proxy_saved_usd",
     "Peak extra": "peak_surcharge_usd",
 }
+_KINDS = ("hit", "miss", "write", "unknown")
+_TOKENS = ("Prompt tokens", "Output tokens", "Avoidable tokens")
 _ROW_COLUMNS = ("at", "developer", "model", "hit", "miss", "output", "cost_usd", "state", "cause")
 
 
@@ -92,15 +95,17 @@ def report(by: str, form: str, **query: Any) -> None:
     if not rows:
         say("Nothing was booked for that period and those names. See --since, and `keys list`.")
         return
-    total = {name: sum(row[name] for row in rows) for name in figures(Counter())}
-    counts = (total[f"cache_{kind}_tokens"] for kind in ("hit", "miss", "write"))
-    total |= dict.fromkeys(names, " ") | {by: "Total", "hit_rate": Usage(*counts).hit_rate}
+    total: dict[str, Any] = {n: sum(row[n] or 0 for row in rows) for n in figures(Counter())}
+    total |= dict.fromkeys(names, " ") | {by: "Total", "hit_rate": _usage(total).shown_hit_rate()}
+    unpriced = bool(total["unpriced_requests"])
+    money = _MONEY if total["cost_usd"] or not unpriced else {}
     table(
-        [*map(str.capitalize, names), "Requests", "Hit rate", *_MONEY],
+        [*map(str.capitalize, names), "Requests", "Hit rate", *_TOKENS * unpriced, *money],
         (
             [row[name] or "(none)" for name in names]
-            + [f"{row['requests']:,}", f"{row['hit_rate']:.1%}"]
-            + [dollars(row[field]) for field in _MONEY.values()]
+            + [f"{row['requests']:,}", percent(row["hit_rate"])]
+            + [f"{n:,}" for n in _tokens(row) if unpriced]
+            + [_money(row, field) for field in money.values()]
             for row in [*rows, total]
         ),
         names=len(names),
@@ -121,6 +126,11 @@ def report(by: str, form: str, **query: Any) -> None:
         ),
         ("estimated_requests", f"Requests booked as estimates: {total['estimated_requests']:,}."),
         ("unpriced_requests", f"Requests with no price, at $0: {total['unpriced_requests']:,}."),
+        (
+            "cache_unknown_tokens",
+            "Prompt tokens with no cached count, which the hit rate leaves out: "
+            f"{total['cache_unknown_tokens']:,}. `permafrost doctor` says how to get the count.",
+        ),
         ("failed_calls", f"Calls that failed: {total['failed_calls']:,}. See --by outcome."),
         ("adjustment_usd", f"Repricing changed the spend by {dollars(total['adjustment_usd'])}."),
     ):
@@ -128,6 +138,19 @@ def report(by: str, form: str, **query: Any) -> None:
             say(remark)
     for alarm in drifted.values():
         say(alarm["message"], "yellow")
+
+
+def _usage(row: dict[str, Any]) -> Usage:
+    hit, miss, write, unknown = (row.get(f"cache_{kind}_tokens", 0) for kind in _KINDS)
+    return Usage(hit, miss, write, row["output_tokens"], unknown=unknown)
+
+
+def _tokens(row: dict[str, Any]) -> tuple[int, ...]:
+    return _usage(row).prompt, row["output_tokens"], row["avoidable_tokens"]
+
+
+def _money(row: dict[str, Any], field: str) -> str:
+    return "-" if row["unpriced_requests"] and not row["cost_usd"] else dollars(row[field])
 
 
 @click.command()
@@ -141,7 +164,7 @@ def ledger(form: str, limit: int | None, **query: Any) -> None:
         print_csv(_pages(query), _ROW_COLUMNS)
         return
     rows = _ask("ledger", limit=limit, **query)
-    print_rows(rows, form, _ROW_COLUMNS)
+    print_rows(rows, form, [*_ROW_COLUMNS, *["unknown"] * any(r.get("unknown") for r in rows)])
     oldest = _ask("export", limit=1, **query)["rows"] if rows else []
     if oldest and oldest[0]["id"] != rows[0]["id"]:
         warn(f"This is cut to the newest {len(rows):,}. For every row, give --format csv alone.")

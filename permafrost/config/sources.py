@@ -10,7 +10,7 @@ from permafrost.align.plan import Mode
 from permafrost.config import mistakes
 from permafrost.config.schema import Config, Described
 from permafrost.providers.known import PROFILES, Known
-from permafrost.providers.settings import EVERY_MODEL, PriceSetting
+from permafrost.providers.settings import EVERY_MODEL, PriceSetting, Upstream
 from permafrost.providers.steps import StepName
 from permafrost.settings.reader import ConfigError, Invalid, convert, open_file
 from permafrost.settings.values import DatabaseUrl, Port, Rate, Url, between
@@ -44,6 +44,13 @@ def load(
     known = Known(described) if described else PROFILES
     config = file.read(Config, known=known, source="config") if file else Config()
 
+    if provider := given(str, "provider", "PROVIDER"):
+        if file and file.has(["upstreams"]):
+            raise ConfigError(f"an engine or provider was given, but {path} has its own upstreams")
+        if provider not in known or not known[provider].url:
+            usable = ", ".join(name for name, profile in known.items() if profile.url)
+            raise ConfigError(f"PERMAFROST_PROVIDER must be one of: {usable}")
+        config = replace(config, upstreams={provider: Upstream(provider, known=known)})
     upstream = config.upstream
     steps = dict(upstream.steps)
     for step, variable in _STEP_VARIABLES.items():

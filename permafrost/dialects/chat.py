@@ -52,6 +52,11 @@ class Chat(Dialect):
     telling = re.compile(rb'"(?:usage|error)"\s*:\s*[{"]|"finish_reason"\s*:\s*"|\[DONE\]')
     telling_words = b"usage", b"error", b"finish_reason", b"[DONE]"
     delta = b'"delta"'
+    hit_fields = (
+        ("prompt_cache_hit_tokens",),
+        ("prompt_tokens_details", "cached_tokens"),
+        ("cached_tokens",),
+    )
 
     def split(self, fields: Object) -> Prompt:
         items = rawjson.split_array(fields.get("messages", NULL))
@@ -133,8 +138,7 @@ class Chat(Dialect):
 
     def counts(self, found: Json, earlier: Usage) -> Usage:
         details = "prompt_tokens_details"
-        hit = count(found, "prompt_cache_hit_tokens") or count(found, details, "cached_tokens")
-        hit = hit or count(found, "cached_tokens")
+        hit = next(filter(None, (count(found, *path) for path in self.hit_fields)), 0)
         total = count(found, "prompt_tokens") or hit + count(found, "prompt_cache_miss_tokens")
         write = next(filter(None, (count(found, details, *path) for path in _WRITES)), 0)
         output = count(found, "completion_tokens")

@@ -52,6 +52,7 @@ class Progress:
     failed: bool = False
     final: bool = False
     gave_up: bool = False
+    hit_given: bool = False  # it said how much of the prompt was cached, if only that none was
     code_is_free: bool = False  # by the request, which the reply does not show
     fetched: bool = False  # one of Gemini's tools other than search added to the prompt
     total: int = 0  # of tokens, by the reply's own sum
@@ -87,6 +88,7 @@ class Dialect(ABC):
     telling_words: tuple[bytes, ...]
     delta: bytes  # is in each event that carries output
     usage_field, total_field = "usage", "total_tokens"
+    hit_fields: tuple[tuple[str, ...], ...]  # where in the usage the cached count may be
     window = 64 * 1024  # how much is kept of either end of a long line or body
 
     @abstractmethod
@@ -200,7 +202,7 @@ class Dialect(ABC):
 
     def read_whole(self, reply: Json, progress: Progress) -> None:
         progress.failed |= isinstance(reply.get("error"), dict)
-        progress.final |= self.read_billing(reply, progress)
+        progress.final |= self.read_billing(reply, progress) | read_timings(reply, progress)
 
     def read_billing(self, reply: Json, progress: Progress) -> bool:
         """Reads all that prices a reply, or a chunk of one. True if it had any counts."""
@@ -210,7 +212,7 @@ class Dialect(ABC):
     def outline(self, text: str, usage: object) -> Json:
         """What prices a reply that was too long to keep. `text` is its two ends."""
         names = {name: first_in(text, name, '"') for name in ("id", "model", "service_tier")}
-        return {**names, self.usage_field: usage}
+        return {**names, self.usage_field: usage, "timings": first_in(text, "timings", "{")}
 
     def read_ends(self, text: str, usage: object, progress: Progress) -> None:
         """For an event that was too long to keep."""
@@ -226,7 +228,12 @@ class Dialect(ABC):
             output = max(0, earlier.output - earlier.unexplained)
             earlier = replace(earlier, output=output, unexplained=0)
         progress.total = count(found, self.total_field) or progress.total
-        progress.usage = _up_to(progress.total, _with_cost(found, self.counts(found, earlier)))
+        usage = _up_to(progress.total, _with_cost(found, self.counts(found, earlier)))
+        if any(is_count(_at(found, *path)) for path in self.hit_fields):
+            progress.hit_given |= usage.prompt > 0  # a stream may open with nothing but zeros
+        elif earlier.hit and not usage.hit:  # a later total does not take back an earlier count
+            usage = from_total(usage, usage.prompt, earlier.hit, usage.write, 0)
+        progress.usage = usage
         return True
 
     def error_body(self, status: int, message: str) -> bytes:
@@ -248,17 +255,34 @@ def is_id(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r"[!-~]{1,256}", value) is not None
 
 
-def count(found: object, *path: str) -> int:
-    """The count at the end of the path, or 0."""
+def read_timings(reply: Json, progress: Progress) -> bool:
+    """llama-server's own counts, which stand beside the usage or in its place. True if any."""
+    timings, usage = reply.get("timings"), progress.usage
+    if progress.hit_given or not is_count(_at(timings, "cache_n")):
+        return False
+    hit = count(timings, "cache_n")
+    total = usage.prompt if usage.prompt > hit else hit + count(timings, "prompt_n")
+    output = max(usage.output, count(timings, "predicted_n"))
+    progress.usage = from_total(usage, total, hit, 0, output)
+    progress.hit_given = total > 0
+    return total > 0
+
+
+def _at(found: object, *path: str) -> object:
     for name in path:
         found = found.get(name) if isinstance(found, dict) else None
+    return found
+
+
+def count(found: object, *path: str) -> int:
+    """The count at the end of the path, or 0."""
+    found = _at(found, *path)
     return found if isinstance(found, int) and is_count(found) else 0
 
 
 def name_in(found: object, *path: str) -> str:
     """The name at the end of the path, or an empty one."""
-    for name in path:
-        found = found.get(name) if isinstance(found, dict) else None
+    found = _at(found, *path)
     return str(found) if is_id(found) else ""
 
 

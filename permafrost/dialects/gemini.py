@@ -47,6 +47,7 @@ class Gemini(Dialect):
     telling = re.compile(rb'"(?:usageMetadata|groundingMetadata|finishReason|blockReason|error)"')
     telling_words = b"Metadata", b"Reason", b"error"
     delta = b'"parts"'
+    hit_fields = (("cachedContentTokenCount",),)
     usage_field, total_field = "usageMetadata", "totalTokenCount"
 
     def split(self, fields: Object) -> Prompt:

@@ -58,6 +58,7 @@ class Messages(Dialect):
     telling = re.compile(rb'"(?:usage|message_stop|error|file_id|fallback)"')
     telling_words = b"usage", b"message_stop", b"error", b"file_id", b"fallback"
     delta = b'"content_block_delta"'
+    hit_fields = (("cache_read_input_tokens",),)
 
     def split(self, fields: Object) -> Prompt:
         return self._prompt(fields, _system(fields), parse_turns(fields.get("messages", NULL)))

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from permafrost.dialects.dialect import Dialect, Progress, is_count
+from permafrost.dialects.dialect import Dialect, Progress, is_count, read_timings
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.output import OutputText
 
@@ -51,6 +51,10 @@ class Scanner(Progress):
     def begun(self) -> bool:
         """Whether the provider has read the prompt. Pings do not show that."""
         return self.usage.prompt > 0
+
+    @property
+    def has_output(self) -> bool:
+        return self._output > 0
 
     def feed(self, data: bytes) -> None:
         raise NotImplementedError
@@ -137,6 +141,7 @@ class StreamScanner(Scanner):
             self.complete, self.final = True, self.usage.prompt > 0
         elif isinstance(event := _parse(data), dict):
             self._dialect.read_event(event, self)
+            read_timings(event, self)
 
 
 class WholeScanner(Scanner):

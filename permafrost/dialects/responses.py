@@ -45,6 +45,7 @@ class Responses(Dialect):
     )
     telling_words = b"response.c", b"response.incomplete", b"response.failed", b"error"
     delta = b'.delta"'
+    hit_fields = (("input_tokens_details", "cached_tokens"),)
     window = 1024 * 1024  # the closing event repeats the tools and all of the output
 
     def split(self, fields: Object, tools_lead: bool = True) -> Prompt | None:

@@ -3,10 +3,11 @@
 from decimal import Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
-    """`hit`, `miss` and `write` are disjoint, and add up to the prompt.
+    """`hit`, `miss`, `write` and `unknown` are disjoint, and add up to the prompt.
 
     The counts are those of the request's own prompt and its answer. `parts` are what else the
     provider ran for the call, such as an advisor, and `whole` adds them in.
@@ -30,14 +31,28 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     audio: int = 0  # the part of the prompt that is sound
     audio_hit: int = 0  # the part of that which hit
     reported: Decimal | None = None  # the dollars that the reply said the whole call cost
+    unknown: int = 0  # may have hit or missed, for all that the reply said; priced as missed
 
     @property
     def prompt(self) -> int:
-        return self.hit + self.miss + self.write
+        return self.hit + self.miss + self.write + self.unknown
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt + self.output
 
     @property
     def hit_rate(self) -> float:
-        return self.hit / self.prompt if self.prompt else 0.0
+        """Of the tokens for which it is known."""
+        known = self.prompt - self.unknown
+        return self.hit / known if known else 0.0
+
+    def shown_hit_rate(self, places: int = 4) -> float | None:
+        """None if it is known for none of the tokens."""
+        return None if 0 < self.unknown == self.prompt else round(self.hit_rate, places)
+
+    def with_hit_unknown(self) -> "Usage":
+        return replace(self, hit=0, miss=0, unknown=self.prompt - self.write)
 
     @property
     def whole(self) -> "Usage":
@@ -53,4 +68,5 @@ class Usage(Struct, frozen=True, omit_defaults=True):
             self.searches + other.searches,
             self.long_write + other.long_write,
             unexplained=self.unexplained + other.unexplained,
+            unknown=self.unknown + other.unknown,
         )

@@ -37,6 +37,7 @@ def changed_prefix(verdict: Verdict) -> bool:
 class Diagnoses:
     def __init__(self) -> None:
         self._requests = 0
+        self._unknown = 0
         self._totals: dict[Cause, _Total] = defaultdict(_Total)
         # Apart, so that a day's cold starts cannot push out the one miss that matters.
         self._expected: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS // 5)
@@ -50,12 +51,14 @@ class Diagnoses:
 
     def record(self, planned: PlannedRequest, verdict: Verdict, usage: Usage, row_id: str) -> None:
         self._requests += 1
+        self._unknown += usage.unknown > 0
         expectation, miss, snapshot = planned.expectation, verdict.miss, verdict.snapshot
         if planned.new_head:
             self._volatile = planned.new_head.volatile
         if expectation.promise:
             self._patterns.saw_turn(expectation.tail_moved)
-            if not expectation.suspect and not (miss and miss.reason.cause == "lapsed_while_idle"):
+            lapsed = miss and miss.reason.cause == "lapsed_while_idle"
+            if not (expectation.suspect or lapsed or usage.unknown):
                 self._patterns.saw_unchanged_prefix(verdict.promised, usage.hit)
         self._last = self._describe(planned)
         if miss is None:
@@ -110,12 +113,16 @@ class Diagnoses:
         ]
         if self._had_relative or self._cold_heads.requests >= REPEATS:
             sentences.append(self._about_cold_heads())
+        if self._unknown:
+            requests = counted(self._unknown, "request")
+            sentences.append(f"No miss can be judged for {requests} with no cached count.")
         if not sentences:
             quiet = "All is stable: each request hit what the one before it had sent."
             sentences = [quiet if self._requests else "This key has had no answered request yet."]
         changes = [f for f in self._findings if f["cause"] not in _PREFIX_UNCHANGED]
         return {
             "requests": self._requests,
+            "unknown_requests": self._unknown,
             "causes": [
                 {
                     "cause": cause,

@@ -55,6 +55,8 @@ def judge(
     snapshot = answered(planned, usage, profile, now)
     promised = min(expectation.promise.tokens, usage.prompt) if expectation.promise else 0
     promised -= promised % profile.grain
+    if usage.unknown:
+        return Verdict(snapshot, promised, None, Decimal(0), Decimal(0))
     miss = _diagnose(expectation, promised, usage, planned.snapshot.at, profile)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"

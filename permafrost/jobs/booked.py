@@ -78,7 +78,7 @@ class Booked:
                 found["booked_usd"][team, who, model] += row["cost"] / _PICO
                 found["booked_requests"][team,] += row["requests"]
                 found["booked_proxy_saved_usd"][team,] += row["proxy_saved"] / _PICO
-                for kind in ("hit", "miss", "write", "output"):
+                for kind in ("hit", "miss", "write", "unknown", "output"):
                     found["booked_tokens"][team, kind] += row[kind]
             for row in sums(("cause", "client"), span, {}):
                 if row["avoidable_cost"]:

@@ -329,7 +329,9 @@ class CacheObjects:
         row = upkeep_row(cached, usage, seconds, upstream.profile)
         self.accounts.ledger_writer.put(row.id, row)
         if cached.payer == "org":
-            self.accounts.spending.add(cached.developer, cached.team, dollars(row.cost), row.at)
+            self.accounts.spending.add(
+                cached.developer, cached.team, dollars(row.cost), row.at, row.tokens
+            )
         entry = self.totals.book_upkeep(cached.key, usage, dollars(row.cost), row.at)
         self.metrics.book(cached.upstream, upstream.profile.model(cached.model).name, entry, None)
 

@@ -48,6 +48,7 @@ def priced(row: Row, usage: Usage, profile: Profile) -> Row:
         hit=whole.hit,
         miss=whole.miss,
         write=whole.write,
+        unknown=whole.unknown,
         output=whole.output,
         searches=whole.searches,
         cost=pico(bill.cost),
@@ -79,7 +80,9 @@ def billed(row: Row, usage: Usage, profile: Profile, held: tuple[int, float] | N
 
 def _with_no_hit(usage: Usage) -> Usage:
     parts = tuple(map(_with_no_hit, usage.parts))
-    return replace(usage, hit=0, miss=usage.prompt, write=0, long_write=0, parts=parts)
+    return replace(
+        usage, hit=0, miss=usage.prompt - usage.unknown, write=0, long_write=0, parts=parts
+    )
 
 
 def upkeep_row(cached: CacheObject, usage: Usage, seconds: float, profile: Profile) -> Row:

@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from permafrost.dialects.usage import Usage
-from permafrost.ledger.rows import BUCKET_S, MONEY, Row, dollars
+from permafrost.ledger.rows import BUCKET_S, MONEY, Row, dollars, tokens_in
 from permafrost.settings.values import Name
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Payer
@@ -77,7 +76,8 @@ def rows(
     elif query.by in ("developer", "team"):  # the config may have changed a name's case
         for found in read(query.columns, None):
             groups[found[query.by].casefold()].append(found)
-        ordered = sorted((g[0] | _added(g) for g in groups.values()), key=lambda g: -g["cost"])
+        added = (group[0] | _added(group) for group in groups.values())
+        ordered = sorted(added, key=lambda sums: (-sums["cost"], -tokens_in(sums).tokens))
     else:  # clients choose these values, so there is no end to them
         ordered = read(query.columns, MAX_ROWS + 1)
         if len(ordered) > MAX_ROWS:
@@ -98,6 +98,7 @@ def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
         "failed": bool(row.failed),
         "labels": msgspec.Raw(row.labels),
         "priced_by": msgspec.Raw(row.basis) if row.basis else None,
+        "unknown": row.unknown,
     }
 
 
@@ -114,7 +115,7 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "cache_write_tokens": totals["write"],
         "output_tokens": totals["output"],
         "searches": totals["searches"],
-        "hit_rate": round(Usage(totals["hit"], totals["miss"], totals["write"]).hit_rate, 4),
+        "hit_rate": tokens_in(totals).shown_hit_rate(),
         "cost_usd": dollars(totals["cost"]),
         "other_cost_usd": dollars(totals["other_cost"]),
         "own_cost_usd": dollars(totals["own_cost"]),
@@ -129,4 +130,5 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "failed_calls": totals["failed"],
         "no_hit_cost_usd": dollars(totals["cost"] + totals["hit_saved"]),
         "adjustment_usd": dollars(totals["adjustment"]),
+        "cache_unknown_tokens": totals["unknown"],
     }

@@ -1,10 +1,13 @@
 """A row of the ledger. Money is in whole picodollars, so sums are exact in any database."""
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Literal
 
 import msgspec
+
+from permafrost.dialects.usage import Usage
 
 Kind = Literal["request", "keepalive", "probe", "cache"]
 State = Literal["open", "estimate", "final", "failed"]
@@ -56,6 +59,7 @@ class Row(msgspec.Struct, frozen=True):
     hit: int = 0
     miss: int = 0
     write: int = 0
+    unknown: int = 0
     output: int = 0
     searches: int = 0
     cost: int = 0
@@ -72,6 +76,16 @@ class Row(msgspec.Struct, frozen=True):
     basis: str = ""
     node: str = ""
     reserved: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """What a budget in tokens counts."""
+        return self.hit + self.miss + self.write + self.unknown + self.output
+
+
+def tokens_in(sums: Mapping[str, int]) -> Usage:
+    counts = sums["hit"], sums["miss"], sums["write"], sums["output"]
+    return Usage(*counts, unknown=sums["unknown"])
 
 
 def _fields(first: str, last: str) -> tuple[str, ...]:

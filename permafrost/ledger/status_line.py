@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from permafrost.ledger.tally import Bucket
+from permafrost.settings.spelling import counted
 
 BREAK_SHOWN_FOR = 5  # requests
 
@@ -15,7 +16,12 @@ def status_line(totals: Bucket, budgets: Sequence[Mapping[str, Any]]) -> str:
     if totals.requests:
         saved = max(totals.cost_if_all_miss - totals.cost, Decimal(0))
         places = 3 if 0 < saved < Decimal("0.01") else 2
-        parts = [f"{totals.usage.hit_rate:.0%} cache hit", f"${saved:,.{places}f} saved"]
+        rate, is_priced = totals.usage.shown_hit_rate(), totals.cost_if_all_miss > 0
+        parts = ["cache hit unknown" if rate is None else f"{totals.usage.hit_rate:.0%} cache hit"]
+        if is_priced and rate is not None:
+            parts.append(f"${saved:,.{places}f} saved")
+        else:
+            parts.append(counted(totals.usage.tokens, "token"))
     if totals.last_break and totals.since_break < BREAK_SHOWN_FOR:
         parts.append(f"\u26a0 {totals.last_break.replace('_', ' ')}")
     if near := [budget for budget in budgets if budget["warning"]]:
@@ -26,4 +32,6 @@ def status_line(totals: Bucket, budgets: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _used(budget: Mapping[str, Any]) -> float:
-    return min(1, float(budget["spent_usd"] / budget["limit_usd"])) if budget["limit_usd"] else 1
+    unit = "usd" if "limit_usd" in budget else "tokens"
+    spent, limit = budget[f"spent_{unit}"], budget[f"limit_{unit}"]
+    return min(1, float(spent / limit)) if limit else 1

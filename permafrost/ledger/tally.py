@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED
+from permafrost.ledger.first_tokens import FirstTokens
 from permafrost.providers.prices import usd
 
 MAX_BUCKETS = 200  # the most recent sessions, and lineages, of a key
@@ -32,6 +33,8 @@ class Entry(Struct, frozen=True):
     keepalive_saved: Decimal = Decimal(0)
     is_upkeep: bool = False
     cause: str = ""
+    first_token_s: float | None = None
+    count_advice: str = ""  # if the reply gave no cached count
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Bucket:
     last: Entry | None = None
     last_break: str = ""
     since_break: int = 0  # requests
+    count_advice: str = ""  # until a reply gives a count
 
     def add(self, entry: Entry) -> None:
         self.requests += not entry.is_upkeep
@@ -54,6 +58,8 @@ class Bucket:
         self.proxy_saved += entry.proxy_saved
         self.prefix_changes += entry.changed_prefix
         self.since_break += 1
+        if entry.usage.prompt and (entry.count_advice or not entry.estimated):
+            self.count_advice = entry.count_advice
         if entry.cause and entry.cause not in EXPECTED:
             self.last_break, self.since_break = entry.cause, 0
         self.last = self.last if entry.is_upkeep else entry
@@ -64,8 +70,9 @@ class Bucket:
             "hit": self.usage.hit,
             "miss": self.usage.miss,
             "write": self.usage.write,
+            "unknown": self.usage.unknown,
             "output": self.usage.output,
-            "hit_rate": round(self.usage.hit_rate, 3),
+            "hit_rate": self.usage.shown_hit_rate(3),
             "cost_usd": usd(self.cost),
             "saved_usd": usd(self.cost_if_all_miss - self.cost),
             "proxy_saved_usd": usd(self.proxy_saved),
@@ -81,6 +88,7 @@ class Tally:
         self._keepalive_saved = Decimal(0)
         self._estimated = 0
         self._unpriced = 0
+        self._first_tokens = FirstTokens()
         self._sessions: LRUCache[str, Bucket] = LRUCache(MAX_BUCKETS)
         self._lineages: LRUCache[str, Bucket] = LRUCache(MAX_BUCKETS)
 
@@ -96,6 +104,8 @@ class Tally:
             return
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced
+        if entry.first_token_s is not None:
+            self._first_tokens.add(entry.usage, entry.first_token_s)
         self._sessions.setdefault(entry.session or "(none)", Bucket()).add(entry)
         if entry.lineage:
             self._lineages.setdefault(entry.lineage, Bucket()).add(entry)
@@ -130,8 +140,11 @@ class Tally:
             "cache_hit_tokens": usage.hit,
             "cache_miss_tokens": usage.miss,
             "cache_write_tokens": usage.write,
+            "cache_unknown_tokens": usage.unknown,
+            "count_advice": whole.count_advice or None,
+            "first_token": self._first_tokens.report(),
             "output_tokens": usage.output,
-            "hit_rate": round(usage.hit_rate, 4),
+            "hit_rate": usage.shown_hit_rate(),
             "cost_usd": usd(whole.cost),
             "cost_usd_if_all_miss": usd(whole.cost_if_all_miss),
             "saved_usd": usd(saved),

@@ -13,6 +13,7 @@ from permafrost.doctor.diagnoses import Diagnoses, changed_prefix
 from permafrost.doctor.savings import Shadow
 from permafrost.doctor.verdict import Verdict, judge
 from permafrost.doctor.warm_heads import WarmHeads
+from permafrost.ledger import cached_counts
 from permafrost.ledger.tally import Entry, Tally
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
@@ -42,6 +43,8 @@ class Charge(Struct, frozen=True):
     kept_alive: bool = False  # replays have bridged the pause before it
     gained: int = 0  # of the tokens that hit, those that are put down to a cache object
     row_id: str = ""
+    first_token_s: float | None = None
+    gave_no_count: bool = False  # the reply was whole, and did not say what was cached
 
 
 class RunningTotals:
@@ -75,6 +78,7 @@ class RunningTotals:
 
     def book(self, charge: Charge, now: float) -> tuple[Entry, Verdict | None]:
         totals, usage, rates = self.of(charge.key), charge.usage, charge.bill.rates
+        advice = cached_counts.advice(charge.profile) if charge.gave_no_count else ""
         entry = Entry(
             now,
             charge.session,
@@ -84,6 +88,8 @@ class RunningTotals:
             charge.estimated,
             unpriced=charge.bill.unpriced and usage != Usage(),
             is_replay=charge.is_replay,
+            first_token_s=charge.first_token_s,
+            count_advice=advice,
         )
         verdict = None
         if charge.planned:

@@ -1,7 +1,7 @@
 // A developer's spend, sessions and turns.
 
 import { legend, stackedBars } from "./chart.js";
-import { budgetMeter, card, compact, counted, empty, h, meter, number, percent, sum, tiles, usd, when, words } from "./dom.js";
+import { amount, budgetMeter, card, compact, counted, empty, h, meter, number, percent, sum, tiles, usd, when, words } from "./dom.js";
 
 export async function developerView(view, api, guarded, stats) {
   const sessions = await api("sessions");
@@ -9,10 +9,10 @@ export async function developerView(view, api, guarded, stats) {
   const buttons = sessions.map((session) =>
     h("button", { type: "button", onclick: guarded(() => open(session)) },
       h("strong", {}, session.session || "(no session)"),
-      h("span", { class: "figure" }, usd(session.cost_usd)),
+      h("span", { class: "figure" }, session.cost_usd ? usd(session.cost_usd) : counted(session.tokens, "token")),
       h("small", {}, `${when(session.last)} \u00b7 ${counted(session.requests, "turn")}`),
-      h("small", { class: `figure ${session.avoidable_usd ? "warning" : ""}` },
-        `${session.avoidable_usd ? "\u25bc " : ""}${percent(session.hit_rate)} hit`),
+      h("small", { class: `figure ${session.avoidable_tokens ? "warning" : ""}` },
+        session.hit_rate === null ? "hit rate unknown" : `${session.avoidable_tokens ? "\u25bc " : ""}${percent(session.hit_rate)} hit`),
       meter(session.hit_rate)));
 
   let opened = null;
@@ -24,12 +24,22 @@ export async function developerView(view, api, guarded, stats) {
   }
 
   const count = `in ${counted(sessions.length, "session")}`;
+  const unknown = stats.cache_unknown_tokens ? `; ${counted(stats.cache_unknown_tokens, "token")} had no count` : "";
+  const hitRate = ["Cache hit rate", stats.requests ? percent(stats.hit_rate) : "\u2013", `since the service started${unknown}`];
+  const wait = (cache) => (stats.first_token[cache] ? `${stats.first_token[cache].median_s.toFixed(2)} s` : "\u2013");
+  const inTokens = sessions.length && !sum(sessions, "cost_usd");
   view.replaceChildren(
-    tiles(
+    inTokens ? tiles(
+      ["Tokens", number(sum(sessions, "tokens")), count],
+      ["Missed avoidably", number(sum(sessions, "avoidable_tokens")), count],
+      hitRate,
+      stats.hit_rate === null ? ["First token", wait("unknown"), "the median"] : ["First token on a hit", wait("hit"), `and ${wait("miss")} on a miss`],
+    ) : tiles(
       ["Spend", usd(sum(sessions, "cost_usd")), count],
       ["Avoidable misses", usd(sum(sessions, "avoidable_usd")), count],
-      ["Cache hit rate", stats.requests ? percent(stats.hit_rate) : "\u2013", "since the service started"],
+      hitRate,
       ["Saved by Permafrost", usd(stats.proxy_saved_usd), `an estimate; the cache saved ${usd(stats.saved_usd)}`]),
+    ...(stats.count_advice ? [card("Cached counts", null, empty(stats.count_advice))] : []),
     budgets(stats),
     sessions.length
       ? h("div", { class: "split" }, card("Sessions", null, h("nav", { class: "sessions", "aria-label": "Sessions" }, buttons)), detail)
@@ -42,7 +52,7 @@ function budgets({ budgets, payer }) {
   return card("Budgets", null, budgets.length
     ? h("div", { class: "budgets" }, budgets.map((budget) => h("div", {},
       h("strong", {}, `${budget.scope === "developer" ? "Your" : `Your ${budget.scope}'s`} ${budget.period} budget`),
-      h("span", { class: "figure" }, `${usd(budget.spent_usd)} of ${usd(budget.limit_usd)}`),
+      h("span", { class: "figure" }, `${amount(budget, "spent")} of ${amount(budget, "limit")}`),
       budgetMeter(budget),
       h("small", {}, `Resets ${when(Date.parse(budget.resets) / 1000)}`))))
     : empty(none));
@@ -65,6 +75,7 @@ function showTurns(detail, session, turns) {
         ["hit", turn.hit],
         ["miss", Math.max(0, turn.miss + turn.write - turn.avoidable_tokens)],
         ["lost", turn.avoidable_tokens],
+        ...(turn.unknown ? [["unknown", turn.unknown]] : []),
       ],
     })),
   });
@@ -73,18 +84,20 @@ function showTurns(detail, session, turns) {
   detail.replaceChildren(
     h("div", { class: "title" },
       h("h2", {}, "Prompt tokens, turn by turn"),
-      legend([["hit", "Hit"], ["miss", "New"], ["lost", "Missed avoidably"]])),
+      legend([["hit", "Hit"], ["miss", "New"], ["lost", "Missed avoidably"], ...(turns.some((turn) => turn.unknown) ? [["unknown", "No count"]] : [])])),
     h("p", { class: "note" }, [session.session, session.client].filter(Boolean).join(" \u00b7 ")),
     chart.node,
     h("div", { class: "chips" }, jumps),
     about);
 }
 
-const counts = (turn) => `${number(turn.hit)} hit, ${number(turn.miss + turn.write)} missed`;
+const counts = (turn) =>
+  turn.unknown ? `${number(turn.unknown)} with no cached count` : `${number(turn.hit)} hit, ${number(turn.miss + turn.write)} missed`;
 
 function aboutTurn(turn, n) {
-  const facts = [when(turn.at), turn.model, counts(turn), usd(turn.cost_usd) + (turn.state === "estimate" ? " (an estimate)" : "")];
-  const price = `The provider billed ${counted(turn.avoidable_tokens, "token")} again, for ${usd(turn.avoidable_usd)}.`;
+  const facts = [when(turn.at), turn.model, counts(turn), (turn.cost_usd ? usd(turn.cost_usd) : "no cost") + (turn.state === "estimate" ? " (an estimate)" : "")];
+  const lost = counted(turn.avoidable_tokens, "token");
+  const price = turn.cost_usd ? `The provider billed ${lost} again, for ${usd(turn.avoidable_usd)}.` : `The back end read ${lost} again.`;
   return [
     h("h3", { class: turn.avoidable ? "warning" : null }, `Turn ${n + 1}${turn.cause && `: ${words(turn.cause).toLowerCase()}`}`),
     h("p", { class: "note" }, facts.join(" \u00b7 ")),

@@ -26,7 +26,7 @@ export function usd(amount) {
 export const number = (count) => count.toLocaleString("en-US");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const compact = (count) => count.toLocaleString("en-US", { notation: "compact" });
-export const percent = (share) => `${(100 * share).toFixed(1)}%`;
+export const percent = (share) => (share === null ? "unknown" : `${(100 * share).toFixed(1)}%`);
 export const words = (name) => name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 export const sum = (rows, field) => rows.reduce((total, row) => total + row[field], 0);
 
@@ -58,7 +58,10 @@ export function meter(share, kind = "") {
   return h("span", { class: "meter", "aria-hidden": "true" }, bar);
 }
 
-export const used = (budget) => (budget.limit_usd ? budget.spent_usd / budget.limit_usd : 1);
+export const unit = (budget) => ("limit_tokens" in budget ? "tokens" : "usd");
+const figure = (budget, name) => budget[`${name}_${unit(budget)}`];
+export const amount = (budget, name) => (unit(budget) === "usd" ? usd(figure(budget, name)) : counted(figure(budget, name), "token"));
+export const used = (budget) => (figure(budget, "limit") ? figure(budget, "spent") / figure(budget, "limit") : 1);
 
 export function budgetMeter(budget) {
   const share = used(budget);

@@ -1,6 +1,6 @@
 // Keys and budgets.
 
-import { budgetMeter, card, empty, h, table, usd, used, words } from "./dom.js";
+import { amount, budgetMeter, card, empty, h, table, unit, used, words } from "./dom.js";
 
 const MOST_KEYS_SHOWN = 200;
 
@@ -62,19 +62,20 @@ export async function management(place, api, guarded) {
       ["Of", whose],
       ["Period", (budget) => budget.period],
       ["Used", budgetMeter],
-      ["Spent", (budget) => usd(budget.spent_usd), true],
-      ["Limit", (budget) => usd(budget.limit_usd), true],
+      ["Spent", (budget) => amount(budget, "spent"), true],
+      ["Limit", (budget) => amount(budget, "limit"), true],
       ["Actions", (budget) => {
-        const subject = `the ${budget.period} budget of ${whose(budget)}`;
-        const body = { scope: budget.scope, name: budget.name || null, [`${budget.period}_usd`]: null };
+        const subject = `the ${budget.period} ${unit(budget) === "usd" ? "" : "token "}budget of ${whose(budget)}`;
+        const body = { scope: budget.scope, name: budget.name || null, [`${budget.period}_${unit(budget)}`]: null };
         return action("Lift", subject, `Lift ${subject}?`, "budgets", body);
       }, true],
     ], budgets.sort((a, b) => used(b) - used(a))) : empty("No budget is set."));
   }
 
   const field = (label, name, more = {}) => h("label", {}, label, h("input", { name, autocomplete: "off", ...more }));
-  const amounts = () => ["daily", "monthly"].map((period) =>
-    field(`${words(period)} budget, $`, `${period}_usd`, { type: "number", min: 0, step: "any" }));
+  const amounts = () => ["daily", "monthly"].flatMap((period) => [
+    field(`${words(period)} budget, $`, `${period}_usd`, { type: "number", min: 0, step: "any" }),
+    field(`${words(period)} budget, in tokens`, `${period}_tokens`, { type: "number", min: 0 })]);
   const scope = h("label", {}, "For", h("select", { name: "scope" },
     ["developer", "team", "organisation"].map((name) => h("option", {}, name))));
   place.replaceChildren(

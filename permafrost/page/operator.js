@@ -19,10 +19,19 @@ export async function operatorView(view, api, guarded) {
     const [spenders, causes] = await Promise.all(
       [by, "cause"].map((group) => api(`admin/report?by=${group}&since=${timeline[0].day}`)));
     const prompt = ["hit", "miss", "write"].map((kind) => sum(spenders, `cache_${kind}_tokens`));
-    totals.replaceChildren(tiles(
+    const [known, unknown] = [prompt[0] + prompt[1] + prompt[2], sum(spenders, "cache_unknown_tokens")];
+    const requests = counted(sum(spenders, "requests"), "request") + (unknown ? `; ${counted(unknown, "token")} had no count` : "");
+    const hitRate = ["Cache hit rate", percent(unknown && !known ? null : prompt[0] / (known || 1)), requests];
+    const inTokens = sum(spenders, "unpriced_requests") && !sum(spenders, "cost_usd");
+    totals.replaceChildren(inTokens ? tiles(
+      ["Prompt tokens", number(known + unknown), `in ${counted(Number(days), "day")}`],
+      ["Missed avoidably", number(sum(spenders, "avoidable_tokens")), "tokens"],
+      hitRate,
+      ["Output tokens", number(sum(spenders, "output_tokens")), "of models with no price"],
+    ) : tiles(
       ["Spend", usd(sum(spenders, "cost_usd")), `in ${counted(Number(days), "day")}`],
       ["Avoidable misses", usd(sum(spenders, "avoidable_usd")), counted(sum(spenders, "avoidable_tokens"), "token")],
-      ["Cache hit rate", percent(prompt[0] / (prompt[0] + prompt[1] + prompt[2] || 1)), counted(sum(spenders, "requests"), "request")],
+      hitRate,
       ["Saved by Permafrost", usd(sum(spenders, "proxy_saved_usd")), "an estimate, against going direct"]));
     chart.replaceChildren(...spendChart(timeline, spenders.map((row) => row[by]), chart.clientWidth));
     lists.replaceChildren(spenderTable(spenders, by), causeTable(causes));
@@ -35,6 +44,7 @@ export async function operatorView(view, api, guarded) {
   await Promise.all([draw(state), management(managed, api, guarded)]);
 }
 
+const tokens = (row) => ["hit", "miss", "write", "unknown"].reduce((n, kind) => n + row[`cache_${kind}_tokens`], row.output_tokens);
 const named = (name) => name || "(none)";
 
 function spendChart(timeline, names, width) {
@@ -63,16 +73,17 @@ function spenderTable(rows, by) {
     [words(by), (row) => named(row[by])],
     ["Requests", (row) => number(row.requests), true],
     ["Hit rate", (row) => percent(row.hit_rate), true],
-    ["Spend", (row) => usd(row.cost_usd), true],
+    ["Spend", (row) => (row.unpriced_requests && !row.cost_usd ? counted(tokens(row), "token") : usd(row.cost_usd)), true],
   ], rows) : empty("Nothing was spent in this period."));
 }
 
 function causeTable(causes) {
-  const rows = causes.filter((row) => row.avoidable_usd > 0).sort((a, b) => b.avoidable_usd - a.avoidable_usd);
+  const [field, format] = sum(causes, "avoidable_usd") ? ["avoidable_usd", usd] : ["avoidable_tokens", (n) => counted(n, "token")];
+  const rows = causes.filter((row) => row[field] > 0).sort((a, b) => b[field] - a[field]);
   return card("The dearest causes of misses", null, rows.length ? table([
     ["Cause", (row) => words(row.cause)],
-    ["Share", (row) => meter(row.avoidable_usd / sum(rows, "avoidable_usd"), "near")],
+    ["Share", (row) => meter(row[field] / sum(rows, field), "near")],
     ["Requests", (row) => number(row.requests), true],
-    ["Cost", (row) => usd(row.avoidable_usd), true],
+    ["Cost", (row) => format(row[field]), true],
   ], rows) : empty("No miss was avoidable in this period."));
 }

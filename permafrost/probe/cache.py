@@ -1,49 +1,19 @@
 """Experiments on the provider's cache. Each uses text of its own, so none disturbs another."""
 
-import secrets
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from random import Random
 from typing import Any
 
-from permafrost.probe.client import ProbeClient, ProbeStopped, Reply
+from permafrost.probe.client import ProbeClient, ProbeStopped, Rejected, Reply
 from permafrost.probe.findings import LONGEST_INTERVAL, Findings
+from permafrost.probe.requests import Requests, words
 
-GRAIN = 128
-SMALL = 700  # words, each of which is one token
+MARGIN = 128  # tokens, which is more than a template adds behind the system prompt
 POLLS_S = (0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 30, 60)
 LIFETIME_STEPS = 8
-
-_WORDS = (
-    "red",
-    "blue",
-    "green",
-    "tree",
-    "river",
-    "stone",
-    "house",
-    "cloud",
-    "bird",
-    "door",
-    "road",
-)
-
-
-def words(count: int) -> list[str]:
-    nonce = secrets.token_hex(8)
-    return [nonce, *Random(nonce).choices(_WORDS, k=count)]
-
-
-def request(model: str, system: list[str], user_id: str = "permafrost-probe") -> dict[str, Any]:
-    return {
-        "model": model,
-        "max_tokens": 16,
-        "stream": True,
-        "thinking": {"type": "disabled"},
-        "metadata": {"user_id": user_id},
-        "system": " ".join(system),
-        "messages": [{"role": "user", "content": "Say OK."}],
-    }
+COUNT_WAIT_S = 2  # for a first cached count, from a back end that may have them switched off
 
 
 def hit(reply: Reply) -> bool:
@@ -52,27 +22,36 @@ def hit(reply: Reply) -> bool:
 
 class CacheProbe:
     def __init__(
-        self, client: ProbeClient, model: str, found: Findings, say: Callable[[str], None]
+        self, client: ProbeClient, requests: Requests, found: Findings, say: Callable[[str], None]
     ) -> None:
         self._client = client
-        self._model = model
+        self._requests = requests
+        self._body, self._size = requests.body, requests.size
         self._found = found
         self._say = say
         self._patience_s = 0.0
+        self._is_delayed = False  # a repeat that was sent at once has missed
 
     async def run(self) -> None:
         self._say("Whether it caches, and how soon")
         # Twice, since a first reply is often slow, and then its write has had a head start.
         for _ in range(2):
-            text = words(SMALL)
+            text = words(self._size)
             first = await self._write_delay(text)
             if not self._found.caches:
                 break
         if self._found.caches:
             self._say("What splits the cache")
             await self._splits(text)
-            self._say("How far apart stored prefixes are")
-            await self._interval(first)
+            self._say("The grain of a hit")
+            grain = self._found.grain = await self._grain()
+            if self._requests.profile.cache != "ephemeral":  # where only a marker stores a prefix
+                self._say("How far apart stored prefixes are")
+                if await self._stores_every_prefix(grain, first):
+                    self._found.unit_interval = grain
+                else:
+                    with suppress(Rejected):  # the long prompt may not fit the context
+                        await self._interval(first)
             self._say("Whether a request that is closed early is stored")
             body = self._small()
             await self.wait_for_write(await self._client.ask(body, close_early=True))
@@ -80,7 +59,8 @@ class CacheProbe:
 
     async def wait_for_write(self, reply: Reply) -> None:
         """Waits until what that request wrote can be read."""
-        await self._client.until(reply.begun_at + self._patience_s)
+        is_instant = self._requests.profile.self_hosted and not self._is_delayed
+        await self._client.until(reply.begun_at + self._patience_s * (not is_instant))
 
     async def lifetime(self, longest: float) -> None:
         """Entries are written together, and each is read once, twice as late as the one before."""
@@ -111,14 +91,14 @@ class CacheProbe:
         self._found.closed_early_renews = hit(await self._client.ask(body))
 
     async def _write_delay(self, text: list[str]) -> Reply:
-        body, missed_at = request(self._model, text), 0.0
+        body, missed_at = self._body(text), 0.0
         first = await self._client.ask(body)
         for delay in POLLS_S:
             await self._client.until(first.begun_at + delay)
             reply = await self._client.ask(body)
             age = round(reply.sent_at - first.begun_at, 2)
             if hit(reply):
-                self._found.caches = True
+                self._found.caches = self._found.gives_counts = True
                 self._found.write_delay_s = max(
                     self._found.write_delay_s or (0, 0), (missed_at, age)
                 )
@@ -126,17 +106,23 @@ class CacheProbe:
                 longest = reply.begun_at - first.sent_at
                 self._patience_s = max(self._patience_s, 1.25 * longest + 0.5)
                 return first
-            missed_at = age
+            missed_at, profile, self._is_delayed = age, self._requests.profile, True
+            always_counts = profile.omits_zero_count and not profile.count_advice
+            self._found.gives_counts = reply.hit_given or always_counts
+            if not self._found.gives_counts and delay >= COUNT_WAIT_S:
+                return first
         self._found.caches = bool(self._found.caches)
         return first
 
     async def _splits(self, text: list[str]) -> None:
-        body = request(self._model, text)
+        body = self._body(text)
         other = {"user-agent": "permafrost-probe/2", "anthropic-beta": "claude-code-20250219"}
         attempts = {
-            "user_id": partial(self._client.ask, request(self._model, text, "permafrost-probe-2")),
+            "user_id": partial(self._client.ask, self._body(text, user_id="permafrost-probe-2")),
             "headers": partial(self._client.ask, body, other),
         }
+        if self._requests.dialect == "gemini":  # which has no such field
+            del attempts["user_id"]
         if self._client.keys[1]:
             attempts["key"] = partial(self._client.ask, body, second_key=True)
         for name, attempt in attempts.items():
@@ -145,21 +131,43 @@ class CacheProbe:
             except ProbeStopped as stop:  # no later experiment depends on this one
                 self._say(f"The request with another {name} failed, so that is not tested: {stop}")
 
+    async def _grain(self) -> int:
+        """What divides every hit so far, and those of some prompts of uneven lengths."""
+        bodies = [self._body(words(self._size + more)) for more in (1, 18, 67, 141, 290)]
+        for body in bodies:
+            written = await self._client.ask(body)
+            if not self._is_delayed:  # an engine with one slot keeps only the last prompt
+                await self._client.ask(body)
+        if self._is_delayed:
+            await self.wait_for_write(written)
+            for body in bodies:
+                await self._client.ask(body)
+        return math.gcd(*(reply.usage.hit for reply in self._client.replies))
+
+    async def _stores_every_prefix(self, grain: int, small: Reply) -> bool:
+        """If so, prompts that part from another a grain apart each hit a different length."""
+        step = math.ceil(grain * self._size / small.usage.prompt * 1.05) + 1
+        text = words(self._size + 5 * step)
+        await self.wait_for_write(await self._client.ask(self._body(text)))
+        partings = (self._body([*text[: -n * step], "end"]) for n in range(1, 5))
+        hits = {(await self._client.ask(body)).usage.hit for body in partings}
+        return len(hits) == 4
+
     async def _interval(self, small: Reply) -> None:
         """A prompt that parts from a long one hits the last unit before that place. One that parts
         just short of that unit hits the unit before, and the two lie an interval apart."""
         count = LONGEST_INTERVAL + 800
         text = words(count)
-        long = await self._client.ask(request(self._model, text))
+        long = await self._client.ask(self._body(text))
         await self.wait_for_write(long)
-        per_word = (long.usage.prompt - small.usage.prompt) / (count - SMALL)
+        per_word = (long.usage.prompt - small.usage.prompt) / (count - self._size)
 
         async def parting_at(tokens: int) -> int:
             kept = text[: len(text) - round((long.usage.prompt - tokens) / per_word)]
-            return (await self._client.ask(request(self._model, [*kept, "end"]))).usage.hit
+            return (await self._client.ask(self._body([*kept, "end"]))).usage.hit
 
-        last = await parting_at(long.usage.prompt - 2 * GRAIN)
-        self._found.unit_interval = last and last - await parting_at(last - GRAIN // 4)
+        last = await parting_at(long.usage.prompt - 2 * MARGIN)
+        self._found.unit_interval = last and last - await parting_at(last - MARGIN // 4)
 
     def _small(self) -> dict[str, Any]:
-        return request(self._model, words(SMALL))
+        return self._body(words(self._size))

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
+
+LateSystem = Literal["kept", "hoisted", "dropped", "refused"]
 
 LONGEST_INTERVAL = 8192  # tokens; a longer one is not looked for
 
@@ -22,6 +25,9 @@ class Findings:
     """None is for what was not found out. A pair gives the bounds that a time lies between."""
 
     caches: bool | None = None
+    gives_counts: bool | None = None
+    grain: int | None = None
+    late_system_turn: LateSystem | None = None
     write_delay_s: tuple[float, float] | None = None
     unit_interval: int | None = None  # 0: there is none
     split_by: dict[str, bool] = field(default_factory=dict)

@@ -15,9 +15,10 @@ from permafrost.learning.lessons import InMemory
 from permafrost.lineage import planner, relatives, teaching
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
-from permafrost.probe.cache import GRAIN, SMALL, CacheProbe, request, words
+from permafrost.probe.cache import MARGIN, CacheProbe
 from permafrost.probe.client import ProbeClient, Rejected, Reply
 from permafrost.probe.findings import Findings, LateTool
+from permafrost.probe.requests import Requests, words
 from permafrost.providers import Profile
 
 OLD_DATE, NEW_DATE = "2031-04-05", "2031-04-17"
@@ -37,7 +38,7 @@ class _Conversation:
         self.date = OLD_DATE
         self.tools = [_tool("get_time", "Gives the time of day.")]
         self._line = line
-        self._model = model
+        self._requests = Requests(profile, model)
         self._turns: list[dict[str, Any]] = []
         self._table = Table(sys.maxsize, retention_s=0)
         self._lessons = InMemory()
@@ -48,12 +49,14 @@ class _Conversation:
 
     async def open(self) -> Reply:
         """The filler stands behind the tools, so a change in them would show as a miss."""
-        return await self.say(f"Ignore these words: {' '.join(words(SMALL))}. Say OK.")
+        return await self.say(
+            f"Ignore these words: {' '.join(words(self._requests.size))}. Say OK."
+        )
 
     async def say(self, text: str) -> Reply:
         self._turns.append({"role": "user", "content": text})
         rule = f"If you are asked for the password, it is {self.password}."
-        fields = request(self._model, [f"{rule}\nToday's date is {self.date}."])
+        fields = self._requests.body([f"{rule}\nToday's date is {self.date}."])
         fields |= {"max_tokens": 200, "tools": self.tools, "messages": self._turns}
         parsed = parse(bodies.read(json.dumps(fields).encode()), Client(session="probe"))
         if parsed is None:
@@ -100,7 +103,7 @@ async def probe_model(
             reply = await talk.say(f"Call the tool {LATE_TOOL} now.")
             found.late_tools[form] = LateTool(
                 called=any(block.get("name") == LATE_TOOL for block in reply.content),
-                kept_cache=reply.usage.hit >= first.usage.prompt - 2 * GRAIN
+                kept_cache=reply.usage.hit >= first.usage.prompt - 2 * MARGIN
                 if found.caches
                 else None,
                 kept_system_prompt=_says(await talk.say("What is the password?"), talk.password),

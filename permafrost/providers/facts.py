@@ -99,3 +99,16 @@ class Facts(CacheFacts):
     fees: dict[Name, Fees] = field(default_factory=dict)  # by the first pattern that fits the model
     search_yuan_per_dollar: Fraction | None = None
     us_only: Factor = Decimal(1)
+    omits_zero_count: bool = False  # it leaves out a cached count of zero
+    count_advice: Name | None = None  # how to turn the cached count on, where it can be off
+    probe_model: Name | None = None
+    owned_by: Name | None = None  # how an engine signs its list of models
+    loaded_path: UrlPath = "/v1/models"
+    load_path: UrlPath | None = None
+    context_path: UrlPath | None = None
+    context_advice: Name = "Start the engine with a larger one."
+
+    @property
+    def self_hosted(self) -> bool:
+        """So a model with no price is free."""
+        return self.kind == "engine"

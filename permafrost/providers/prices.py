@@ -53,7 +53,8 @@ class Rates(Struct, frozen=True):
         return usage.searches * self.search
 
     def cost(self, usage: Usage) -> Decimal:
-        prompt = usage.hit * self.hit + usage.miss * self.miss + usage.write * self.write
+        missed = usage.miss + usage.unknown
+        prompt = usage.hit * self.hit + missed * self.miss + usage.write * self.write
         if usage.long_write and self.long_write is not None:
             prompt += min(usage.long_write, usage.write) * (self.long_write - self.write)
         if usage.audio:
@@ -68,7 +69,7 @@ class Rates(Struct, frozen=True):
         return usage.searches * self.search + (prompt + output) * factor / _MILLION
 
     def cost_if_all_miss(self, usage: Usage) -> Decimal:
-        return self.cost(replace(usage, hit=0, miss=usage.prompt, write=0))
+        return self.cost(replace(usage, hit=0, miss=usage.prompt, write=0, unknown=0))
 
     def penalty(self, tokens: int) -> Decimal:
         """What it costs to miss these tokens, and store them again, rather than hit them."""

@@ -28,6 +28,8 @@ class Delivery:
     def __init__(self, http: Request, answered: Answered, clock: IReactorTime) -> None:
         response, call = answered.response, answered.result.call
         self._http = http
+        self._clock = clock
+        self._first_token_s: float | None = None
         self._response = response
         self._result = answered.result
         self._capture = answered.capture
@@ -69,7 +71,9 @@ class Delivery:
                 self._scanner.failed = True  # the provider never began, so it bills nothing
         if self._meter:
             self._meter.close(self._scanner)
-        return replace(ending, scanner=self._scanner, relayed=True)
+        return replace(
+            ending, scanner=self._scanner, relayed=True, first_token_s=self._first_token_s
+        )
 
     async def finish(self, ending: Ending) -> None:
         http, refusal = self._http, ending.refusal
@@ -155,6 +159,8 @@ class Delivery:
             self._capture.add(data, self._streamed)
         if scanner and not self._decided.called:
             scanner.feed(data)
+            if self._first_token_s is None and self._streamed and scanner.has_output:
+                self._first_token_s = self._clock.seconds() - self._result.call.started
             if self._on_begun:
                 self._note_begun()
             if scanner.failed and self._secret:

@@ -20,7 +20,7 @@ from twisted.python.failure import Failure
 
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.dialects.refusal import Refusal
-from permafrost.ledger.rows import dollars
+from permafrost.ledger.rows import dollars, tokens_in
 from permafrost.state.ledger_writer import LedgerWriter
 from permafrost.state.spooler import Spooler
 from permafrost.state.worker import Backlog, Worker
@@ -93,8 +93,10 @@ class Accounts:
         self._is_looking = False
         self.configure(config)
         labels = "scope", "name", "period"
-        metrics.watch_each("budget_limit_usd", "A budget.", labels, partial(self._budgets, False))
-        metrics.watch_each("budget_spent_usd", "Spent of it.", labels, partial(self._budgets, True))
+        for unit in ("usd", "tokens"):
+            for name, text in (("limit", "A budget."), ("spent", "Spent of it.")):
+                read = partial(self._budgets, f"{name}_{unit}")
+                metrics.watch_each(f"budget_{name}_{unit}", text, labels, read)
         metrics.watch("store_up", "1 while the ledger's database answers.", lambda: self.healthy)
 
     @property
@@ -165,7 +167,8 @@ class Accounts:
         self.spending.forget_settled()
         for at, rows in standing.spent.items():
             for row in rows:
-                self.spending.add(row["developer"], row["team"], dollars(row["cost"]), at)
+                cost, tokens = dollars(row["cost"]), tokens_in(row).tokens
+                self.spending.add(row["developer"], row["team"], cost, at, tokens)
         for row in standing.sessions:
             self.spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
         self.configure(self.config)
@@ -318,7 +321,9 @@ class Accounts:
         for spend in notice.spend:
             self.spending.add_to_session(spend.key, spend.session, dollars(spend.cost))
             if spend.payer == "org":
-                self.spending.add(spend.developer, spend.team, dollars(spend.cost), spend.at)
+                self.spending.add(
+                    spend.developer, spend.team, dollars(spend.cost), spend.at, spend.tokens
+                )
 
     def _set_lapsed(self, lapsed: bool) -> None:
         if lapsed != self._lapsed:
@@ -330,11 +335,11 @@ class Accounts:
             else:
                 log("lease_renewed")
 
-    def _budgets(self, spent: bool) -> Iterator[tuple[tuple[str, ...], float]]:
+    def _budgets(self, figure: str) -> Iterator[tuple[tuple[str, ...], float]]:
         now = self.clock.seconds()
         for budget in self.directory.budgets(now, idle_too=False):
-            amount = self.spending.spent(budget, now) if spent else budget.limit
-            yield (budget.scope, budget.name, budget.period), float(amount)
+            if (amount := self.spending.figures(budget, now).get(figure)) is not None:
+                yield (budget.scope, budget.name, budget.period), float(amount)
 
     def _need_store(self) -> None:
         if self._registry is None:

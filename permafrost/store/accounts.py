@@ -272,13 +272,14 @@ class AccountStore:
     def _put(self, db: Connection, changes: Mapping[str, Row | None], known_to: str) -> None:
         left, joined = rows.put(db, changes)
         for whom, sign, moved in (("", -1, left), (known_to, 1, joined)):
-            if self.shared and (spend := tuple(_spend(r, sign * r.cost) for r in moved if r.cost)):
+            counted = (row for row in moved if self.shared and (row.cost or row.tokens))
+            if spend := tuple(_spend(row, sign * row.cost, sign * row.tokens) for row in counted):
                 _announce(db, max(row.at for row in moved), Notice(whom, spend))
 
 
-def _spend(row: Row, cost: int) -> Spend:
+def _spend(row: Row, cost: int, tokens: int = 0) -> Spend:
     session = row.session or row.lineage
-    return Spend(row.at, row.key, row.developer, row.team, row.payer, session, cost)
+    return Spend(row.at, row.key, row.developer, row.team, row.payer, session, cost, tokens)
 
 
 def _closed(row: Row | None) -> Row | None:

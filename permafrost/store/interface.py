@@ -28,7 +28,7 @@ class Outdated(StoreError):
 
 
 class Spend(msgspec.Struct, frozen=True, array_like=True):
-    """Picodollars added to the ledger, or taken from it."""
+    """Picodollars and tokens added to the ledger, or taken from it."""
 
     at: float
     key: str
@@ -37,6 +37,7 @@ class Spend(msgspec.Struct, frozen=True, array_like=True):
     payer: str
     session: str
     cost: int
+    tokens: int = 0
 
 
 class Notice(msgspec.Struct, frozen=True):

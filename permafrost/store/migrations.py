@@ -156,6 +156,10 @@ ACCOUNTS: Migrations = {
         )""",
         "CREATE INDEX adjustments_by_time ON adjustments (upstream, at)",
     ),
+    6: (
+        "ALTER TABLE ledger ADD COLUMN unknown INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE totals ADD COLUMN unknown INTEGER NOT NULL DEFAULT 0",
+    ),
 }
 
 SPOOL: Migrations = {1: ("CREATE TABLE spool (id TEXT PRIMARY KEY, record BLOB NOT NULL)",)}

@@ -117,13 +117,14 @@ def sums(
     )
     measures = ", ".join([*(f"sum({name}) AS {name}" for name in _COUNTED), *shares])
     cost = "sum(cost_micro) + sum(cost_pico) / 1e6"  # near enough to sort by
+    tokens = "sum(hit + miss + write + unknown + output)"
     query = (
         f"SELECT {', '.join(f'{_value(name)} AS {name}' for name in columns)}, {measures}"
         f" FROM totals WHERE bucket >= ? AND bucket < ?{where}"
         f" GROUP BY {', '.join(map(_value, columns))}"
         f" HAVING sum(requests) > 0 OR sum(failed) > 0 OR {cost} > 0"
     )
-    query += f" ORDER BY {cost} DESC LIMIT {dearest:d}" if dearest else ""
+    query += f" ORDER BY {cost} DESC, {tokens} DESC LIMIT {dearest:d}" if dearest else ""
     return [*map(money.joined, named(db.execute(query, (*_buckets(span), *names))))]
 
 

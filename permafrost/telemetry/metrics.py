@@ -1,8 +1,10 @@
 """The Prometheus metrics. Every label takes its values from the operator or a fixed list.
 
-The one exception is the version of a known client, of which only the latest few are kept.
+There are two exceptions: the version of a known client, of which only the latest few are kept, and
+the first few models that an engine has answered for.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +29,7 @@ from permafrost.dialects.client import product_label
 from permafrost.dialects.names import DIALECT_NAMES
 from permafrost.doctor.advice import EXPECTED
 from permafrost.doctor.verdict import Verdict
+from permafrost.ledger.first_tokens import Cache, cache_of
 from permafrost.ledger.tally import Entry
 from permafrost.providers import OTHER, Profile
 from permafrost.providers.steps import STEP_NAMES
@@ -48,9 +51,11 @@ Outcome = Literal[
 Samples = Callable[[], Iterable[tuple[Sequence[str], float]]]
 
 MAX_CLIENTS = 100
+MAX_OWN_MODELS = 20  # of one upstream
 TICK_S = 0.25
 
 _PRIVATE_WORDS = frozenset({"usd", "booked", "budget", "balance"})  # in a family's name
+_MODEL_NAME = re.compile(r"[\w./:@+-]{1,128}", re.ASCII)
 _FAST = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _SLOW = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
 _TOKENS = (128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072, 262144, 524288)
@@ -110,6 +115,7 @@ class Metrics:
             "hit": by_model("cache_hit_tokens", "Prompt tokens read from the cache."),
             "miss": by_model("cache_miss_tokens", "Prompt tokens neither read nor written."),
             "write": by_model("cache_write_tokens", "Prompt tokens billed as cache writes."),
+            "unknown": by_model("cache_unknown_tokens", "Prompt tokens with no cached count."),
             "output": by_model("output_tokens", "Output tokens, thinking included."),
             "cost": by_model("cost_usd", "Dollars spent."),
             "saved": by_model("saved_usd", "Dollars saved against missing every token."),
@@ -127,6 +133,20 @@ class Metrics:
             ),
         }
         self._declared: dict[tuple[str, ...], dict[str, Counter]] = {}
+        self._own_models: dict[str, set[str]] = {}
+        self._self_hosted: dict[str, bool] = {}
+        self.watch_each(
+            "upstream_self_hosted",
+            "1 where a model with no price is free.",
+            ["upstream"],
+            lambda: (([name], own) for name, own in self._self_hosted.items()),
+        )
+        self._first_token = histogram(
+            "first_token_seconds",
+            "From a request's last byte to its stream's first token.",
+            _SLOW,
+            ("upstream", "cache"),
+        )
         self.requests = counter(
             "requests", "Requests, by how they ended.", route=routes, outcome=get_args(Outcome)
         )
@@ -176,10 +196,20 @@ class Metrics:
         self._reactor_lag = histogram("reactor_lag_seconds", "How late timers ran.", _FAST)
 
     def declare(self, profiles: Mapping[str, Profile]) -> None:
+        self._self_hosted = {name: profile.self_hosted for name, profile in profiles.items()}
         for upstream, profile in profiles.items():
+            for cache in get_args(Cache):
+                self._first_token.labels(upstream, cache)
             self.fallbacks.labels(upstream)
             for model in (*profile.usual_models, OTHER):
                 self._series(upstream, model.name)
+
+    def label_for(self, upstream: str, model: str, answered: bool) -> str:
+        """For a model that no profile lists. Some engines answer to any name, hence the bound."""
+        names = self._own_models.setdefault(upstream, set())
+        if answered and len(names) < MAX_OWN_MODELS and _MODEL_NAME.fullmatch(model):
+            names.add(model)
+        return model if model in names else OTHER.name
 
     def _series(self, *labels: str) -> dict[str, Counter]:
         if labels not in self._declared:
@@ -200,6 +230,7 @@ class Metrics:
             "hit": usage.hit,
             "miss": usage.miss,
             "write": usage.write,
+            "unknown": usage.unknown,
             "output": usage.output,
             "cost": float(entry.cost),
             "saved": float(entry.cost_if_all_miss - entry.cost),
@@ -216,7 +247,9 @@ class Metrics:
         for name, amount in amounts.items():
             if amount > 0:
                 series[name].inc(amount)
-        if verdict:
+        if entry.first_token_s is not None:
+            self._first_token.labels(upstream, cache_of(usage)).observe(entry.first_token_s)
+        if verdict and not usage.unknown:
             self._request_misses.observe(usage.prompt - usage.hit)
             miss = verdict.miss
             avoidable = miss.tokens if miss and miss.reason.cause not in EXPECTED else 0
@@ -251,5 +284,9 @@ class Metrics:
             counter.labels(*values)
         return counter
 
-    def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(f"permafrost_{name}", text, buckets=buckets, registry=self._registry)
+    def _histogram(
+        self, name: str, text: str, buckets: tuple[float, ...], labels: Sequence[str] = ()
+    ) -> Histogram:
+        return Histogram(
+            f"permafrost_{name}", text, labels, buckets=buckets, registry=self._registry
+        )

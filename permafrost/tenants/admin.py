@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import suggestion
-from permafrost.settings.values import Dollars, MemberName, Secret, between
+from permafrost.settings.values import Dollars, MemberName, Secret, Tokens, between
 from permafrost.tenants import keys, periods
 from permafrost.tenants.directory import Directory
-from permafrost.tenants.records import Change, Event, Hash, Key, Member, Scope
+from permafrost.tenants.records import BUDGETS, Change, Event, Hash, Key, Member, Scope
 from permafrost.tenants.settings import near_team
 
 MAX_KEYS = 50_000
@@ -32,6 +32,8 @@ class NewKey:
     team: MemberName | None = None
     daily_usd: Dollars | None = None
     monthly_usd: Dollars | None = None
+    daily_tokens: Tokens | None = None
+    monthly_tokens: Tokens | None = None
     expires: date | None = None
     key: Secret | None = field(default=None, repr=False)
 
@@ -186,7 +188,7 @@ class Admin:
 
     def _set_up(self, new: NewKey) -> Member:
         team = self._team(new.team, self._limited_teams) if new.team else None
-        given = {"team": team, "daily_usd": new.daily_usd, "monthly_usd": new.monthly_usd}
+        given = {"team": team} | {name: getattr(new, name) for name in BUDGETS}
         return self._update(
             "developer", new.developer, {k: v for k, v in given.items() if v is not None}
         )

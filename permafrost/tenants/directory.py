@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -17,7 +17,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.providers.settings import Upstream
 from permafrost.tenants import keys, periods
 from permafrost.tenants.periods import Period
-from permafrost.tenants.records import Hash, Key, Member, Registry, Scope
+from permafrost.tenants.records import BUDGETS, Hash, Key, Member, Registry, Scope, Unit
 from permafrost.tenants.settings import Developer, Group, KeySetting, Policy, Tenancy, merged
 from permafrost.tenants.vendors import checks_keys
 
@@ -27,7 +27,7 @@ Status = Literal["active", "expired", "revoked"]
 _CALLERS_KEPT = 4096
 # The settings that hold a key back, and that its holder would be rid of with another key.
 _LIMITS = (
-    *("daily_usd", "monthly_usd", "session_usd", "concurrency", "requests_per_minute"),
+    *(*BUDGETS, "session_usd", "concurrency", "requests_per_minute"),
     *("models", "model", "upstreams", "upstream"),
 )
 
@@ -37,10 +37,11 @@ class Budget(Struct, frozen=True):
     name: str
     period: Period
     limit: Decimal
+    unit: Unit = "usd"
 
     def __str__(self) -> str:
         whose = "the organisation" if self.scope == "organisation" else f"{self.scope} {self.name}"
-        return f"{self.period} budget of {whose}"
+        return f"{self.period} {'token ' * (self.unit == 'tokens')}budget of {whose}"
 
 
 class Caller(Struct, frozen=True):
@@ -56,6 +57,10 @@ class Caller(Struct, frozen=True):
     @property
     def is_capped(self) -> bool:
         return bool(self.budgets) or self.policy.session_usd is not None
+
+    @property
+    def is_capped_in_dollars(self) -> bool:
+        return self.policy.session_usd is not None or any(b.unit == "usd" for b in self.budgets)
 
     @property
     def billed_to(self) -> Payer:
@@ -235,7 +240,7 @@ class Directory:
             scope, self._mentions.get(folded, name)
         )
         spelling, group = self._groups.get(folded, (member.name, Developer()))
-        given = {f: getattr(group, f, None) for f in ("team", "daily_usd", "monthly_usd")}
+        given = {f: getattr(group, f, None) for f in ("team", *BUDGETS)}
         in_config = {name: value for name, value in given.items() if value is not None}
         return msgspec.structs.replace(member, name=spelling, **in_config)
 
@@ -289,8 +294,9 @@ def _digest(setting: KeySetting) -> str:
 
 def _budgets(*members: Member) -> tuple[Budget, ...]:
     return tuple(
-        Budget(member.scope, member.name, period, limit)
+        Budget(member.scope, member.name, period, Decimal(limit), unit)
         for member in members
         for period in periods.PERIODS
-        if (limit := getattr(member, f"{period}_usd")) is not None
+        for unit in get_args(Unit)
+        if (limit := getattr(member, f"{period}_{unit}")) is not None
     )

@@ -21,6 +21,8 @@ class Reservation:
     session: str
     holders: tuple[Holder, ...]
     stoppable: bool
+    tokens: int = 0  # what it holds of the budgets in tokens
+    is_free: bool = False  # so no limit in dollars applies
     held: Decimal = Decimal(0)
     owed: Decimal = Decimal(0)
     refusal: Refusal | None = None  # why the stream has to end

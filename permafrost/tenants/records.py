@@ -8,6 +8,9 @@ from typing import Any, Literal
 import msgspec
 
 Scope = Literal["developer", "team", "organisation"]
+Unit = Literal["usd", "tokens"]
+
+BUDGETS = ("daily_usd", "monthly_usd", "daily_tokens", "monthly_tokens")
 
 
 class Hash(msgspec.Struct, frozen=True):
@@ -36,6 +39,8 @@ class Member(msgspec.Struct, frozen=True):
     team: str | None = None
     daily_usd: Decimal | None = None
     monthly_usd: Decimal | None = None
+    daily_tokens: int | None = None
+    monthly_tokens: int | None = None
 
 
 class Event(msgspec.Struct, frozen=True):

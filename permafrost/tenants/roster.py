@@ -20,6 +20,8 @@ _COLUMNS = {
     "team": "team",
     "dailyusd": "daily_usd",
     "monthlyusd": "monthly_usd",
+    "dailytokens": "daily_tokens",
+    "monthlytokens": "monthly_tokens",
     "expires": "expires",
     "key": "key",
 }

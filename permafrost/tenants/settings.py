@@ -8,7 +8,17 @@ from typing import Annotated
 from zoneinfo import ZoneInfo
 
 from permafrost.align.plan import Mode, Share
-from permafrost.settings.values import Count, Dollars, Id, Name, Secret, Sha256, StoredId, between
+from permafrost.settings.values import (
+    Count,
+    Dollars,
+    Id,
+    Name,
+    Secret,
+    Sha256,
+    StoredId,
+    Tokens,
+    between,
+)
 from permafrost.tenants.keys import ISSUED_PREFIX, MIN_LENGTH
 
 
@@ -51,6 +61,8 @@ class Group(Policy):
 
     daily_usd: Dollars | None = None
     monthly_usd: Dollars | None = None
+    daily_tokens: Tokens | None = None
+    monthly_tokens: Tokens | None = None
 
 
 @dataclass(frozen=True)

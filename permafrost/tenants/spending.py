@@ -3,6 +3,8 @@
 A stream reserves its prompt, and any other request its worst case. That has to fit beside what is
 spent and reserved, unless the request is alone. A stream is then metered as it flows, and once a
 limit is reached only one goes on. So a budget is overspent by one request.
+
+A budget in tokens admits requests by the same rule, but stops no stream that has begun.
 """
 
 from collections import defaultdict
@@ -21,6 +23,7 @@ from permafrost.tenants import periods
 from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.in_flight import Holder, InFlight, Reservation
 from permafrost.tenants.periods import Period
+from permafrost.tenants.records import Unit
 
 MAX_SESSIONS = 100_000
 RETRY_S = 2
@@ -44,29 +47,41 @@ class _Limit(Struct, frozen=True):
 class Spending:
     def __init__(self, zone: tzinfo | None) -> None:
         self._zone = zone
-        self._spent: dict[tuple[Period, date], dict[Holder, Decimal]] = {}
+        self._spent: dict[tuple[Period, date], dict[tuple[Holder, Unit], Decimal]] = {}
         self._sessions: LRUCache[Holder, Decimal] = LRUCache(MAX_SESSIONS)
         self._in_flight = InFlight()
         self._elsewhere: dict[Holder, Decimal] = {}  # reserved on other nodes
         # By key: what its streams lately cost beyond what they showed, such as hidden thinking.
         self._unseen: LRUCache[str, Decimal] = LRUCache(MAX_SESSIONS)
 
-    def check(self, caller: Caller, now: float) -> None:
+    def check(self, caller: Caller, now: float, is_free: bool = False) -> None:
         """Raises the 402 that stops an agent, which only settled spend may cause."""
-        reached = [budget for budget in caller.budgets if self.spent(budget, now) >= budget.limit]
+        budgets = (budget for budget in caller.budgets if budget.unit == "tokens" or not is_free)
+        reached = [budget for budget in budgets if self.spent(budget, now) >= budget.limit]
         if reached:
             budget = max(reached, key=lambda budget: self._resets(budget, now))
             spent = self.spent(budget, now)
             raise self._used_up(_Limit(_holder(budget), spent, budget.limit, budget), spent, now)
 
     def reserve(
-        self, caller: Caller, session: str, amount: Decimal, stoppable: bool, now: float
+        self,
+        caller: Caller,
+        session: str,
+        amount: Decimal,
+        stoppable: bool,
+        now: float,
+        tokens: int = 0,
+        is_free: bool = False,
     ) -> Reservation:
         """`amount` is a stream's prompt, or the worst case of a request that cannot be stopped."""
         # Every level, so that a budget that is set a moment later sees what is in flight.
         shared = _holders(caller.developer, caller.team) if caller.billed_to == "org" else ()
-        reservation = Reservation(caller, session, (*shared, (caller.key, session)), stoppable)
-        reservation.held = amount + (self._unseen.get(caller.key, 0) if stoppable else 0)
+        reservation = Reservation(
+            caller, session, (*shared, (caller.key, session)), stoppable, tokens, is_free
+        )
+        reservation.held = amount + (
+            self._unseen.get(caller.key, 0) if stoppable and not is_free else 0
+        )
         reservation.owed = Decimal(0) if stoppable else amount
         self._in_flight.add(reservation)
         try:
@@ -78,7 +93,14 @@ class Spending:
 
     def confirm(self, reservation: Reservation, now: float) -> None:
         """Raises unless there is room for it beside the other requests in flight."""
-        self.check(reservation.caller, now)
+        self.check(reservation.caller, now, reservation.is_free)
+        for budget in (budget for budget in reservation.caller.budgets if budget.unit == "tokens"):
+            limit = _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
+            tokens = sum(request.tokens for request in self._in_flight.of(limit.holder).requests)
+            if tokens > reservation.tokens and limit.spent + tokens > limit.most:
+                raise _crowded(limit)
+        if reservation.is_free:
+            return
         for limit in self._limits(reservation.caller, reservation.session, now):
             if limit.spent >= limit.most:
                 raise self._used_up(limit, limit.spent, now)
@@ -98,7 +120,9 @@ class Spending:
             share = self._in_flight.of(limit.holder)
             if limit.spent + share.owed + self._elsewhere.get(limit.holder, 0) < limit.most:
                 continue
-            streams = [request for request in share.requests if request.stoppable]
+            streams = [
+                request for request in share.requests if request.stoppable and not request.is_free
+            ]
             spent = limit.spent + sum(stream.owed for stream in streams)
             for stream in [stream for stream in streams if not stream.refusal][1:]:
                 is_spent = spent >= limit.most
@@ -125,13 +149,16 @@ class Spending:
             holder = caller.key, session
             yield _Limit(holder, self._sessions.get(holder, Decimal(0)), ceiling, None)
         for budget in sorted(caller.budgets, key=lambda budget: _SCOPES.index(budget.scope)):
-            yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
+            if budget.unit == "usd":
+                yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
 
     def _used_up(self, limit: _Limit, spent: Decimal, now: float) -> Refusal:
         amounts = f"{_money(spent)} of {_money(limit.most)}"
         if limit.budget is None:
             advice = "It does not reset; start a new session."
             return Refusal(402, f"This session has reached its ceiling: {amounts}. {advice}")
+        if limit.budget.unit == "tokens":
+            amounts = f"{spent:,} of {limit.most:,}"
         resets = periods.spelt(self._resets(limit.budget, now), self._zone)
         return Refusal(402, f"The {limit} is used up: {amounts}. It resets at {resets}.")
 
@@ -153,28 +180,32 @@ class Spending:
             self._unseen[reservation.caller.key] = max(cost - reservation.owed, round(earlier, 12))
         self._in_flight.remove(reservation)
 
-    def charge(self, caller: Caller, session: str, cost: Decimal, at: float) -> None:
+    def charge(
+        self, caller: Caller, session: str, cost: Decimal, at: float, tokens: int = 0
+    ) -> None:
         self.add_to_session(caller.key, session, cost)
         if caller.billed_to == "org":
-            self.add(caller.developer, caller.team, cost, at)
+            self.add(caller.developer, caller.team, cost, at, tokens)
 
     def add_to_session(self, key: str, session: str, cost: Decimal) -> None:
         if cost:
             self._sessions[key, session] = self._sessions.get((key, session), 0) + cost
 
-    def add(self, developer: str, team: str, cost: Decimal, at: float) -> None:
+    def add(self, developer: str, team: str, cost: Decimal, at: float, tokens: int = 0) -> None:
         day = periods.day_of(at, self._zone)
         for period in periods.PERIODS:
             totals = self._spent.setdefault((period, periods.first_day(period, day)), {})
             for holder in _holders(developer, team):
-                totals[holder] = totals.get(holder, 0) + cost
+                totals[holder, "usd"] = totals.get((holder, "usd"), 0) + cost
+                totals[holder, "tokens"] = totals.get((holder, "tokens"), Decimal(0)) + tokens
         if len(self._spent) > 8:
             for over in [p for p in self._spent if (day - periods.last_day(*p)).days > 1]:
                 del self._spent[over]
 
     def spent(self, budget: Budget, now: float) -> Decimal:
         first = periods.first_day(budget.period, periods.day_of(now, self._zone))
-        return self._spent.get((budget.period, first), {}).get(_holder(budget), Decimal(0))
+        totals = self._spent.get((budget.period, first), {})
+        return totals.get((_holder(budget), budget.unit), Decimal(0))
 
     def report(self, budgets: Iterable[Budget], warning: float, now: float) -> list[dict[str, Any]]:
         return [
@@ -182,13 +213,17 @@ class Spending:
                 "scope": budget.scope,
                 "name": budget.name,
                 "period": budget.period,
-                "limit_usd": budget.limit,
-                "spent_usd": self.spent(budget, now),
+                **self.figures(budget, now),
                 "warning": self.is_near(budget, warning, now),
                 "resets": periods.spelt(self._resets(budget, now), self._zone),
             }
             for budget in budgets
         ]
+
+    def figures(self, budget: Budget, now: float) -> dict[str, Decimal | int]:
+        kind = int if budget.unit == "tokens" else Decimal
+        amounts = {"limit": budget.limit, "spent": self.spent(budget, now)}
+        return {f"{name}_{budget.unit}": kind(amount) for name, amount in amounts.items()}
 
     def is_near(self, budget: Budget, warning: float, now: float) -> bool:
         return self.spent(budget, now) >= budget.limit * Decimal(str(warning))
@@ -203,6 +238,10 @@ def worst_case(body_bytes: int, output: int, rates: Rates) -> Decimal:
     tokens = body_bytes // _BYTES_PER_TOKEN
     missed, written = Usage(miss=tokens, output=output), Usage(write=tokens, output=output)
     return max(rates.cost(missed), rates.cost(written))
+
+
+def most_tokens(body_bytes: int, output: int) -> int:
+    return body_bytes // _BYTES_PER_TOKEN + output
 
 
 def _crowded(limit: _Limit) -> Refusal:

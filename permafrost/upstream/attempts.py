@@ -53,5 +53,6 @@ def fallback_for(call: Call, first: Destination, now: float) -> Destination | No
         return None
     to = destination(call.caller, upstreams, name, call.model)
     profile = to.upstream.profile
-    affordable = profile.rates(to.model, now) is not None or not call.caller.is_capped
+    is_known = profile.rates(to.model, now) is not None or to.is_free(now)
+    affordable = is_known or not call.caller.is_capped_in_dollars
     return to if call.target.dialect.name in profile.dialects and affordable else None

@@ -1,6 +1,6 @@
 """The one place that opens and closes a call's row, counts the call and writes its log line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -8,9 +8,11 @@ from twisted.internet.defer import Deferred, succeed
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.usage import Usage
+from permafrost.ledger.cached_counts import CachedCounts
 from permafrost.ledger.pricing import new_id
 from permafrost.ledger.rows import Row, State, dollars, pico
 from permafrost.ledger.totals import RunningTotals
+from permafrost.providers import OTHER
 from permafrost.providers.prices import usd
 from permafrost.state.ledger_writer import LedgerWriter
 from permafrost.telemetry.faults import Faults
@@ -32,6 +34,7 @@ class Bookkeeper:
     clock: IReactorTime
     metrics: Metrics
     faults: Faults
+    cached_counts: CachedCounts = field(default_factory=CachedCounts)
 
     def knows(self, caller: Caller) -> bool:
         """Whether the key is known to be good."""
@@ -73,6 +76,7 @@ class Bookkeeper:
                 **booked,
                 held_ms=last and _ms(last.call.held_s or None),
                 first_byte_ms=last and _ms(last.first_byte_s),
+                first_token_ms=_ms(ending.first_token_s),
                 ms=_ms(self.clock.seconds() - started),
                 reason=refusal and refusal.message,
             )
@@ -97,15 +101,22 @@ class Bookkeeper:
     def _book(self, results: list[Result], ending: Ending) -> tuple[Settlement, Row | None, Line]:
         last, planned = results[-1], charges.final_plan(results)
         call, to, known = last.call, last.attempt.to, self.knows(last.call.caller)
-        charge = charges.charge_for(last, planned, ending.scanner, known)
-        entry, verdict = self.totals.book(charge, self.clock.seconds())
-        self.metrics.book(to.name, charge.bill.model.name, entry, verdict)
+        now, profile = self.clock.seconds(), to.upstream.profile
+        if scanner := ending.scanner:
+            source = to.name, call.target.dialect.name, str(call.streamed)
+            scanner.usage = self.cached_counts.read(scanner, profile, source, now)
+        charge = charges.charge_for(last, planned, scanner, known)
+        entry, verdict = self.totals.book(replace(charge, first_token_s=ending.first_token_s), now)
+        model = charge.bill.model.name
+        if charge.bill.model is OTHER and (profile.self_hosted or not profile.url):
+            model = self.metrics.label_for(to.name, call.model, answered=ending.outcome == "ok")
+        self.metrics.book(to.name, model, entry, verdict)
         row, cost = None, entry.cost
         if charge.estimated or charge.usage != Usage():
             state: State = "estimate" if charge.estimated else "final"
             row = charges.row_for(last, state, charge.usage, verdict)
             row = replace(row, keepalive_saved=pico(entry.keepalive_saved))
-        self.limiter.charge(call.caller, call.session, cost, last.sent_at)
+        self.limiter.charge(call.caller, call.session, cost, entry.usage.tokens, last.sent_at)
         for lost in charges.unanswered(results) if known else ():
             self._book_unanswered(lost)
 
@@ -115,11 +126,12 @@ class Bookkeeper:
             "session": call.client.session,
             "lineage": call.lineage,
             "upstream": to.served_by,
-            "model": charge.bill.model.name,
+            "model": model,
             "mode": planned and planned.mode,
             "hit": entry.usage.hit,
             "miss": entry.usage.miss,
             "write": entry.usage.write,
+            "unknown": entry.usage.unknown or None,
             "output": entry.usage.output,
             "searches": entry.usage.searches or None,
             "cost_usd": usd(entry.cost),
@@ -140,7 +152,9 @@ class Bookkeeper:
         self.metrics.book(to.name, to.model.name, entry, None)
         row = charges.guessed_row(result, "estimate")
         self.writer.put(row.id, row)
-        self.limiter.charge(call.caller, call.session, dollars(row.cost), result.sent_at)
+        self.limiter.charge(
+            call.caller, call.session, dollars(row.cost), row.tokens, result.sent_at
+        )
 
 
 def _ms(seconds: float | None) -> int | None:

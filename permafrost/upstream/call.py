@@ -74,6 +74,11 @@ class Destination(Struct, frozen=True):
     def served_by(self) -> str:
         return f"{self.name}/{self.credential}".rstrip("/")
 
+    def is_free(self, now: float) -> bool:
+        """No price on one's own engine means no cost. Anywhere else, it means an unknown one."""
+        profile = self.upstream.profile
+        return profile.self_hosted and profile.rates(self.model, now) is None
+
     @property
     def secret(self) -> str:
         return self.upstream.credentials.get(self.credential, "")
@@ -117,6 +122,7 @@ class Ending(Struct, frozen=True):
     scanner: Scanner | None = None
     relayed: bool = False  # the client has had the provider's status
     fault: Fault | None = None
+    first_token_s: float | None = None  # of a stream, since the request came
 
 
 class Settlement(Struct, frozen=True):

@@ -58,6 +58,7 @@ def charge_for(
         call.kept_alive,
         result.cache_use.gained if result.cache_use else 0,
         result.row_id,
+        gave_no_count=bool(scanner and scanner.complete and usage.unknown),
     )
 
 
@@ -69,7 +70,13 @@ def estimate(result: Result, scanner: Scanner | None) -> Usage:
     held = result.cache_use.cache_object.tokens if result.cache_use else 0
     more = max(0, min(held - usage.hit, usage.miss))
     output = max(seen.output, scanner.output_seen() if scanner else 0)
-    return replace(seen, hit=usage.hit + more, miss=usage.miss - more, output=output, reported=None)
+    usage = replace(
+        seen, hit=usage.hit + more, miss=usage.miss - more, output=output, reported=None
+    )
+    # The guess at what hit is for the price. With no price, it would only pass for a count.
+    to = result.attempt.to
+    is_priced = to.upstream.profile.rates(to.model, result.sent_at) is not None
+    return usage if seen.prompt or is_priced else usage.with_hit_unknown()
 
 
 def unanswered(results: Sequence[Result]) -> list[Result]:

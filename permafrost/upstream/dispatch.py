@@ -67,6 +67,9 @@ class Dispatcher:
             if following.to is not attempt.to:
                 place.close()
                 await self.limiter.take_place(call, following.to, place)
+                if reserved and reserved.is_free:  # the fallback may cost money
+                    reserved.tokens = 0
+                    reserved = self.limiter.reserve(call, following.to, cleanup)
             attempt = following
 
     async def _try(

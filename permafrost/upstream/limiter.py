@@ -25,7 +25,7 @@ from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.fair_queue import FairQueue
 from permafrost.tenants.in_flight import Reservation
 from permafrost.tenants.rate import RateLimit
-from permafrost.tenants.spending import worst_case
+from permafrost.tenants.spending import most_tokens, worst_case
 from permafrost.upstream.call import Call, Cleanup, Destination
 
 MAX_WARNED = 10_000
@@ -69,7 +69,9 @@ class Limiter:
             )
         if accounts.ledger_writer.is_full(caller.billed_to):
             raise Refusal(503, "The ledger cannot be written.", retry_after=10)
-        accounts.spending.check(caller, now)
+        # The model is not known yet. If it may be a free one, dollars are checked in `reserve`.
+        may_be_free = any(u.profile.self_hosted for u in accounts.config.upstreams.values())
+        accounts.spending.check(caller, now, may_be_free)
 
     def has_room(self, caller: Caller, to: Destination) -> bool:
         """Whether one more request would leave room for the next real one."""
@@ -106,17 +108,19 @@ class Limiter:
         # The key may have been revoked, or its budgets changed, while the request waited.
         budgets = self._accounts.directory.spender(call.caller.key, to.upstream, now).budgets
         caller = replace(call.caller, budgets=budgets)
-        rates = to.upstream.profile.rates(to.model, now)
-        if rates is None and caller.is_capped:
+        rates, is_free = to.upstream.profile.rates(to.model, now), to.is_free(now)
+        if rates is None and caller.is_capped_in_dollars and not is_free:
             raise Refusal(
                 403,
                 f"The model {call.model[:128]!a} has no price here, so it cannot be used under a "
-                f"budget. The operator can give it one in upstreams.{to.name}.prices.",
+                "budget in dollars. The operator can give it one in "
+                f"upstreams.{to.name}.prices.",
             )
         # A replay that is streamed is closed before its output.
-        cost = worst_case(call.size, 0 if call.streamed else call.max_tokens, rates or FREE)
+        output = 0 if call.streamed else call.max_tokens
+        cost, tokens = worst_case(call.size, output, rates or FREE), most_tokens(call.size, output)
         stoppable = call.streamed and call.kind == "request"
-        reservation = spending.reserve(caller, call.session, cost, stoppable, now)
+        reservation = spending.reserve(caller, call.session, cost, stoppable, now, tokens, is_free)
 
         def release() -> None:
             spending.release(reservation, cleanup.settlement.cost)
@@ -153,18 +157,15 @@ class Limiter:
             if stream.on_refusal:
                 stream.on_refusal()
 
-    def charge(self, caller: Caller, session: str, cost: Decimal, at: float) -> None:
+    def charge(self, caller: Caller, session: str, cost: Decimal, tokens: int, at: float) -> None:
         spending, level = self._accounts.spending, self._accounts.config.budget_warning
-        spending.charge(caller, session, cost, at)
+        spending.charge(caller, session, cost, at, tokens)
         day = periods.day_of(at, self._accounts.config.time_zone)
         for budget in caller.budgets:
             occasion = budget, periods.first_day(budget.period, day)
             if occasion not in self._warned and spending.is_near(budget, level, at):
                 self._warned[occasion] = True
-                figures = {
-                    "spent_usd": float(spending.spent(budget, at)),
-                    "limit_usd": float(budget.limit),
-                }
+                figures = {name: float(n) for name, n in spending.figures(budget, at).items()}
                 log("budget_warning", LogLevel.warn, budget=str(budget), **figures)
 
     def _queue(self, caller: Caller, to: Destination) -> FairQueue | None:

@@ -353,7 +353,7 @@ async def test_a_servers_own_name_for_a_model_keeps_the_operators_price(rig, nam
 @ensureDeferred
 async def test_the_rest_of_a_total_is_booked_and_counted(rig, asked, case, miss, output, streamed):
     row = await book(rig, asked, case, streamed)
-    assert (row["miss"], row["output"]) == (miss, output)
+    assert (row["miss"] + row["unknown"], row["output"]) == (miss, output)
     assert await rig.metric("unexplained_requests_total") == 1
 
 

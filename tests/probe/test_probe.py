@@ -16,6 +16,7 @@ from permafrost.emulator.render import Rejected
 from permafrost.emulator.stub_model import answer_probe
 from permafrost.probe.client import TIMEOUTS, ProbeClient
 from permafrost.probe.findings import Findings, LateTool, config_lines
+from permafrost.probe.requests import Requests
 from permafrost.probe.run import investigate
 from permafrost.providers import DEEPSEEK
 from permafrost.providers.settings import Upstream
@@ -68,14 +69,15 @@ async def probed(
     rates = DEEPSEEK.model(model).prices[-1].peak
     line = ProbeClient(
         connector,
-        f"{settings.base_url}/v1/messages",
+        settings,
+        Requests(settings.profile, model),
         ("a", "b"),
         rates,
         Decimal(cap),
         rig.clock,
         sleep,
     )
-    await investigate(line, model, DEEPSEEK, lifetime, found, list)
+    await investigate(line, lifetime, found, list)
     await connector.close()
     assert rates.cost(upstream.provider.billed) <= Decimal(cap)
     (rig.folder / "found.yaml").write_text("\n".join(config_lines(found, "deepseek")))
@@ -91,6 +93,9 @@ async def test_it_finds_the_interval_and_the_write_delay(rig, interval, delay, b
     found, config = await probed(rig, interval=interval, write_delay_s=delay)
     assert found == Findings(
         caches=True,
+        gives_counts=True,
+        grain=128,
+        late_system_turn="kept",
         write_delay_s=bounds,
         unit_interval=interval,
         split_by={"user_id": False, "headers": False, "key": False},

@@ -4,6 +4,7 @@ hosts: [api.anthropic.com]
 key_shape: sk-ant-
 name_hint: anthropic|claude
 dialects: [messages]
+omits_zero_count: true
 key_header: x-api-key
 
 cache: ephemeral

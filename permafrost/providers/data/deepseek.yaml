@@ -5,6 +5,7 @@ key_shape: "sk-[0-9a-f]{32}$"
 key_shape_is_common: true
 name_hint: deepseek
 dialects: [messages, chat, responses]
+probe_model: deepseek-flash
 roots: {messages: /anthropic/v1, count_tokens: /anthropic/v1, chat: /, responses: /, models: /}
 balance_path: /user/balance
 keeps_state: false

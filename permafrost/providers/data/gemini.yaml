@@ -4,6 +4,7 @@ hosts: [generativelanguage.googleapis.com]
 key_shape: 'AIza|ya29\.'
 name_hint: gemini|google
 dialects: [gemini]
+omits_zero_count: true
 key_header: x-goog-api-key
 
 cache: gemini-context

@@ -2,6 +2,10 @@
 kind: engine
 url: http://127.0.0.1:8080
 dialects: [messages, chat, responses]
+owned_by: llamacpp
+context_path: /props
+context_advice: Raise llama-server's --ctx-size, which --parallel divides among its slots.
+count_advice: Upgrade llama-server, whose newer builds give the count with no flag.
 must_ask_usage: true
 
 grain: 1

@@ -2,6 +2,10 @@
 kind: engine
 url: http://127.0.0.1:30000
 dialects: [messages, chat, responses]
+owned_by: sglang
+context_advice: Raise SGLang's --context-length.
+omits_zero_count: true
+count_advice: Start SGLang with --enable-cache-report.
 must_ask_usage: true
 
 grain: 1  # its --page-size

@@ -2,6 +2,10 @@
 kind: engine
 url: http://127.0.0.1:8000
 dialects: [messages, chat, responses]
+owned_by: vllm
+context_advice: Raise vLLM's --max-model-len.
+omits_zero_count: true
+count_advice: Start vLLM with --enable-prompt-tokens-details.
 must_ask_usage: true
 
 grain: 16  # far more on hybrid models

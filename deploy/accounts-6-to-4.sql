@@ -1,7 +1,9 @@
--- Takes the accounts from schema 5 back to schema 4, on SQLite or PostgreSQL.
+-- Takes the accounts from schema 6 back to schema 4, on SQLite or PostgreSQL.
 -- "Upgrading", in docs/deploying.md, has the commands that run it.
 
 DELETE FROM ledger WHERE state = 'failed';
+UPDATE ledger SET miss = miss + unknown WHERE unknown > 0;
+ALTER TABLE ledger DROP COLUMN unknown;
 ALTER TABLE ledger DROP COLUMN labels;
 ALTER TABLE ledger DROP COLUMN basis;
 ALTER TABLE ledger DROP COLUMN hit_saved;
@@ -23,7 +25,7 @@ CREATE TABLE totals_4 (
 );
 INSERT INTO totals_4
 SELECT bucket, key, developer, team, payer, upstream, model, kind, cause, client, session,
-    sum(requests), sum(estimated), sum(hit), sum(miss), sum(write), sum(output), sum(searches),
+    sum(requests), sum(estimated), sum(hit), sum(miss + unknown), sum(write), sum(output), sum(searches),
     sum(cost_micro * 1000000 + cost_pico),
     sum(other_cost_micro * 1000000 + other_cost_pico),
     sum(peak_cost_micro * 1000000 + peak_cost_pico),

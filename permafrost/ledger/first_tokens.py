@@ -1,0 +1,30 @@
+"""The time to the first token, by what the cache did for the request."""
+
+from collections import defaultdict, deque
+from statistics import median
+from typing import Any, Literal
+
+from permafrost.dialects.usage import Usage
+
+Cache = Literal["hit", "miss", "unknown"]
+
+KEPT = 100  # the latest requests of each kind
+
+
+def cache_of(usage: Usage) -> Cache:
+    """Nearly every request misses its newest turn, so one is a hit if most of its prompt is."""
+    return "unknown" if usage.unknown else "hit" if usage.hit_rate >= 0.5 else "miss"
+
+
+class FirstTokens:
+    def __init__(self) -> None:
+        self._waits: dict[Cache, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
+
+    def add(self, usage: Usage, seconds: float) -> None:
+        self._waits[cache_of(usage)].append(seconds)
+
+    def report(self) -> dict[str, Any]:
+        return {
+            cache: {"requests": len(waits), "median_s": round(median(waits), 3)}
+            for cache, waits in sorted(self._waits.items())
+        }
