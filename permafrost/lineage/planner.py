@@ -143,7 +143,7 @@ def plan_request(
         suspects=aligned.suspects - _kept(settings, family.parent),
         counts={**draft.counts, "tools_count": len(prompt.tools)},
         marks=_marks(draft.prompt, pins.sent, settings, setting),
-        cache=f"{settings.served_by} {setting}",
+        cache=f"{settings.served_by} {fence.salt} {setting}",
         new_head=_new_head(pins, context) if broke or not parent else None,
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
     )
