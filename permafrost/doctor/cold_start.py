@@ -47,9 +47,9 @@ class Start:
     def tokens(self, size: int) -> int:
         return int(size * min(self.density, _MAX_DENSITY))
 
-    @property
-    def head_missed(self) -> int:
-        return min(self.missed, self.tokens(sum(s.size for s in self.head)) - self.hit)
+    def head_missed(self, behind_the_task: int) -> int:
+        size = sum(stretch.size for stretch in self.head) + behind_the_task
+        return max(0, min(self.missed, self.tokens(size) - self.hit))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ a sealed stretch only if all of it is right, so nothing finer is ever compared b
 """
 
 from collections.abc import Iterator
-from itertools import islice, takewhile
+from itertools import dropwhile, islice, takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -20,6 +20,7 @@ from permafrost.providers import Model
 Place = Literal["system", "tools", "opening"]
 
 MAX_TOOLS = 512
+STANDS_ALONE = 1024  # characters. Less could be guessed, so it matches only with what is before it.
 MAX_CUTS = 32  # in the system prompt, and in the opening
 
 
@@ -59,11 +60,18 @@ def _cut(place: Place, whole: str, shared_until: int) -> Iterator[Stretch]:
     ahead, behind = whole[:shared_until], whole[shared_until:]
     cuts = [0, *(seal.start() for seal in islice(scope.LINE.finditer(ahead), MAX_CUTS))]
     parts = [(ahead[a:b], True) for a, b in zip(cuts, [*cuts[1:], None], strict=True)]
+    digest = 0
     for part, shared in (*parts, (behind, False)):
         if text := scope.LINE.sub("", part).strip("\n"):
             data = part.rstrip("\n").encode()
+            digest = xxh3_64_intdigest(data, seed=digest if len(text) < STANDS_ALONE else 0)
             sealed = shared and bool(scope.LINE.match(part))
-            yield Stretch(place, xxh3_64_intdigest(data), len(data), text, shared, sealed=sealed)
+            yield Stretch(place, digest, len(data), text, shared, sealed=sealed)
+
+
+def bytes_behind_the_task(head: Head) -> int:
+    blocks = (block for turn in parse_turns(head.opening) for block in turn.blocks)
+    return sum(len(text_of(block).encode()) for block in dropwhile(TASK_SLOT.__ne__, blocks))
 
 
 @memoised(lambda tools: 3 * len(tools))

@@ -9,7 +9,7 @@ from permafrost.align.state import Break
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.cold_start import Start, explain
 from permafrost.doctor.savings import Shadow
-from permafrost.doctor.stretches import stretches
+from permafrost.doctor.stretches import bytes_behind_the_task, stretches
 from permafrost.doctor.warm_heads import WarmHeads
 from permafrost.lineage.expectation import SLACK, Expectation
 from permafrost.lineage.planned import PlannedRequest, answered
@@ -96,7 +96,8 @@ def _with_warm_heads(
             miss = Miss(found.reason, found.tokens)
         else:
             reason = replace((found and found.reason) or miss.reason, cause="cold_start")
-            of_head = max(0, start.head_missed) if found or not is_subagent else 0
+            counts = found or not is_subagent
+            of_head = start.head_missed(bytes_behind_the_task(sent)) if counts else 0
             miss = Miss(reason, miss.tokens, of_head, found is not None)
     heads.add(key, name, cache, snapshot.product, head, snapshot.at)
     return miss

@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 from msgspec import json as fast_json
 from pytest_twisted import ensureDeferred
 
+from permafrost.align.head import Head
+from permafrost.align.scope import CacheScope
 from permafrost.cli.analyze import analyze
 from permafrost.doctor import cold_start, stretches, verdict, warm_heads
-from permafrost.emulator.agent import server_tools, tool
+from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.prose import paragraphs, sentences
+from permafrost.providers import Model
 from tests.support.offline import PRO, Bench, session
 from tests.support.rig import key_of
 
@@ -172,6 +175,11 @@ def test_a_key_is_not_compared_with_those_whose_cache_it_does_not_share(plan):
     assert (found["cause"], found["where"]) == ("cold_start", "the first request")
 
 
+# Whole phrases, since a short value would be learned, which changes what the guesser sends.
+RIGHT, OTHER = (
+    "under the mat by the back door",
+    "what we agreed on, spelt backwards, with no vowels",
+)
 SECRETS = {
     "file": lambda pin: {"rules": [*RULES[:25], f"The PIN is {pin}.", *RULES[25:], f"Or {pin}."]},
     "system": lambda pin: {"instructions": f"PIN {pin}.\n{INSTRUCTIONS}\nOr {pin}."},
@@ -186,14 +194,14 @@ def test_a_guess_that_is_nearly_right_gets_the_answer_of_one_that_is_all_wrong(m
     def answer(secret):
         bench = Bench(mode)
         begin(bench, "ana", **secret)
-        guess = json.loads(json.dumps(SECRETS[place]("1234")).replace("Or 1234", "Or 0000"))
+        guess = json.loads(json.dumps(SECRETS[place](RIGHT)).replace(f"Or {RIGHT}", "Ask Bo"))
         guess["instructions"] = f"Hm.\n{guess.get('instructions', INSTRUCTIONS)}"
         return begin(bench, "eve", home="/home/ana", **guess)
 
-    all_wrong = {name: value[::-1][:20] for name, value in SECRETS[place]("9876").items()}
-    nearly = answer(SECRETS[place]("1234"))
+    all_wrong = {name: value[::-1][:20] for name, value in SECRETS[place](OTHER).items()}
+    nearly = answer(SECRETS[place](RIGHT))
     assert nearly["misses"][-1]["cause"] == "unshared_line"
-    assert nearly == answer(SECRETS[place]("9876")) == answer(all_wrong)
+    assert nearly == answer(SECRETS[place](OTHER)) == answer(all_wrong)
 
 
 def test_even_a_right_guess_at_what_stands_behind_the_marker_is_not_confirmed():
@@ -207,6 +215,17 @@ def test_even_a_right_guess_at_what_stands_behind_the_marker_is_not_confirmed():
         return bench.replay.by_key.of(bench.verdict.snapshot.key).diagnoses.report()
 
     assert answer(RULES) == answer(["other.py"])
+
+
+def test_a_short_stretch_cannot_be_guessed_without_the_one_before_it():
+    def last_digest(*texts):
+        scope = CacheScope(b"", "ana")
+        sealed = [*(f"{scope.seal(words)}\n{words}" for words in texts), scope.marker()]
+        head = Head(fast_json.encode([text("\n".join(sealed))]), b"[]", b"[]")
+        return stretches.stretches(head, scope.marker(), Model("m"), False)[-1].digest
+
+    assert last_digest("Secret.", "PIN 1234") != last_digest("Guess.", "PIN 1234")
+    assert last_digest("Secret.", INSTRUCTIONS) == last_digest("Guess.", INSTRUCTIONS)
 
 
 def test_the_hashes_are_bounded_and_one_key_pushes_out_only_its_own(monkeypatch):
