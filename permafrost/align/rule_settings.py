@@ -26,7 +26,7 @@ _ANY_TEXT = ("", "Qzx vwk jjq, xqz.")
 
 @dataclass(frozen=True, kw_only=True)
 class Definition(Form):
-    kind: Literal["section", "framing", "nudge", "passed_on", "personal"] = "section"
+    kind: Literal["section", "nudge", "passed_on", "personal"] = "section"
     title: Name | None = None
     also: tuple[Form, ...] = ()
     shared: bool = False

@@ -64,7 +64,6 @@ class Rules:
         self._all = [(_meaning(name, each), each) for name, each in definitions.items()]
         # Where a shipped rule and another both fit, the other wins.
         self._own = [p for p in self._all if p[1] != rule_settings.SHIPPED.get(p[0].name)]
-        self.ordered = tuple(rule for rule, each in self._all if each.kind == "section")
         self.nudge_words = {rule: each.words.encode() for rule, each in self._of("nudge")}
 
     def __eq__(self, other: object) -> bool:
@@ -136,7 +135,7 @@ class Rules:
 
     @cached_property
     def _anywhere(self) -> _Finder:
-        return _Finder(self._of("section", "framing"), quotes=True)
+        return _Finder(self._of("section"), quotes=True)
 
     @cached_property
     def _after_a_hook(self) -> _Finder:
@@ -240,7 +239,6 @@ def _meaning(name: str, definition: Definition) -> Rule:
         entry=definition.entry_tag or "",
         lapses=definition.lapses,
         personal=not definition.shared or definition.kind in rule_settings.GUARDS,
-        framing=definition.kind == "framing",
     )
 
 

@@ -212,7 +212,6 @@ git-snapshot:
 
 framing:
   title: framing of the context
-  kind: framing
   starts: '(?:As you answer the user''s questions, you can use the following context:|Claude Code attached this context automatically;| *IMPORTANT: this context may or may not be relevant).*'
   shared: true
 

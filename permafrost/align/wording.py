@@ -52,7 +52,6 @@ class Rule:
     entry: str = ""
     lapses: bool = False
     personal: bool = False
-    framing: bool = False
 
     def without_lead_in(self, before: str) -> str | None:
         """The text ahead of a section, less the client's lead-in. None if that is missing."""

@@ -46,7 +46,7 @@ def test_a_rule_is_added_replaced_or_switched_off_by_name(rules):
     assert known(SHIPPED, both) == [("skills", SKILLS)]
     added = rules("{new: {like: skills, starts: 'You can use these skills:'}}")
     assert known(added, both) == [("skills", SKILLS), ("new", REWORDED)]
-    old, new = added.ordered[1:3]
+    old, new = (rule for rule, _ in added.sections(both) if rule)
     assert (new.name, new.source, new.moves_from) == ("new", old.source, "opening")
     assert known(rules("{skills: {starts: 'You can use .*'}}"), both) == [("skills", REWORDED)]
     assert known(rules("{skills: OFF}"), both) == known(rules("none"), both) == []
