@@ -91,10 +91,9 @@ class Rules:
     def personal_from(self, text: str) -> int:
         """Where the first line that may be personal begins, quoted or not; else the text's end.
 
-        Other rules can only add to what the shipped ones hold to be personal. With no rules at all,
-        what is personal is left to its shape.
+        Other rules can only add to what the shipped ones hold to be personal.
         """
-        return min(self._read(text)[1], (SHIPPED if self.ordered else self)._read(text)[1])
+        return min(self._read(text)[1], SHIPPED._read(text)[1])
 
     def passed_on_from(self, text: str) -> int:
         """Where an attachment or a hook's output begins; else the text's end."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 from permafrost.align import by_shape, wording
 from permafrost.align.head import head_of
 from permafrost.align.pieces import FOLDER, Piece, Place, cut_texts
-from permafrost.align.rules import Rules
+from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.state import Context
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import Learned
@@ -89,10 +89,8 @@ class Finder(Struct, frozen=True):
 
     def personal_from(self, text: str, place: Place) -> int:
         """Where the first line begins that no colleague may hit; else the text's length."""
-        # A line whose value has been lifted is worded as a personal one still.
-        lines = ("-" * len(line) if NAME.search(line) else line for line in text.split("\n"))
         end, at = (
-            min(self.rules.personal_from("\n".join(lines)), self.rules.passed_on_from(text)),
+            min(self.rules.personal_from(_unworded(text)), self.rules.passed_on_from(text)),
             0,
         )
         (cut,) = cut_texts([text], place, self.rules, set())
@@ -105,6 +103,19 @@ class Finder(Struct, frozen=True):
                 at += len(line) + 1
             at -= 1
         return end
+
+
+def _unworded(text: str) -> str:
+    """A line or a section whose values have been lifted is worded as a personal one still."""
+    if not NAME.search(text):
+        return text
+    parts = []
+    for rule, section in SHIPPED.sections(text):
+        first, newline, rest = section.partition("\n")
+        lifted = rule and rule.personal and not SHIPPED.is_file_heading(first) and NAME.search(rest)
+        parts.append("-" * len(first) + newline + rest if lifted else section)
+    lines = "".join(parts).split("\n")
+    return "\n".join("-" * len(line) if NAME.search(line) else line for line in lines)
 
 
 def finder_for(prompt: Prompt, context: Context) -> Finder:

@@ -88,6 +88,7 @@ def test_a_bad_rule_is_refused_by_name_and_cause(rules, setting, cause):
 @pytest.mark.parametrize(
     "setting",
     [
+        "none",
         "{git-status: off, memory: off, claude-md: {starts: Nothing}}",
         "{all: {starts: 'Rules.*', continues: '.*', shared: true, after_hooks: true}}",
     ],
@@ -105,11 +106,6 @@ def test_a_bad_rule_is_refused_by_name_and_cause(rules, setting, cause):
 )
 def test_no_config_makes_personal_text_shared(rules, setting, personal):
     assert rules(setting).personal_from(f"Rules é\n{personal}\nMore") == len("Rules é\n")
-
-
-@pytest.mark.parametrize("personal", ["SessionStart hook success: a token", "See /home/ana/notes"])
-def test_the_guards_hold_with_no_rules(rules, personal):
-    assert rules("none").personal_from(f"Rules\n{personal}\nMore") == len("Rules\n")
 
 
 def test_the_text_of_a_new_rule_is_personal_unless_it_says_otherwise(rules):
