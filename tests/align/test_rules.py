@@ -13,6 +13,7 @@ from permafrost.doctor.credits import MAX_SOURCES, Credits
 from permafrost.emulator.agent import text
 from permafrost.lineage import redaction
 from permafrost.settings.reader import ConfigError, read_file
+from tests.support import released
 from tests.support.offline import Bench, session
 from tests.support.prompts import NUDGE
 
@@ -250,3 +251,10 @@ def test_the_figures_are_bounded_and_add_up():
     rows = list(credits.report(SHIPPED))
     assert sum(row["requests"] for row in rows) == MAX_SOURCES
     assert [row["saved_tokens"] for row in rows if row["saved_tokens"]] == [50, 50]
+
+
+@ensureDeferred
+async def test_conversations_stored_before_there_were_rules_keep_the_shipped_ones(rig):
+    expected = released.unpack(rig)
+    rig.start_for_org("rules: none\n")
+    await released.check_conversations_go_on(rig, expected)
