@@ -11,7 +11,7 @@ from permafrost.align import listings, volatile, wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
 from permafrost.align.pieces import files_in
-from permafrost.align.rules import SHIPPED, Rule, Rules
+from permafrost.align.rules import BY_SHAPE, SHIPPED, Rule, Rules
 from permafrost.align.state import Break, Cause
 
 EXCERPT = 70  # characters on either side of a difference
@@ -163,7 +163,7 @@ def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[R
     ):
         above = unknown
         for text, sections in zip(texts, own, strict=True):
-            for (rule, section), (like, _) in zip(sections, rules.sections(text), strict=True):
+            for rule, like, section in _sections(rules, text, sections):
                 if like and like.source in listings.KINDS:
                     found[like] += _lines(rules, like, section, _lead_in(found[above], above))
                 elif rule:
@@ -176,6 +176,32 @@ def _read(rules: Rules, system: Sequence[str], opening: Sequence[str]) -> dict[R
                         above = _FILES if piece.kind == "file" else unknown
                         found[above] += _lines(rules, above, piece.text)
     return found
+
+
+def _sections(
+    rules: Rules, text: str, own: list[tuple[Rule | None, str]]
+) -> Iterator[tuple[Rule | None, Rule | None, str]]:
+    """Each with its rule, and the rule that it is worded like.
+
+    Data that fits its rule only in part, and is no example, is still read by its shape.
+    """
+    examples: list[bool] = []
+    line = 0
+    for (rule, section), (like, _) in zip(own, rules.sections(text), strict=True):
+        in_part = not rule and like and like.change == "data" and like not in BY_SHAPE.values()
+        if (
+            in_part
+            and not (examples := examples or [*listings.in_examples(text.split("\n"))])[line]
+        ):
+            done = 0
+            for kind, start, end in listings.find(section):
+                yield None, None, section[done:start]
+                yield None, BY_SHAPE[kind], section[start:end]
+                done = end
+            yield None, None, section[done:]
+        else:
+            yield rule, like, section
+        line += section.count("\n")
 
 
 def _lead_in(prose: list[Line], source: Rule) -> tuple[str, ...]:

@@ -125,6 +125,13 @@ def test_a_file_that_no_rule_knows_may_gain_a_line_but_not_lose_one():
     assert after(long, short, "opening") is None
 
 
+def test_a_git_status_that_fits_its_rule_only_in_part_is_known_by_its_shape():
+    said = (
+        "gitStatus: This is the git status at the start of the conversation.\nStatus:\n{}\n\nMore."
+    )
+    assert "<quoted-data>\n?? a.py\n" in after(said.format("(clean)"), said.format("?? a.py"))
+
+
 def test_a_line_that_is_said_twice_is_placed():
     note = after("Reads\nLimit: 3\nWrites\nLimit: 3", "Reads\nLimit: 3\nWrites\nLimit: 5")
     assert 'No longer holds, under "Writes":\n<quoted-text>\nLimit: 3\n' in note
