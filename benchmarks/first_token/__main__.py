@@ -56,14 +56,15 @@ def requests(scale, repeats):
 
 
 def timed(base, record):
-    body = json.dumps(json.loads(record.body) | {"max_tokens": 4, "temperature": 0}).encode()
-    scanner, began, waited = StreamScanner(), time.perf_counter(), None
+    body = json.dumps(json.loads(record.body) | {"max_tokens": 16, "temperature": 0}).encode()
+    scanner, lines, began, waited = StreamScanner(), [], time.perf_counter(), None
     with urlopen(Request(base + record.path, body, dict(record.headers)), timeout=900) as reply:
         for line in reply:
+            lines.append(line)
             scanner.feed(line)
             if waited is None and scanner.has_output:
                 waited = time.perf_counter() - began
-    assert waited, "the engine gave no token"
+    assert waited, f"the engine gave no token: {b''.join(lines)[-600:]}"
     assert scanner.hit_given, "the engine gave no cached count"
     return waited, scanner.usage.miss, scanner.usage.prompt
 
@@ -74,6 +75,7 @@ def engine(weights, folder, threads):
     port = free_port()
     command = [need("llama-server", "llama.cpp"), "--model", weights, "--port", str(port)]
     command += ["--jinja", "--chat-template-file", "chat.jinja", "--alias", "smollm2"]
+    command += ["--ignore-eos"]  # so that there is always a first token
     command += ["--ctx-size", str(model.CONTEXT), "--parallel", "1", "--threads", str(threads)]
     with started(["/bin/sh", "-c", 'echo; exec "$@" >log 2>&1', "-", *command], folder):
         eventually(lambda: urlopen(f"http://127.0.0.1:{port}/health").read())
@@ -97,7 +99,7 @@ def measure(way, weights, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="of each case")
-    parser.add_argument("--scale", type=float, default=1, help="of the prompts, from 0.1 to 1.5")
+    parser.add_argument("--scale", type=float, default=0.5, help="of the prompts, from 0.1 to 1.5")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     options, weights = parser.parse_args(), model.fetched()
     namespace.enter()
