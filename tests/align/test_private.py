@@ -1,13 +1,16 @@
 """The fifth promise: what one developer's requests hit does not depend on what another typed."""
 
 import json
+import re
 from itertools import takewhile
+from random import Random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest_twisted import ensureDeferred
 
+from permafrost.align.rules import configured
 from permafrost.align.scope import LINE, CacheScope
 from permafrost.align.wording import reminder
 from permafrost.emulator.agent import text, tool
@@ -304,3 +307,79 @@ async def test_a_client_cannot_choose_the_organisations_id(rig):
     group = CacheScope(b"", "").id_of("org")
     call = await rig.start(mode="off").exchange(ask(metadata={"user_id": group}))
     assert call.json()["metadata"]["user_id"] != group
+
+
+REWORDINGS = {
+    "You have a persistent file-based memory at": "Your notes are kept in",
+    "# Memory": "# Notes",
+    "# Environment": "# Where you are",
+    "Primary working directory": "Project root",
+    "Is a git repository": "Under git",
+    "This is the git status at the start of the conversation.": "The repository, as it was.",
+    "Current branch": "Checked-out branch",
+    "Recent commits": "History",
+    "Contents of": "Text of",
+    "Codebase and user instructions are shown below.": "Follow these files.",
+    "The following skills are available": "You can use these skills",
+    "Today's date is": "It is",
+}
+SECRETS = ["task", "directory", "user", "status", "commit", "hook", "own file"]
+
+
+def reworded(seed, place, secret):
+    """A release's own words and order of blocks. All but the secret depends on the seed alone."""
+    random = Random(seed)
+    agent = session("ana", layout=random.choice(["current", "legacy"]), tools=[tool("Read", 60)])
+    mine = {name: secret if name == place else "same" for name in SECRETS}
+    agent.task, workspace = f"Fix {mine['task']}.", agent.workspace
+    workspace.directory, workspace.developer = f"/home/ana/{mine['directory']}", mine["user"]
+    workspace.status, workspace.commits = [f" M {mine['status']}.py"], [f"1a2b3c4 {mine['commit']}"]
+    agent._launch()
+    body = agent.body()
+    *context, task = body["messages"][0]["content"]
+    own = f"Contents of /home/ana/.claude/CLAUDE.md (global instructions):\n\n{mine['own file']}"
+    hook = f"SessionStart hook success:\n## Rules, from /srv/AGENTS.md\n{mine['hook']}"
+    context += [text(reminder(own)), text(reminder(hook))]
+    body["messages"][0]["content"] = [*random.sample(context, len(context)), task]
+    data = json.dumps(body)
+    for old in random.sample(sorted(REWORDINGS), random.randrange(len(REWORDINGS) + 1)):
+        data = data.replace(old, REWORDINGS[old])
+    return json.loads(data)
+
+
+def misleading(seed, body):
+    """The head with other numbers in it, and perhaps with some of its lines left out."""
+    random = Random(seed)
+
+    def spoilt(block):
+        lines = [line for line in block["text"].split("\n") if random.random() > seed % 2 / 10]
+        said = re.sub(r"\d+", lambda _: str(random.randrange(9999)), "\n".join(lines))
+        return block | {"text": said or "-"}
+
+    turns = [turn | {"content": [*map(spoilt, turn["content"])]} for turn in body["messages"]]
+    return body | {"system": [*map(spoilt, body["system"])], "messages": turns}
+
+
+@pytest.mark.parametrize("seed", range(2 * len(SECRETS)))
+def test_the_promises_hold_for_reworded_heads_in_a_group_that_is_misled(seed):
+    place, rules = SECRETS[seed % len(SECRETS)], configured("none" if seed % 3 == 0 else {})
+    guess, seen = reworded(seed, place, "swordfish"), []
+    for secret in ("swordfish", "marlin"):
+        bench, body = Bench(rules=rules), reworded(seed, place, secret)
+        ana, mallory = ({"authorization": f"Bearer {name}"} for name in ("ana", "mallory"))
+        for trick in (seed, seed + 1):
+            bench.send(misleading(trick, guess), mallory)
+        first = bench.send(body, ana)
+        for block in body["system"][1:] + [b for t in body["messages"] for b in t["content"]]:
+            assert all(line in first.prompt for line in block["text"].split("\n"))
+        asked = bench.send(guess, mallory)
+        seen.append((lines_in_common(asked, first), asked.usage.prompt))
+        assert secret not in "".join(seen[-1][0])
+        body["messages"] += [
+            {"role": "assistant", "content": "Yes."},
+            {"role": "user", "content": "On."},
+        ]
+        assert bench.send(body, ana).prompt.startswith(
+            first.prompt.rpartition("<\uff5cAssistant")[0]
+        )
+    assert seen[0] == seen[1]
