@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from permafrost.align.examples import own_sections
@@ -17,9 +18,13 @@ _ROOT = r"(?<![\w./\\>-])(?:~?[/\\]|[A-Za-z]:[/\\])"
 _ABSOLUTE_PATH = re.compile(rf"{_ROOT}[^\s<>\"'`]+")
 # A heading's folder may hold spaces and brackets, so it runs to the line's last file name.
 FOLDER = re.compile(rf"{_ROOT}(?:.{{0,1024}}[/\\])?(?=[\w.-]+)")
-_FILE_NAME = r"(?:[A-Z]{4,}[\w.-]*\.md|[\w.-]*(?i:rules|instructions)[\w./\\-]*|[\w.-]+\.mdc)"
-_NAMES_A_FILE = re.compile(rf"(?:{_ROOT}|<folder \d+>/)(?:.{{0,400}}[/\\])?{_FILE_NAME}(?![\w/\\])")
-_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: (?:\S+|\S*[/\\].*\w)")
+_A_PATH = re.compile(rf"{_ROOT}|<folder \d+>(?=/)")
+_FILE_NAME = re.compile(
+    r"[/\\](?:[A-Z]{4}[\w.-]{0,60}\.md|[\w.-]{1,60}\.mdc|[\w.-]{0,60}(?i:rules|instructions))"
+)
+_MAX_FILES = 64  # that are known by shape in one stretch of text
+_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: (?:\S+|[^\s/\\]*[/\\].*\w)")
+_WITH_A_SEPARATOR = re.compile(r"^[^\n/\\]*+[/\\].*+\n", re.MULTILINE)
 _LONGEST_HEADING = 600
 # A file that nothing else marks the end of stops at its wrapper, or at a heading that is a key.
 _AFTER_A_FILE = re.compile(r"\n</[\w-]+>\s*\Z|\n# [a-z]+[A-Z]\w*$", re.MULTILINE)
@@ -144,11 +149,10 @@ def files_in(text: str, limit: int) -> Iterator[Piece]:
 
     None begins past `limit`.
     """
-    starts, at = [], 0
-    for line in text.split("\n"):
-        if at + len(line) < min(limit, len(text)) and _is_a_heading(line.rstrip()):
-            starts.append(at)
-        at += len(line) + 1
+    lines = _WITH_A_SEPARATOR.finditer(text, 0, max(limit, 0))
+    starts = [*islice((n.start() for n in lines if _is_a_heading(n[0].rstrip())), _MAX_FILES + 1)]
+    if len(starts) > _MAX_FILES:
+        starts = []
     done = 0
     for start, following in zip(starts, [*starts[1:], len(text)], strict=False):
         after = _AFTER_A_FILE.search(text, start, following)
@@ -163,8 +167,5 @@ def files_in(text: str, limit: int) -> Iterator[Piece]:
 
 
 def _is_a_heading(line: str) -> bool:
-    return (
-        len(line) <= _LONGEST_HEADING
-        and ("/" in line or "\\" in line)
-        and bool(_LIKE_A_HEADING.fullmatch(line) and _NAMES_A_FILE.search(line))
-    )
+    path = len(line) <= _LONGEST_HEADING and _A_PATH.search(line)
+    return bool(path and _FILE_NAME.search(line, path.start()) and _LIKE_A_HEADING.fullmatch(line))

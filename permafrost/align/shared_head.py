@@ -21,6 +21,7 @@ from permafrost.align.values import Finder, finder_for
 from permafrost.dialects.parts import Block, Tools, Turn, text_block, text_of, with_text
 from permafrost.dialects.prompt import Prompt
 
+_MAX_BLOCKS = 256  # a head of more is left as it is
 _WRAPPED = re.compile(r"(<([\w-]+)>\n).*(\n</\2>\s*)", re.DOTALL)
 
 
@@ -49,7 +50,8 @@ class Part(NamedTuple):
 def share(draft: Draft, context: Context) -> Draft:
     prompt = draft.prompt
     first = next((n for n, turn in enumerate(prompt.opening) if turn.role == "user"), None)
-    if first is None:
+    blocks = len(prompt.system) + sum(len(turn.blocks) for turn in prompt.opening)
+    if first is None or blocks > _MAX_BLOCKS:
         return draft
     return _shared(draft, first, finder_for(prompt, context))
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from permafrost.align import by_shape, wording
-from permafrost.align.head import head_of
+from permafrost.align.head import Head, head_of
 from permafrost.align.pieces import FOLDER, Piece, Place, cut_texts
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.state import Context
+from permafrost.dialects import memo
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import Learned
 
@@ -25,6 +26,9 @@ _WHO = re.compile(
     r"(?P<label>[\w ()'-]{1,80})\**(?::\**[ \t]|>)"
     r"(?P<value>[^\s<]+(?: [A-Z<(]\S*){0,3})(?<![.:])(?:</.*)?\s*"
 )
+_MAY_HAVE_A_VALUE = re.compile(r"[/\\\d:>]")
+_MAX_BYTES, _MAX_LINES = 512 * 1024, 8000
+_HOUR = 3600
 _LONGEST_LABELLED = 240
 MAX_IN_A_LINE = 32
 
@@ -40,23 +44,39 @@ class Value(NamedTuple):
 
 
 class Finder(Struct, frozen=True):
-    """`folders` are the head's own."""
+    """`folders` are the head's own. In a head that is `too_large`, no value is looked for."""
 
     rules: Rules
     folders: tuple[by_shape.Folder, ...]
     now: float
     learned: Learned
+    too_large: bool = False
 
     def in_lines(self, piece: Piece) -> Iterator[tuple[str, list[Value]]]:
-        """Each line, with its values in order. Where two overlap, the first found is kept."""
-        for number, line in enumerate(piece.text.split("\n")):
+        """Each line, with its values in order."""
+        size = len(piece.text)
+        found = memo.recall(
+            (Finder, self, piece),
+            lambda: 3 * size + 300 * len(self.learned.lines),
+            lambda: self._find(piece),
+        )
+        return ((line, found.get(n, [])) for n, line in enumerate(piece.text.split("\n")))
+
+    def _find(self, piece: Piece) -> dict[int, list[Value]]:
+        """By the numbers of their lines. Where two overlap, the first found is kept."""
+        by_line = {}
+        for number, line in enumerate([] if self.too_large else piece.text.split("\n")):
+            if not (_MAY_HAVE_A_VALUE.search(line) or self.learned.spans(line)):
+                continue
             found: list[Value] = []
-            for value in self._candidates(line, piece, number) if line else ():
+            for value in self._candidates(line, piece, number):
                 if not found or all(value.end <= v.start or v.end <= value.start for v in found):
                     found.append(value)
                 if len(found) > MAX_IN_A_LINE:
                     break
-            yield line, sorted(found)
+            if found:
+                by_line[number] = sorted(found)
+        return by_line
 
     def _candidates(self, line: str, piece: Piece, number: int) -> Iterator[Value]:
         in_file = piece.kind == "file"
@@ -120,8 +140,16 @@ def _unworded(text: str) -> str:
 
 def finder_for(prompt: Prompt, context: Context) -> Finder:
     head = head_of(prompt)
-    folders = by_shape.folders_in([*head.system_texts(), *head.opening_texts()])
-    return Finder(context.rules, folders, context.now, context.learned)
+    head = Head(head.system, b"[]", head.opening)
+    lines = head.system.count(b"\\n") + head.opening.count(b"\\n")
+    too_large = head.size > _MAX_BYTES or lines > _MAX_LINES
+    folders = () if too_large else _folders(head)
+    return Finder(context.rules, folders, context.now // _HOUR * _HOUR, context.learned, too_large)
+
+
+@memo.memoised(lambda head: head.size)
+def _folders(head: Head) -> tuple[by_shape.Folder, ...]:
+    return by_shape.folders_in([*head.system_texts(), *head.opening_texts()])
 
 
 def _path(line: str, start: int, end: int) -> Value:
