@@ -2,7 +2,7 @@
 
 import json
 from decimal import Decimal
-from os.path import commonpath
+from os.path import commonprefix
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -38,7 +38,8 @@ class BlockCache(Resource):
             moved = {"hoisted": [turns[0], turns[-1], *turns[1:-1]], "dropped": turns[:-1]}
             turns = moved.get(self.late, turns)
         prompt = " ".join(turn["content"] for turn in turns).split()
-        hit = max(len(commonpath([prompt, seen])) for seen in self.seen) // 16 * 16
+        shared = (commonprefix([prompt, seen]) for seen in self.seen)  # noqa: RUF071 (no paths)
+        hit = max(map(len, shared)) // 16 * 16
         self.seen.append(prompt)
         details = {"cached_tokens": hit} if hit and self.counts else None
         if "input" in body:
