@@ -1,7 +1,9 @@
-"""What coalescing gains, and the wait that it costs, on the emulator with a 2 s write delay.
+"""What coalescing gains, and the wait that it costs. Run it from the checkout:
 
-It makes its own network namespace. Run it from the checkout, after `make clients`:
-.venv/bin/python -m benchmarks.fan_out
+.venv/bin/python -m benchmarks.fan_out         as it learns, on a fake clock
+.venv/bin/python -m benchmarks.fan_out live    a first fan-out through the real service
+
+`live` needs `make clients`, and makes its own network namespace.
 """
 
 import json
@@ -11,6 +13,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import mean
 from tempfile import TemporaryDirectory
 
 from twisted.internet import reactor
@@ -19,11 +22,37 @@ from twisted.internet.threads import deferToThread
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.server import Emulator
+from tests.support.fan_outs import TWICE, Bench, Case, best_fixed, direct
 from tests.support.plain_http import post
 from tests.support.processes import CLIENTS, run, service
 from tests.support.prompts import task
 
 RULES = {"every 128 tokens": 128, "every 2,048 tokens": 2048, "only when seen twice": 2**20}
+CASES = {
+    "After 1 s": Case(1),
+    "After 5 s": Case(5),
+    "After 10 s": Case(10),
+    "After 3.5 to 6.5 s": Case(5, jitter=0.3),
+    "After 5 s; two requests": Case(5, size=2),
+    "After 5 s; twelve requests": Case(5, size=12),
+    "After 5 s; requests 1 s apart": Case(5, apart_s=1),
+    "After 5 s; counts come last": Case(5, counts="last"),
+    "Seen twice, after 2 s": Case(2, TWICE),
+    "Seen twice, after 2 s; requests 1 s apart": Case(2, TWICE, apart_s=1),
+    "Seen twice, after 5 s": Case(5, TWICE),
+    "Never": Case(10_000),
+}
+
+
+def learning():
+    print("| A prefix is stored | Direct | Best fixed wait | First | 11th to 50th | Mean wait |")
+    print("|---|---|---|---|---|---|")
+    for name, case in CASES.items():
+        bench = Bench()
+        first, _, later = (bench.run(case, times) for times in (1, 9, 40))
+        tallies = direct(case, 10), best_fixed(case, 10), first, later
+        rates = " | ".join(f"{tally.rate:.1f}%" for tally in tallies)
+        print(f"| {name} | {rates} | {mean(later.waits):.1f} s |")
 
 
 def script(request):
@@ -89,7 +118,12 @@ def measure(emulator, url):
 
 
 def main():
-    if sys.argv[1:] != ["inside"]:
+    if sys.argv[1:] not in ([], ["live"], ["inside"]):
+        sys.exit(__doc__)
+    if not sys.argv[1:]:
+        learning()
+        return
+    if sys.argv[1:] == ["live"]:
         unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
         inside = [sys.executable, "-m", "benchmarks.fan_out", "inside"]
         sys.exit(

@@ -95,6 +95,7 @@ class Stats:
             "followers_released": events["released"] + events["promoted"],
             "timeouts": events["timed_out"],
             "tracked_anchors": self.totals.of(key).tally.anchors(),
+            "learned": self.holding.paces.report(key),
         }
 
     def _keepalive(self, caller: Caller) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """What the probe has found, and the settings that follow from it."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,7 +42,7 @@ def config_lines(found: Findings, upstream: str) -> list[str]:
     """YAML, with the reason for each line as its comment."""
     if found.caches is False:
         return ["mode: off # there is no cache to align for", "coalesce: {enabled: false}"]
-    lines = [*_coalesce(found), *_keepalive(found)]
+    lines = _keepalive(found)
     steps = ["pins: false"] * (found.obeys_notes is False)
     turn, inline = (found.late_tools.get(form) for form in ("system_turn", "inline"))
     if turn and not turn.works and inline and inline.works:
@@ -61,16 +60,6 @@ def config_lines(found: Findings, upstream: str) -> list[str]:
             f"    steps: {{{', '.join(steps)}}} # did not work",
         ]
     return lines
-
-
-def _coalesce(found: Findings) -> list[str]:
-    if found.unit_interval == 0:
-        return ["coalesce: {enabled: false} # followers that go together would all miss"]
-    if found.write_delay_s is None:
-        return []
-    settle = math.ceil(found.write_delay_s[1] * 10) * 100
-    timeout = f", timeout_s: {settle // 1000 + 30}" if settle > 15_000 else ""
-    return [f"coalesce: {{settle_ms: {settle}{timeout}}} # a write was readable by then"]
 
 
 def _keepalive(found: Findings) -> list[str]:

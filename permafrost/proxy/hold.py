@@ -12,10 +12,12 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.keepalive import Keep, Keepalive
 from permafrost.ledger.totals import MAX_KEYS
+from permafrost.providers import OTHER
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
 from permafrost.upstream.call import Cleanup, Settlement
 from permafrost.warmth.coalescer import Coalescer, Event, Turn
+from permafrost.warmth.paces import Paces
 
 _NO_FAULT = ("ok", "client_left", "client_stalled", "shutdown")
 
@@ -39,6 +41,19 @@ class Holding:
         self._metrics = metrics
         self._coalescer = Coalescer(clock.seconds, clock.callLater)
         metrics.watch("coalesce_waiting", "Followers held.", lambda: self._coalescer.waiting)
+        self.paces = Paces(MAX_KEYS)
+        metrics.watch_each(
+            "coalesce_keys",
+            "Keys, by how many requests of a fan-out go without waiting.",
+            ["upstream", "model", "leaders"],
+            self.paces.counts,
+        )
+        metrics.watch_each(
+            "coalesce_settle_seconds",
+            "The median of the waits that keys have settled on.",
+            ["upstream", "model"],
+            self.paces.waits,
+        )
 
     async def hold(self, planned: Planned, cleanup: Cleanup) -> Released:
         read, request, admitted = planned.read, planned.payload.planned, planned.read.admitted
@@ -51,9 +66,12 @@ class Holding:
         if not rules.enabled:
             return Released(planned, kept_alive, keep)
         came, released, held_s = self._clock.seconds(), Deferred[None](), 0.0
-        rules = rules.at(planned.to.upstream.profile)
+        to, key = planned.to, admitted.caller.key
+        learns, rules = rules.learns(to.upstream.profile), rules.at(to.upstream.profile)
+        model = read.intake.body.model if to.model is OTHER else to.model.name
+        pace = partial(self.paces.of, key, to.name, model, to.model.name, rules) if learns else None
         go = partial(released.callback, None)  # which a cancelled Deferred ignores
-        turn = Turn(request.marks, rules, go, partial(self._note, admitted.caller.key))
+        turn = Turn(request.marks, rules, go, partial(self._note, key), pace)
         promise = request.expectation.promise
         answered_at = promise.at if promise and not request.expectation.suspect else None
         cleanup.notify(partial(self._ended, turn))
@@ -78,7 +96,7 @@ class Holding:
     def _ended(self, turn: Turn, settlement: Settlement) -> None:
         outcome = settlement.ending.outcome
         failed = outcome not in _NO_FAULT or len(settlement.results) > 1
-        self._coalescer.end(turn, failed, whole=outcome == "ok")
+        self._coalescer.end(turn, failed, outcome == "ok", settlement.usage)
 
     def _note(self, key: str, event: Event) -> None:
         self._metrics.coalesce.labels(event).inc()

@@ -183,7 +183,8 @@ class Delivery:
         scanner = self._scanner
         if self._on_begun and scanner and scanner.begun and not scanner.failed:
             begun, self._on_begun = self._on_begun, None
-            begun(scanner.usage if self._result.attempt.purpose == "first" else None)
+            usage = scanner.usage if scanner.hit_given else scanner.usage.with_hit_unknown()
+            begun(usage if self._result.attempt.purpose == "first" else None)
 
     def _blanked(self, data: bytes) -> bytes:
         """The end is kept back, in case the secret lies across two chunks."""

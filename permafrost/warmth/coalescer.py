@@ -3,9 +3,9 @@
 A request *leads* if enough of its head is cold, and *follows* a leader with which it shares enough
 that is cold. The marks of a head are salted with the key, so no request ever meets another key's.
 
-Followers go together once the leader's write has had time to settle. If the leader fails they are
-placed afresh, in order, so the first of them leads. Each follower has one deadline for all of its
-waiting, and a leader older than that takes no more followers.
+With a fixed wait, followers go together once it is over. Otherwise a `FanOut` says when each goes.
+If the leader fails they are placed afresh, in order, so the first of them leads. Each follower has
+one deadline for all of its waiting, and a leader older than that takes no more followers.
 """
 
 from collections import OrderedDict, deque
@@ -16,28 +16,31 @@ from typing import Literal
 
 from permafrost.dialects.usage import Usage
 from permafrost.lineage.prefixes import STEP_TOKENS, Marks
+from permafrost.warmth.fan_out import FanOut, Member
+from permafrost.warmth.pace import Pace
 from permafrost.warmth.settings import Coalesce
 from permafrost.warmth.timers import Schedule, Timer, cancel
 
 MARKS_PER_HEAD = 128
+_MOMENT_S = 1e-6  # a timer may fire a rounding error early
 
 Event = Literal["led", "held", "released", "promoted", "timed_out", "left"]
 
 
 @dataclass(eq=False)
-class Turn:
+class Turn(Member):
     """One request's part. `go` is called once, unless the request ends while it is waiting."""
 
     marks: Marks
     rules: Coalesce
     go: Callable[[], object]
     note: Callable[[Event], object]
-    leader: "Turn | None" = None
-    shared: int = 0
+    pace: Callable[[], Pace] | None = None  # None: the wait is fixed
+    leader: "Turn | None" = None  # while it waits
+    went_behind: "Turn | None" = None
+    fan_out: FanOut | None = None  # a leader's, from its first follower on
     followers: list["Turn"] = field(default_factory=list)
     led_at: float | None = None
-    begun: bool = False
-    ended: bool = False
     timer: Timer | None = None  # a follower's deadline, or a leader's time to settle
 
 
@@ -53,40 +56,57 @@ class Coalescer:
 
     def enter(self, turn: Turn, known_warm: bool) -> None:
         """`known_warm`: it continues a conversation that was answered a short while ago."""
+        turn.came_at = self._seconds()
         if not known_warm and self._place(turn):
             self.waiting += 1
-            turn.timer = self._later(turn.rules.timeout_s, lambda: self._free(turn, "timed_out"))
+            turn.timer = self._later(turn.rules.timeout_s, lambda: self._time_out(turn))
             turn.note("held")
+            self._step(turn.leader)
+            self._release()
         else:
             turn.go()
 
     def begun(self, turn: Turn, usage: Usage) -> None:
         """The provider has read the prompt, and says how much of it was cached already."""
-        turn.begun = True
+        turn.begun_at, turn.usage = self._seconds(), usage
         if turn.led_at is None:
             self._warm(turn)
+            self._step(turn.went_behind)
+            self._release()
             return
         # Another key, or the time before a restart, may have left the head warm after all.
         little_missed = usage.hit > 0 and usage.prompt - usage.hit < turn.rules.min_tokens
         stored = len(turn.marks) if little_missed else usage.hit // STEP_TOKENS
         self._warm(turn, stored)
         for follower in [f for f in turn.followers if not _worth_it(f.shared - stored, f)]:
-            self._free(follower, "released")
-        if turn.rules.release == "first_byte":
+            self._free(follower, "released", watched=False)
+        if turn.pace and stored < len(turn.marks):
+            self._step(turn)
+        elif turn.pace:
+            self._done(turn)
+        elif turn.rules.release == "first_byte":
             turn.timer = self._later((turn.rules.settle_ms or 0) / 1000, lambda: self._done(turn))
         self._release()
 
-    def end(self, turn: Turn, failed: bool, whole: bool) -> None:
+    def end(self, turn: Turn, failed: bool, whole: bool, usage: Usage | None = None) -> None:
         """Call on every way out. A leader that left after its reply began has still written."""
-        turn.ended = True
-        if turn.leader:
-            self._free(turn, "left")
-        elif turn.led_at is None:
+        if turn.ended:
             return
-        elif failed or not turn.begun or (turn.rules.release == "completion" and not whole):
+        turn.ended, turn.usage = True, usage or turn.usage
+        first = turn.went_behind or turn.leader or turn
+        if first.fan_out:
+            first.fan_out.ended(turn, failed)
+        if turn.led_at is None:
+            self._free(turn, "left")
+            self._step(first)
+        elif failed or turn.begun_at is None or (turn.rules.release == "completion" and not whole):
             self._hand_over(turn)
+        elif turn.fan_out:
+            self._step(turn)
         elif turn.rules.release == "completion" or not turn.followers:
             self._done(turn)
+        if first.fan_out and not first.followers:
+            first.fan_out.teach()
         self._release()
 
     def _later(self, seconds: float, action: Callable[[], None]) -> Timer:
@@ -109,7 +129,7 @@ class Coalescer:
             self._releasing = False
 
     def _place(self, turn: Turn) -> bool:
-        """Makes it a follower, a leader or neither. True for a follower."""
+        """Makes it a follower, a leader or neither. True for a follower that must wait."""
         now, rules = self._seconds(), turn.rules
         used = (self._used_at.get(mark) for mark in turn.marks)
         cold = (n for n, at in enumerate(used) if at is None or now - at > rules.warm_s)
@@ -118,14 +138,58 @@ class Coalescer:
             leader = self._leaders.get(turn.marks[shared - 1])
             young = leader and leader.led_at is not None and now - leader.led_at < rules.timeout_s
             if leader and young and _worth_it(shared - warm, turn):
-                turn.leader, turn.shared = leader, shared
-                leader.followers.append(turn)
-                return True
+                turn.shared = shared
+                return self._follow(turn, leader)
         if _worth_it(len(turn.marks) - warm, turn):
             turn.led_at = now
             self._leaders.update(dict.fromkeys(turn.marks[warm:], turn))
             turn.note("led")
         return False
+
+    def _follow(self, turn: Turn, leader: Turn) -> bool:
+        if leader.pace and not leader.fan_out:
+            leader.fan_out = FanOut(leader, leader.pace(), leader.rules.min_tokens)
+        if leader.fan_out and not leader.followers and leader.fan_out.due(turn) <= self._seconds():
+            self._watch(turn, leader)
+            return False
+        turn.leader = leader
+        leader.followers.append(turn)
+        return True
+
+    def _watch(self, follower: Turn, leader: Turn) -> None:
+        if leader.fan_out:
+            follower.went_behind, follower.sent_at = leader, self._seconds()
+            leader.fan_out.sent(follower)
+
+    def _step(self, leader: Turn | None) -> None:
+        """Sends those of its followers that are due, and sets a timer for what comes next."""
+        if leader is None or leader.pace is None or leader.led_at is None:
+            return
+        cancel(leader.timer)
+        now, fan_out = self._seconds(), leader.fan_out
+        if fan_out and fan_out.is_stored:
+            self._done(leader)
+            return
+        while fan_out and leader.followers:
+            left_s = fan_out.due(leader.followers[0]) - now
+            if left_s > _MOMENT_S:
+                if left_s < inf:
+                    leader.timer = self._later(left_s, lambda: self._step(leader))
+                return
+            self._free(leader.followers[0], "released")
+        if leader.begun_at is None:
+            return
+        # Those who come after the wait do not wait, but their counts show if it was too short.
+        left_s = leader.led_at + leader.rules.timeout_s - now
+        if left_s <= _MOMENT_S or (fan_out and fan_out.has_ended):
+            self._done(leader)
+        else:
+            leader.timer = self._later(left_s, lambda: self._step(leader))
+
+    def _time_out(self, follower: Turn) -> None:
+        leader = follower.leader
+        self._free(follower, "timed_out")
+        self._step(leader)
 
     def _done(self, leader: Turn) -> None:
         self._step_down(leader)
@@ -140,6 +204,7 @@ class Coalescer:
             follower.leader = None
             if not self._place(follower):
                 self._stop_waiting(follower, "promoted")
+            self._step(follower.leader)
 
     def _step_down(self, leader: Turn) -> None:
         cancel(leader.timer)
@@ -148,12 +213,15 @@ class Coalescer:
             if self._leaders.get(mark) is leader:  # not a successor's
                 del self._leaders[mark]
 
-    def _free(self, follower: Turn, event: Event) -> None:
+    def _free(self, follower: Turn, event: Event, watched: bool = True) -> None:
         leader, follower.leader = follower.leader, None
         if leader:
             leader.followers.remove(follower)
             self._stop_waiting(follower, event)
-            if leader.ended and leader.led_at is not None and not leader.followers:
+            if watched and not follower.ended:
+                self._watch(follower, leader)
+            is_over = leader.ended and leader.led_at is not None and not leader.followers
+            if is_over and not leader.fan_out:
                 self._done(leader)
 
     def _stop_waiting(self, follower: Turn, event: Event) -> None:

@@ -14,11 +14,16 @@ _Long = Annotated[float, between(0.001, 30 * 86_400)]
 class Coalesce:
     enabled: bool = True
     release: Literal["first_byte", "completion"] = "first_byte"
-    settle_ms: Annotated[int, between(0, 600_000)] | None = None  # None: the profile's
+    settle_ms: Annotated[int, between(0, 600_000)] | None = None  # None: learned
     timeout_s: Seconds = 30
     min_tokens: Count = 4096
     warm_s: _Long = 3600
     heads: Count = 1600  # of 32,000 tokens, that are remembered as warm
+
+    def learns(self, profile: Profile) -> bool:
+        """Whether the wait is left to the followers' counts. Ask before `at`, which fills it in."""
+        is_open = self.settle_ms is None and self.release == "first_byte"
+        return is_open and profile.cache != "ephemeral"
 
     def at(self, profile: Profile) -> "Coalesce":
         """For this provider's cache."""

@@ -103,13 +103,13 @@ async def test_it_finds_the_interval_and_the_write_delay(rig, interval, delay, b
         obeys_notes=True,
         late_tools={"inline": WORKS, "system_turn": WORKS},
     )
-    assert (config.coalesce.settle_ms, config.late_tools) == (bounds[1] * 1000, "inline")
+    assert (config.coalesce.settle_ms, config.late_tools) == (None, "inline")
 
 
 @ensureDeferred
-async def test_with_no_fixed_units_coalescing_is_of_no_use(rig):
+async def test_with_no_fixed_units_coalescing_is_left_to_adapt(rig):
     found, config = await probed(rig, interval=2**20)
-    assert (found.unit_interval, config.coalesce.enabled) == (0, False)
+    assert (found.unit_interval, config.coalesce.enabled) == (0, True)
 
 
 @ensureDeferred

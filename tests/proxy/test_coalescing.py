@@ -9,11 +9,13 @@ from twisted.internet.task import Clock
 from permafrost.dialects.usage import Usage
 from permafrost.emulator.cache import CacheRule
 from permafrost.warmth.coalescer import Coalescer, Turn
+from permafrost.warmth.pace import Pace
 from permafrost.warmth.settings import Coalesce
 from tests.support.prompts import HEAD, task
 from tests.support.rig import END, KEY, event, until
 
 COLD = event("message_start", message={"usage": {"input_tokens": 20_000, "output_tokens": 0}})
+FIXED = Coalesce(settle_ms=2500)
 
 
 def coalescer(rig):
@@ -36,8 +38,8 @@ async def begin(wire, call, data=COLD):
 
 
 async def all_answered(rig, wires):
-    for call in [await rig.call() for _ in wires]:
-        call.answer()
+    for _ in wires:
+        (await rig.call()).answer()
     assert [(await wire.reply()).status for wire in wires] == [200] * len(wires)
 
 
@@ -55,7 +57,7 @@ async def nothing_is_left(rig, requests):
 async def test_four_cold_requests_pay_for_one_head(rig, enabled, interval, low, high):
     emulator = rig.emulate(CacheRule(interval, write_delay_s=2, lifetime_s=600))
     emulator._pace_s = 0.5
-    rig.start(coalesce=Coalesce(enabled=enabled))
+    rig.start(coalesce=Coalesce(enabled=enabled, settle_ms=2500))
     wires = [await rig.send(task(f"Task {n}")) for n in range(4)]
     await until(
         lambda: sum(b"message_start" in w.data for w in wires) + coalescer(rig).waiting == 4
@@ -68,8 +70,40 @@ async def test_four_cold_requests_pay_for_one_head(rig, enabled, interval, low, 
 
 
 @ensureDeferred
+async def test_a_key_learns_from_its_scouts_and_no_other_key_does(rig):
+    rig.start()
+    miss, hit = (
+        event("message_start", message={"usage": {"input_tokens": a, "cache_read_input_tokens": b}})
+        for a, b in ((20_000, 0), (1000, 19_000))
+    )
+    for n in range(2):
+        wire, call, (scout, *rest) = await fan_out(rig, head=f"{n} {HEAD}")
+        await begin(wire, call, miss)
+        call.answer(event("message_stop"))
+        rig.clock.advance(2.5)
+        await begin(scout, call := await rig.call(), miss)
+        call.answer(event("message_stop"))
+        await rig.settled(4 * n + 2)
+        assert coalescer(rig).waiting == 2
+        rig.clock.advance(2.5)
+        for wire in rest:
+            await begin(wire, call := await rig.call(), hit)
+            call.answer(event("message_stop"))
+        await nothing_is_left(rig, 4 * n + 4)
+    where = {"upstream": "deepseek", "model": "deepseek-flash"}
+    learned = (await rig.view("stats")).json()["coalesce"]["learned"]
+    assert learned == [{**where, "leaders": "one", "settle_ms": 6250}]
+    assert await rig.metric("coalesce_settle_seconds", **where) == 6.25
+    assert await rig.metric("coalesce_keys", **where, leaders="one") == 1
+    wire, call, followers = await fan_out(rig, 1, "sk-other")
+    await begin(wire, call)
+    rig.clock.advance(2.5)
+    await all_answered(rig, followers)
+
+
+@ensureDeferred
 async def test_followers_go_together_once_the_first_byte_has_settled_and_pings_do_not_count(rig):
-    wire, call, followers = await fan_out(rig.start())
+    wire, call, followers = await fan_out(rig.start(coalesce=FIXED))
     await begin(wire, call, b": keep-alive\n\n")
     rig.clock.advance(10)
     await begin(wire, call)
@@ -89,6 +123,7 @@ async def test_followers_go_together_once_the_first_byte_has_settled_and_pings_d
         "followers_released": 3,
         "timeouts": 0,
         "tracked_anchors": 1,
+        "learned": [],
     }
 
 
@@ -253,11 +288,14 @@ async def test_a_lone_request_and_a_warm_head_never_wait_but_warmth_expires(rig)
 
 
 @given(
-    st.sampled_from(["first_byte", "completion"]),
+    st.sampled_from(["first_byte", "completion", "one", "two", "all"]),
     st.lists(st.tuples(st.sampled_from("eeebbflwtt"), st.integers(0, 9)), max_size=40),
 )
 def test_whatever_happens_each_goes_at_most_once_and_nothing_is_left(release, moves):
-    clock, rules = Clock(), Coalesce(release=release, min_tokens=512)
+    learns = release in ("one", "two", "all")
+    clock, rules = Clock(), Coalesce(release="first_byte" if learns else release, min_tokens=512)
+    pace = Pace(2.5, 20)
+    pace.leaders = release
     subject, turns, gone = Coalescer(clock.seconds, clock.callLater), [], []
     for move, n in moves:
         live = [turn for turn in turns if not turn.ended]
@@ -265,12 +303,13 @@ def test_whatever_happens_each_goes_at_most_once_and_nothing_is_left(release, mo
         if move == "e":
             new = Turn((1, 2, 10 + n % 2, 20 + n % 2, 30 + n), rules, None, list)
             new.go = lambda new=new: gone.append((new, new.ended))
+            new.pace = (lambda: pace) if learns else None
             turns.append(new)
             subject.enter(new, known_warm=False)
         elif move == "t":
             clock.advance(n * n)
-        elif turn and move == "b" and (turn, False) in gone and not turn.begun:
-            subject.begun(turn, Usage(miss=9999))
+        elif turn and move == "b" and (turn, False) in gone and turn.begun_at is None:
+            subject.begun(turn, Usage(hit=n // 7 * 1024, miss=9999))
         elif turn and move != "b":
             subject.end(turn, failed=move == "f", whole=move == "w")
     clock.advance(rules.timeout_s)
