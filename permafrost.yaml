@@ -61,6 +61,8 @@ keepalive:
   idle_stop_s:
   lifetime_s:
   memory_mib: 64
+  daily_usd: 1
+  budget_reserve: 0.25
 
 timeouts:
   headers_s: 30

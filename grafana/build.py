@@ -208,9 +208,17 @@ def organisation() -> Json:
             ),
             stat(
                 "Requests",
-                "Billed calls of the chosen teams.",
+                "Billed requests of the chosen teams, without replays and probes.",
                 "short",
                 booked("booked_requests", TEAM),
+            ),
+            *(
+                stat(title, text, unit, booked(f"booked_keepalive_{name}", TEAM), 8)
+                for name, title, text, unit in (
+                    ("replays", "Keepalive's replays", "They are in no hit rate.", "short"),
+                    ("cost_usd", "Keepalive's cost", "It is part of the spend.", USD),
+                    ("net_usd", "Keepalive's net gain", "At most. Below zero it is a loss.", USD),
+                )
             ),
             *(
                 bars(

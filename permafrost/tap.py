@@ -15,6 +15,7 @@ from twisted.python import usage
 from permafrost.api.admin import AdminViews
 from permafrost.api.engine import Engine
 from permafrost.api.health import Health
+from permafrost.api.replays import Replays
 from permafrost.api.routes import Routes
 from permafrost.api.rules import RulesView
 from permafrost.api.scrape import MetricsRoutes
@@ -180,6 +181,8 @@ def build(
     accounts.on_forget = lambda key: Deferred.fromCoroutine(text.forget_here(key)).addErrback(
         log_failure, "forget_failed"
     )
+    accounts.on_end = keepalive.end
+    replays = Replays(accounts, keepalive, clock)
     stats = Stats(accounts, totals, holding, keepalive, clock)
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
@@ -187,7 +190,11 @@ def build(
     routes = Routes(
         Health(accounts, lineages).routes,
         page_routes(),
-        stats.routes | sessions.routes | text.routes | {"engine": {b"GET": engine.describe}},
+        stats.routes
+        | replays.routes
+        | sessions.routes
+        | text.routes
+        | {"engine": {b"GET": engine.describe}},
         {
             **admin.routes,
             **RulesView(live, totals.credits, learning).routes,

@@ -79,7 +79,7 @@ groups:
 
       - alert: PermafrostUpstreamErrors
         expr: >-
-          (sum by (job) (increase(permafrost_requests_total{outcome=~"upstream_.*"}[10m])) >= 5)
+          (sum by (job) (increase(permafrost_requests_total{route!="keepalive", outcome=~"upstream_.*"}[10m])) >= 5)
           / sum by (job) (increase(permafrost_requests_total{route=~"messages|chat|responses|gemini"}[10m]))
           > 0.05
         for: 5m

@@ -55,6 +55,7 @@ class Sessions:
 def _session(sums: dict[str, Any]) -> dict[str, Any]:
     return {
         **{name: sums[name] for name in ("session", "client", "first", "last", "requests")},
+        "keepalive_replays": sums["keepalive_replays"],
         "hit_rate": tokens_in(sums).shown_hit_rate(),
         "tokens": tokens_in(sums).tokens,
         "avoidable_tokens": sums["avoidable_tokens"],

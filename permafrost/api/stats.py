@@ -101,9 +101,10 @@ class Stats:
     def _keepalive(self, caller: Caller) -> dict[str, object]:
         config = self.accounts.config
         profile = upstream_of(config, caller.policy).profile
+        settings = config.keepalive.under(caller.policy.keepalive)
         return {
-            "enabled": config.keepalive.enabled,
-            "interval_s": config.keepalive.interval_s or profile.keepalive_interval_s,
+            "enabled": settings.enabled,
+            "interval_s": settings.interval_s or profile.keepalive_interval_s,
             "slots": len(self.keepalive.of_key(caller.key)),
             **self.totals.of(caller.key).tally.keepalive(self.clock.seconds()),
         }

@@ -1,6 +1,7 @@
 """`permafrost wrap` and `env`."""
 
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -13,10 +14,11 @@ from typing import Any
 
 import click
 
-from permafrost.cli import claude_code, claude_settings, daemon, discovery, engine, network
+from permafrost.cli import claude_code, claude_settings, daemon, discovery, engine, network, watcher
 from permafrost.cli.claude_code import BYPASSES, NO_PROXY
 from permafrost.cli.claude_settings import Settings, Source, read_settings
 from permafrost.cli.discovery import (
+    API_KEY,
     BASE_URL,
     ENGINE_KEY,
     HEADERS,
@@ -28,6 +30,7 @@ from permafrost.cli.discovery import (
 )
 from permafrost.cli.local import warn_of_unapplied
 from permafrost.cli.output import print_json, warn
+from permafrost.warmth.endings import RUN_HEADER
 
 # What decides where a session's requests go, and where our commands in it send the key.
 _ROUTE = (BASE_URL, *BYPASSES, "PERMAFROST_URL", "PERMAFROST_HOST", "PERMAFROST_PORT")
@@ -104,8 +107,13 @@ def wrap(address: str | None, arguments: tuple[str, ...]) -> None:
 
     settings = read_settings(os.environ, Path.cwd(), given)
     changes, stats = _changes(url, others, settings)
+    run, their_headers = secrets.token_hex(16), changes.get(HEADERS)
+    if HEADERS not in settings.managed.env:
+        changes[HEADERS] = "\n".join(filter(None, [their_headers, f"{RUN_HEADER}: {run}"]))
     environ = {n: v for n, v in {**os.environ, **changes}.items() if v is not None and n != HELPER}
     pinned, managed = _pinned(changes, settings), settings.managed
+    if changes.get(HEADERS) and not their_headers:  # which is then no secret
+        pinned[HEADERS] = environ[HEADERS]
     wanted = {**environ, **settings.env, **pinned}
     if name := claude_code.managed_conflict(url, wanted, managed.env):
         raise click.ClickException(
@@ -117,7 +125,12 @@ def wrap(address: str | None, arguments: tuple[str, ...]) -> None:
     for finding in claude_code.examine(url, environ, in_force, stats, others):
         if finding.serious:
             warn(finding.message)
-    arguments = "--settings", str(claude_settings.write_flag(os.environ, given, pinned)), *others
+    flag = claude_settings.write_flag(os.environ, given, pinned)
+    arguments = "--settings", str(flag), *others
+    # Nothing goes on after a one-shot run, and scripts make many, so its own file is not kept.
+    is_spent = run in pinned.get(HEADERS, "") and not {"-p", "--print"}.isdisjoint(others)
+    key = environ.get(TOKEN) or environ.get(API_KEY) or ""
+    watcher.start(url, key.strip(), run, str(flag) if is_spent else "")
     if sys.platform == "win32":  # which cannot replace a process
         sys.exit(subprocess.call([program, *arguments], env=environ))
     os.execve(program, ["claude", *arguments], environ)
@@ -192,6 +205,9 @@ def _changes(
     """The variables to set, or with None to unset, and the key's stats if the service gave them."""
     everything = {**os.environ, **settings.env}
     theirs = discovery.variables_for(url, os.environ, settings.layers)
+    if RUN_HEADER in theirs.get(HEADERS, ""):  # this is run from inside a wrapped session
+        lines = theirs[HEADERS].splitlines()
+        theirs[HEADERS] = "\n".join(line for line in lines if not line.startswith(RUN_HEADER))
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
     engine.check_in_force(url, os.environ)
     key = discovery.key_for(url, os.environ, settings.layers)

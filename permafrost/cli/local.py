@@ -9,6 +9,7 @@ import click
 from permafrost.cli import daemon, discovery
 from permafrost.cli.claude_code import callers_key
 from permafrost.cli.discovery import BASE_URL
+from permafrost.cli.keepalive import net_gain
 from permafrost.cli.network import UnverifiedService, checked, fetch_json, health, key_at
 from permafrost.cli.output import dollars, format_option, percent, print_json, say, warn
 from permafrost.settings.spelling import counted
@@ -128,6 +129,9 @@ def _figures(stats: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             f"Permafrost itself saved about {dollars(stats['proxy_saved_usd'])}"
         )
         yield "cost so far", dollars(stats["cost_usd"]) + saved * (stats["hit_rate"] is not None)
+    if (replays := stats["keepalive"])["fires"] or replays["enabled"]:
+        gain = net_gain(replays["fires"], replays["cost_usd"], replays["saved_usd"])
+        yield "keepalive", f"{gain}; see `permafrost keepalive`"
     if waits := stats.get("first_token"):
         kinds = {"hit": "on a hit", "miss": "on a miss", "unknown": "with no count"}
         each = (f"{wait['median_s']:.2f} s {kinds[cache]}" for cache, wait in waits.items())

@@ -19,6 +19,7 @@ _SECTIONS = {
     "See what the cache is doing": {
         "status": "local",
         "doctor": "doctor",
+        "keepalive": "keepalive",
         "warm": "warm",
         "record": "privacy",
         "forget": "privacy",

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 import click
 
+from permafrost.cli.keepalive import net_gain
 from permafrost.cli.network import admin
 from permafrost.cli.output import (
     dollars,
@@ -103,7 +104,7 @@ def report(by: str, form: str, **query: Any) -> None:
         [*map(str.capitalize, names), "Requests", "Hit rate", *_TOKENS * unpriced, *money],
         (
             [row[name] or "(none)" for name in names]
-            + [f"{row['requests']:,}", percent(row["hit_rate"])]
+            + [f"{row['requests']:,}", percent(row["hit_rate"]) if row["requests"] else "-"]
             + [f"{n:,}" for n in _tokens(row) if unpriced]
             + [_money(row, field) for field in money.values()]
             for row in [*rows, total]
@@ -116,10 +117,12 @@ def report(by: str, form: str, **query: Any) -> None:
             f"Developers' own keys paid {dollars(total['own_cost_usd'])} of the spend.",
         ),
         (
-            "keepalive_cost_usd",
-            f"Keepalive cost {dollars(total['keepalive_cost_usd'])} of it, "
-            f"and saved at most {dollars(total['keepalive_saved_usd'])}.",
+            "keepalive_replays",
+            "Keepalive, which is in the spend but not in the requests: "
+            + net_gain(*(total[f"keepalive_{n}"] for n in ("replays", "cost_usd", "saved_usd")))
+            + ".",
         ),
+        ("probe_cost_usd", f"The probe cost {dollars(total['probe_cost_usd'])} of it."),
         (
             "other_cost_usd",
             f"Web search and cache storage cost {dollars(total['other_cost_usd'])} of it.",

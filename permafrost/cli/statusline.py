@@ -1,6 +1,7 @@
 """`permafrost-statusline`: a program of its own, so that it starts in hundredths of a second.
 
-With --guard it is the plugin's check before each prompt, which has to be as quick.
+With --guard it is the plugin's check before each prompt, which has to be as quick. With
+--session-end it is the plugin's word to the service that a session needs no more replays.
 """
 
 import json
@@ -22,6 +23,9 @@ OFF = "\u2744 permafrost: off"
 def main() -> None:
     if sys.argv[1:] == ["--guard"]:
         sys.exit(_guard(os.environ))
+    if sys.argv[1:] == ["--session-end"]:
+        _session_end(os.environ)
+        return
     sys.stdout.buffer.write(f"{_line(os.environ)}\n".encode())
 
 
@@ -40,6 +44,21 @@ def _guard(environ: discovery.Environ) -> int:
     return BLOCKED
 
 
+def _session_end(environ: discovery.Environ) -> None:
+    url = discovery.service_url(environ)
+    if discovery.is_same(environ.get(discovery.BASE_URL, ""), url):
+        with suppress(ValueError, TypeError, KeyError, OSError):
+            session = quote(json.load(sys.stdin.buffer)["session_id"])
+            end_replays(url, discovery.key_for(url, environ), f"session={session}")
+
+
+def end_replays(url: str, key: str | None, query: str) -> None:
+    """Nobody waits for this, or hears if it fails."""
+    with suppress(OSError, ValueError):
+        secret = discovery.secret_for(url, os.environ)
+        _ask("DELETE", f"{url}/permafrost/replays?{query}", key, secret, GUARD_S)
+
+
 def _line(environ: discovery.Environ) -> str:
     url, session = discovery.service_url(environ), ""
     if not discovery.is_same(environ.get("ANTHROPIC_BASE_URL") or url, url):
@@ -48,23 +67,23 @@ def _line(environ: discovery.Environ) -> str:
         session = "" if sys.stdin.isatty() else quote(json.load(sys.stdin.buffer)["session_id"])
     with suppress(OSError, ValueError):
         key, secret = discovery.key_for(url, environ), discovery.secret_for(url, environ)
-        line = _get(f"{url}/permafrost/statusline?session={session}", key, secret)
+        line = _ask("GET", f"{url}/permafrost/statusline?session={session}", key, secret, TIMEOUT_S)
         if line.startswith(OFF[0]) and line.isprintable():
             return line
     return OFF
 
 
-def _get(url: str, key: str | None, secret: bytes | None) -> str:
+def _ask(method: str, url: str, key: str | None, secret: bytes | None, timeout: float) -> str:
     """Importing `http.client` would take as long as all the rest of this program."""
     parts = urlsplit(url)
     lines = (
-        f"GET {parts.path}?{parts.query} HTTP/1.0",
+        f"{method} {parts.path}?{parts.query} HTTP/1.0",
         f"Host: {parts.netloc}",
         f"x-api-key: {key or ''}",
     )
     if not all(map(str.isprintable, lines)):
         return ""
-    with _connect(url, TIMEOUT_S) as connection:
+    with _connect(url, timeout) as connection:
         if secret is not None and not proof.is_given(connection, secret):
             return ""
         connection.sendall("\r\n".join([*lines, "", ""]).encode())

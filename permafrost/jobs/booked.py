@@ -28,8 +28,11 @@ _NONE = "(none)"
 _FAMILIES = {
     "booked_usd": ("Spend in the ledger.", ("team", "developer", "model")),
     "booked_requests": ("Requests in the ledger.", ("team",)),
-    "booked_tokens": ("Tokens in the ledger.", ("team", "kind")),
+    "booked_tokens": ("Tokens of requests in the ledger.", ("team", "kind")),
     "booked_proxy_saved_usd": ("Estimated savings against direct, in the ledger.", ("team",)),
+    "booked_keepalive_replays": ("Replays in the ledger.", ("team",)),
+    "booked_keepalive_cost_usd": ("The part of the spend that is replays.", ("team",)),
+    "booked_keepalive_net_usd": ("The most that replays saved, less their cost.", ("team",)),
     "booked_avoidable_usd": ("Avoidable misses in the ledger.", ("cause", "client")),
 }
 _OF_VERSIONS = {
@@ -78,6 +81,10 @@ class Booked:
                 found["booked_usd"][team, who, model] += row["cost"] / _PICO
                 found["booked_requests"][team,] += row["requests"]
                 found["booked_proxy_saved_usd"][team,] += row["proxy_saved"] / _PICO
+                found["booked_keepalive_replays"][team,] += row["keepalive_replays"]
+                found["booked_keepalive_cost_usd"][team,] += row["keepalive_cost"] / _PICO
+                net = row["keepalive_saved"] - row["keepalive_cost"]
+                found["booked_keepalive_net_usd"][team,] += net / _PICO
                 for kind in ("hit", "miss", "write", "unknown", "output"):
                     found["booked_tokens"][team, kind] += row[kind]
             for row in sums(("cause", "client"), span, {}):

@@ -3,6 +3,7 @@
 import random
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from permafrost.dialects.client import Client
 from permafrost.dialects.dialect import REPLAY_TOKENS
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
-from permafrost.jobs.replay import Busy, MovedOn, Replayer, SentRequest
+from permafrost.jobs.replay import Busy, Replayer, SentRequest, Unwanted
 from permafrost.ledger.rows import label
 from permafrost.lineage.planner import Outgoing
 from permafrost.lineage.request import ParsedRequest
@@ -29,7 +30,9 @@ from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Directory
 from permafrost.upstream.call import Call, Cleanup, Result, Settlement
 from permafrost.warmth import replays
+from permafrost.warmth.endings import RUN_HEADER, End, Endings, Origin
 from permafrost.warmth.replays import Stop
+from permafrost.warmth.settings import Keepalive as Settings
 from permafrost.warmth.timers import Timer, cancel
 
 MAX_PER_KEY = 8
@@ -50,11 +53,12 @@ class KeptRequest:
     idle_since: float = 0.0
     renewed_at: float = 0.0
     spent: Decimal = Decimal(0)
-    replays: int = 0
+    sent_again: int = 0
+    replays: int = 0  # that hit, and none if the last one missed
     due: float = 0.0
     paused_by: Cleanup | None = None
     in_flight: bool = False
-    stopped: bool = False
+    stopped: Stop | None = None
     timer: Timer | None = None
 
     @property
@@ -64,6 +68,12 @@ class KeptRequest:
     @property
     def size(self) -> int:
         return len(self.sent.outgoing.body) + _OVERHEAD_BYTES
+
+    @property
+    def origin(self) -> Origin:
+        call = self.sent.call
+        runs = call.envelope.headers.getRawHeaders(RUN_HEADER.encode()) or [b""]
+        return Origin(*self.name, label(runs[-1].decode("latin-1")), call.started)
 
     @cached_property
     def is_long(self) -> bool:
@@ -89,11 +99,25 @@ class Keepalive:
         self._sessions: dict[str, dict[str, KeptRequest]] = {}
         self._in_flight: set[Deferred[None]] = set()
         self._closed = False
+        self._endings = Endings()
         self.metrics.watch("keepalive_held_bytes", "Requests held for replay.", lambda: self.size)
 
     def of_key(self, key: str) -> list[KeptRequest]:
         """Oldest first."""
         return list(self._sessions.get(key, {}).values())
+
+    def running(self, key: str) -> list[KeptRequest]:
+        """Those that are to be replayed, or will be once their reply has ended."""
+        return [kept for kept in self.of_key(key) if self._is_running(kept)]
+
+    def end(self, end: End) -> list[KeptRequest]:
+        """Gives those that were running. Requests that are still open are not replayed either."""
+        self._endings.add(end)
+        running = self.running(end.key)
+        for kept in self.of_key(end.key):
+            if self._endings.cover(kept.origin):
+                self._stop(kept, "ended")
+        return [kept for kept in running if kept.stopped]
 
     def pause(
         self, request: ParsedRequest, snapshot: Snapshot, cleanup: Cleanup
@@ -132,19 +156,29 @@ class Keepalive:
         """With keepalive off only a key's last request is kept, for `warm`, in less room."""
         sent = SentRequest(result.call, result.attempt.to, outgoing, result.sent_at)
         kept = KeptRequest(sent, has_tools)
-        settings, (key, session) = self.config().keepalive, kept.name
+        settings, (key, session) = self._settings(kept), kept.name
+        kept.stopped = "ended" if self._endings.cover(kept.origin) else None
         if earlier := self._kept.get(kept.name):
             self._drop(earlier, "newer_turn")
-        room = settings.memory_mib * MIB // (1 if settings.enabled else 4)
+        whole = settings.memory_mib * MIB
+        room = whole if settings.enabled else whole // 4
         if self._closed or kept.size > room:
             return
         self._kept[key, session] = self._sessions.setdefault(key, {})[session] = kept
         self.size += kept.size
         cleanup.notify(partial(self._answered, kept.name, result.call))
-        for old in self.of_key(key)[: -MAX_PER_KEY if settings.enabled else -1]:
+        # What is held only for `warm` never takes the place of what is being replayed.
+        earlier_ones = sorted(self.of_key(key)[:-1], key=lambda old: not old.stopped)
+        most = MAX_PER_KEY if settings.enabled else 1
+        for old in earlier_ones[: max(0, len(earlier_ones) + 1 - most)]:
             self._drop(old, "evicted")
         while self.size > room:
-            self._drop(next(iter(self._kept.values())), "evicted")
+            spare = (old for old in self._kept.values() if not self._is_running(old))
+            oldest = next((old for old in spare if old is not kept), None)
+            if oldest is None and self.size <= whole:
+                break
+            oldest = oldest or (next(iter(self._kept.values())) if settings.enabled else kept)
+            self._drop(oldest, "evicted")
 
     def _answered(self, name: tuple[str, str], call: Call, settlement: Settlement) -> None:
         kept = self._kept.get(name)
@@ -197,25 +231,33 @@ class Keepalive:
             raise Refusal(409, f"The upstream answered with status {status}.")
         return settlement.usage
 
+    def _settings(self, kept: KeptRequest) -> Settings:
+        """Those in force now. If the key no longer works, its next replay is refused."""
+        caller = kept.sent.call.caller
+        with suppress(Refusal):
+            caller = self.replayer.accounts.directory.caller(caller.key, self.clock.seconds())
+        return self.config().keepalive.under(caller.policy.keepalive)
+
+    def _is_running(self, kept: KeptRequest) -> bool:
+        return not kept.stopped and self._settings(kept).enabled
+
     def _profile(self, kept: KeptRequest) -> Profile:
         config = self.config()
         upstream = config.upstreams.get(kept.sent.to.name, config.upstream)
         return upstream.for_model(kept.sent.call.model).profile
 
     def _times(self, kept: KeptRequest) -> tuple[float, float]:
-        config, profile = self.config(), self._profile(kept)
-        interval = config.keepalive.interval_s or profile.keepalive_interval_s
+        settings, profile = self._settings(kept), self._profile(kept)
+        interval = settings.interval_s or profile.keepalive_interval_s
         if profile.fixed_lifetime:
             usual = profile.keepalive_interval_s * (
                 LONG_LIFETIME_S / LIFETIME_S if kept.is_long else 1
             )
-            interval = min(config.keepalive.interval_s or usual, usual)
-        return interval, config.keepalive.idle_stop_s or max(
-            profile.keepalive_idle_stop_s, 4 * interval
-        )
+            interval = min(settings.interval_s or usual, usual)
+        return interval, settings.idle_stop_s or max(profile.keepalive_idle_stop_s, 4 * interval)
 
     def _plan(self, kept: KeptRequest, delay: float | None = None) -> None:
-        if kept.stopped or kept.in_flight or not (kept.usage and self.config().keepalive.enabled):
+        if kept.in_flight or not (kept.usage and self._is_running(kept)):
             return
         delay = self._times(kept)[0] * random.uniform(1 - JITTER, 1) if delay is None else delay
         kept.due = self.clock.seconds() + delay
@@ -235,7 +277,7 @@ class Keepalive:
 
     def _reason_to_stop(self, kept: KeptRequest) -> Stop | None:
         config, now = self.config(), self.clock.seconds()
-        if not config.keepalive.enabled or kept.sent.to.name not in config.upstreams:
+        if not self._settings(kept).enabled or kept.sent.to.name not in config.upstreams:
             return "switched_off"
         if now - kept.idle_since > self._times(kept)[1]:
             return "idle"
@@ -255,8 +297,8 @@ class Keepalive:
             settlement = await self.replayer.replay(kept.sent, last, yielding=True)
         except Busy:
             settlement = None
-        except MovedOn:
-            self._stop(kept, "newer_turn")
+        except Unwanted as unwanted:
+            self._stop(kept, unwanted.why)
             return
         finally:
             kept.in_flight = False
@@ -264,6 +306,7 @@ class Keepalive:
             self._defer(kept)
             return
         kept.spent += settlement.cost
+        kept.sent_again += bool(settlement.results)
         if settlement.ending.outcome != "ok" or settlement.usage is None:
             self._stop(kept, "refused")
         elif replays.missed(settlement.usage, stored):
@@ -279,7 +322,7 @@ class Keepalive:
     def _stop(self, kept: KeptRequest, why: Stop) -> None:
         """The request stays held, for `warm` and to tell whether its replays paid."""
         was_running = kept.timer is not None and not kept.stopped
-        kept.stopped = True
+        kept.stopped = kept.stopped or why
         cancel(kept.timer)
         if was_running:
             self.metrics.keepalive_stops.labels(why).inc()

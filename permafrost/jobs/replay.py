@@ -1,6 +1,7 @@
 """Sends a kept request again for as little output as can be had, and books it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 
 from msgspec import Struct
@@ -8,11 +9,13 @@ from msgspec.structs import replace
 from twisted.internet.interfaces import IReactorTime
 from twisted.web.iweb import IResponse
 
+from permafrost.dialects.dialect import REPLAY_TOKENS
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.reply import Scanner, scanner_for
 from permafrost.dialects.usage import Usage
 from permafrost.ledger.rows import label
 from permafrost.lineage.planner import Outgoing
+from permafrost.providers.prices import FREE
 from permafrost.state.accounts import Accounts
 from permafrost.state.executors import Executor
 from permafrost.state.live_config import LiveConfig
@@ -32,15 +35,18 @@ from permafrost.upstream.call import (
 )
 from permafrost.upstream.dispatch import Dispatcher
 from permafrost.upstream.limiter import Limiter
-from permafrost.warmth.replays import as_replay
+from permafrost.warmth.replays import Stop, as_replay
 
 
 class Busy(Exception):
     """Real traffic needs the room."""
 
 
-class MovedOn(Exception):
-    """Another node has served a later turn."""
+class Unwanted(Exception):
+    """The replay was not sent, and no later one should be."""
+
+    def __init__(self, why: Stop) -> None:
+        self.why = why
 
 
 class SentRequest(Struct, frozen=True):
@@ -59,6 +65,7 @@ class Replayer:
     bookkeeper: Bookkeeper
     executor: Executor
     clock: IReactorTime
+    _under_way: dict[Cleanup, tuple[str, Decimal]] = field(default_factory=dict)  # whose, how dear
 
     async def replay(self, sent: SentRequest, last: Usage, yielding: bool) -> Settlement:
         """If it is `yielding`, raises Busy rather than take room that real traffic could need."""
@@ -71,6 +78,8 @@ class Replayer:
                 body, capped = await self.executor.run(partial(as_replay, body, dialect, profile))
             if call.streamed or capped:
                 call = replace(call, max_tokens=0)
+            if yielding:
+                self._afford(call, to, last, cleanup)
 
             async def prepare(attempt: Attempt, error: bytes) -> Payload:
                 return Payload(replace(sent.outgoing, body=body))
@@ -83,7 +92,7 @@ class Replayer:
                 discard(response)
             counted = scanner and scanner.usage.prompt and not scanner.failed
             ending = Ending("ok" if counted else "upstream_error")
-        except (Busy, MovedOn):
+        except (Busy, Unwanted):
             raise
         except Exception as error:
             if yielding and isinstance(error, Refusal) and error.status == 429 and not results:
@@ -121,6 +130,29 @@ class Replayer:
         call = replace(sent.call, caller=caller, setup=setup, started=now, kind="keepalive")
         return replace(call, held_s=0, kept_alive=False, repeats=last), to
 
+    def _afford(self, call: Call, to: Destination, last: Usage, cleanup: Cleanup) -> None:
+        """The cap must hold what the replay should cost, and each budget the most that it could."""
+        caller, spending, now = call.caller, self.accounts.spending, self.clock.seconds()
+        settings, profile = self.live.config.keepalive, to.upstream.profile
+        rates, stored = profile.rates(to.model, now) or FREE, profile.stored(to.model, last)
+        most = call.max_tokens or REPLAY_TOKENS
+        output = min(last.output, most) if call.max_tokens else most
+        likely = rates.cost(Usage(hit=stored, miss=last.prompt - stored, output=output))
+        whose = caller.developer.casefold()
+        flying = sum(cost for other, cost in self._under_way.values() if other == whose)
+        cap = settings.under(caller.policy.keepalive).daily_usd
+        if spending.replayed(whose, now) + flying + likely > cap:
+            raise Unwanted("cap")
+        missed, written = (
+            Usage(miss=last.prompt, output=most),
+            Usage(write=last.prompt, output=most),
+        )
+        worst, reserve = max(rates.cost(missed), rates.cost(written)), settings.budget_reserve
+        if not spending.can_spare(caller, call.session, worst, missed.tokens, reserve, now):
+            raise Unwanted("budget")
+        self._under_way[cleanup] = whose, likely
+        cleanup.callback(self._under_way.pop, cleanup)
+
     async def _check_still_ours(self, sent: SentRequest) -> None:
         store, call = self.accounts.store, sent.call
         question = call.caller.key, label(call.client.session), call.lineage, sent.at
@@ -131,7 +163,7 @@ class Replayer:
         except Refusal:
             raise Busy from None
         if moved_on:
-            raise MovedOn
+            raise Unwanted("newer_turn")
 
     async def _read(self, response: IResponse, scanner: Scanner, to_the_end: bool) -> None:
         """A reply whose output is not capped is closed as soon as it has given its counts."""

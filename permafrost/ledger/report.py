@@ -77,7 +77,7 @@ def rows(
         for found in read(query.columns, None):
             groups[found[query.by].casefold()].append(found)
         added = (group[0] | _added(group) for group in groups.values())
-        ordered = sorted(added, key=lambda sums: (-sums["cost"], -tokens_in(sums).tokens))
+        ordered = sorted(added, key=lambda sums: (-sums["cost"], -sums["tokens"]))
     else:  # clients choose these values, so there is no end to them
         ordered = read(query.columns, MAX_ROWS + 1)
         if len(ordered) > MAX_ROWS:
@@ -131,4 +131,10 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "no_hit_cost_usd": dollars(totals["cost"] + totals["hit_saved"]),
         "adjustment_usd": dollars(totals["adjustment"]),
         "cache_unknown_tokens": totals["unknown"],
+        "keepalive_replays": totals["keepalive_replays"],
+        "keepalive_tokens": totals["keepalive_tokens"],
+        "keepalive_net_usd": dollars(totals["keepalive_saved"] - totals["keepalive_cost"]),
+        "probe_cost_usd": dollars(totals["probe_cost"]),
+        "cache_object_cost_usd": dollars(totals["cache_cost"]),
+        "billed_tokens": totals["tokens"],
     }

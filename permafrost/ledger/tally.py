@@ -36,6 +36,11 @@ class Entry(Struct, frozen=True):
     first_token_s: float | None = None
     count_advice: str = ""  # if the reply gave no cached count
 
+    @property
+    def is_request(self) -> bool:
+        """Any other call adds to the cost, but to no count of requests and to no hit rate."""
+        return not (self.is_replay or self.is_upkeep)
+
 
 @dataclass
 class Bucket:
@@ -51,18 +56,20 @@ class Bucket:
     count_advice: str = ""  # until a reply gives a count
 
     def add(self, entry: Entry) -> None:
-        self.requests += not entry.is_upkeep
-        self.usage += entry.usage
         self.cost += entry.cost
-        self.cost_if_all_miss += entry.cost_if_all_miss
         self.proxy_saved += entry.proxy_saved
+        if not entry.is_request:
+            return
+        self.requests += 1
+        self.usage += entry.usage
+        self.cost_if_all_miss += entry.cost_if_all_miss
         self.prefix_changes += entry.changed_prefix
         self.since_break += 1
         if entry.usage.prompt and (entry.count_advice or not entry.estimated):
             self.count_advice = entry.count_advice
         if entry.cause and entry.cause not in EXPECTED:
             self.last_break, self.since_break = entry.cause, 0
-        self.last = self.last if entry.is_upkeep else entry
+        self.last = entry
 
     def report(self, started: float) -> dict[str, Any]:
         return {
@@ -83,7 +90,9 @@ class Bucket:
 class Tally:
     def __init__(self) -> None:
         self._whole = Bucket()
-        self._replays = Bucket()
+        self._replays = 0
+        self._replayed = Usage()
+        self._replay_cost = Decimal(0)
         self._replay_errors = 0
         self._keepalive_saved = Decimal(0)
         self._estimated = 0
@@ -93,14 +102,16 @@ class Tally:
         self._lineages: LRUCache[str, Bucket] = LRUCache(MAX_BUCKETS)
 
     def add(self, entry: Entry) -> None:
-        """Replays are kept apart, since they would flatter the hit rate."""
         if entry.is_replay:
-            self._replays.add(entry)
+            self._replays += 1
+            self._replayed += entry.usage
+            self._replay_cost += entry.cost
             self._replay_errors += not entry.usage.prompt
-            return
+            if session := self._sessions.get(entry.session or "(none)"):
+                session.add(entry)
         self._keepalive_saved += entry.keepalive_saved
         self._whole.add(entry)
-        if entry.is_upkeep:
+        if not entry.is_request:
             return
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced
@@ -120,12 +131,13 @@ class Tally:
     def keepalive(self, now: float) -> dict[str, Any]:
         last = self._whole.last
         return {
-            "fires": self._replays.requests,
+            "fires": self._replays,
             "errors": self._replay_errors,
-            "hit_tokens": self._replays.usage.hit,
-            "miss_tokens": self._replays.usage.miss,
-            "cost_usd": usd(self._replays.cost),
+            "hit_tokens": self._replayed.hit,
+            "miss_tokens": self._replayed.miss,
+            "cost_usd": usd(self._replay_cost),
             "saved_usd": usd(self._keepalive_saved),
+            "net_usd": usd(self._keepalive_saved - self._replay_cost),
             "idle_s": round(now - last.at, 1) if last else None,
         }
 

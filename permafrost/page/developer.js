@@ -1,7 +1,7 @@
 // A developer's spend, sessions and turns.
 
 import { legend, stackedBars } from "./chart.js";
-import { amount, budgetMeter, card, compact, counted, empty, h, meter, number, percent, sum, tiles, usd, when, words } from "./dom.js";
+import { amount, budgetMeter, card, compact, counted, empty, h, keepaliveTiles, meter, number, percent, sum, tiles, usd, when, words } from "./dom.js";
 
 export async function developerView(view, api, guarded, stats) {
   const sessions = await api("sessions");
@@ -10,7 +10,8 @@ export async function developerView(view, api, guarded, stats) {
     h("button", { type: "button", onclick: guarded(() => open(session)) },
       h("strong", {}, session.session || "(no session)"),
       h("span", { class: "figure" }, session.cost_usd ? usd(session.cost_usd) : counted(session.tokens, "token")),
-      h("small", {}, `${when(session.last)} \u00b7 ${counted(session.requests, "turn")}`),
+      h("small", {}, `${when(session.last)} \u00b7 ${counted(session.requests, "turn")}`,
+        session.keepalive_replays ? ` \u00b7 ${counted(session.keepalive_replays, "replay")}` : ""),
       h("small", { class: `figure ${session.avoidable_tokens ? "warning" : ""}` },
         session.hit_rate === null ? "hit rate unknown" : `${session.avoidable_tokens ? "\u25bc " : ""}${percent(session.hit_rate)} hit`),
       meter(session.hit_rate)));
@@ -38,7 +39,8 @@ export async function developerView(view, api, guarded, stats) {
       ["Spend", usd(sum(sessions, "cost_usd")), count],
       ["Avoidable misses", usd(sum(sessions, "avoidable_usd")), count],
       hitRate,
-      ["Saved by Permafrost", usd(stats.proxy_saved_usd), `an estimate; the cache saved ${usd(stats.saved_usd)}`]),
+      ["Saved by Permafrost", usd(stats.proxy_saved_usd), `an estimate; the cache saved ${usd(stats.saved_usd)}`],
+      ...keepaliveTiles(stats.keepalive.fires, stats.keepalive.cost_usd, stats.keepalive.net_usd)),
     ...(stats.count_advice ? [card("Cached counts", null, empty(stats.count_advice))] : []),
     budgets(stats),
     sessions.length

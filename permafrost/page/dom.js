@@ -45,6 +45,9 @@ export const tiles = (...figures) =>
     h("div", { class: "card" }, h("dt", {}, name), h("dd", {}, value), h("dd", { class: "note" }, note))));
 
 // A column is [heading, row => cell, whether it holds figures].
+export const keepaliveTiles = (replays, cost, net) =>
+  (replays ? [["Keepalive's net gain", usd(net), `at most; ${counted(replays, "replay")} cost ${usd(cost)}`]] : []);
+
 export function table(columns, rows) {
   const kind = (column) => ({ class: column[2] ? "figure" : null });
   return h("div", { class: "scroll", tabindex: 0 }, h("table", {},

@@ -1,7 +1,7 @@
 // The operator's view of the spend. It shows no text of any prompt.
 
 import { legend, stackedBars } from "./chart.js";
-import { card, counted, empty, h, meter, number, percent, sum, table, tiles, usd, words } from "./dom.js";
+import { card, counted, empty, h, keepaliveTiles, meter, number, percent, sum, table, tiles, usd, words } from "./dom.js";
 import { management } from "./management.js";
 
 const COLOURS = 6;
@@ -32,7 +32,8 @@ export async function operatorView(view, api, guarded) {
       ["Spend", usd(sum(spenders, "cost_usd")), `in ${counted(Number(days), "day")}`],
       ["Avoidable misses", usd(sum(spenders, "avoidable_usd")), counted(sum(spenders, "avoidable_tokens"), "token")],
       hitRate,
-      ["Saved by Permafrost", usd(sum(spenders, "proxy_saved_usd")), "an estimate, against going direct"]));
+      ["Saved by Permafrost", usd(sum(spenders, "proxy_saved_usd")), "an estimate, against going direct"],
+      ...keepaliveTiles(...["replays", "cost_usd", "net_usd"].map((name) => sum(spenders, `keepalive_${name}`)))));
     chart.replaceChildren(...spendChart(timeline, spenders.map((row) => row[by]), chart.clientWidth));
     lists.replaceChildren(spenderTable(spenders, by), causeTable(causes));
   }
@@ -72,7 +73,7 @@ function spenderTable(rows, by) {
   return card(`By ${by}`, null, rows.length ? table([
     [words(by), (row) => named(row[by])],
     ["Requests", (row) => number(row.requests), true],
-    ["Hit rate", (row) => percent(row.hit_rate), true],
+    ["Hit rate", (row) => (row.requests ? percent(row.hit_rate) : "\u2013"), true],
     ["Spend", (row) => (row.unpriced_requests && !row.cost_usd ? counted(tokens(row), "token") : usd(row.cost_usd)), true],
   ], rows) : empty("Nothing was spent in this period."));
 }

@@ -20,7 +20,7 @@ from twisted.python.failure import Failure
 
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.dialects.refusal import Refusal
-from permafrost.ledger.rows import dollars, tokens_in
+from permafrost.ledger.rows import dollars
 from permafrost.state.ledger_writer import LedgerWriter
 from permafrost.state.spooler import Spooler
 from permafrost.state.worker import Backlog, Worker
@@ -37,6 +37,7 @@ from permafrost.tenants.directory import Directory
 from permafrost.tenants.leases import Lease, unconfirmed
 from permafrost.tenants.records import Change, Registry
 from permafrost.tenants.spending import Spending
+from permafrost.warmth.endings import End
 
 T = TypeVar("T")
 
@@ -76,6 +77,7 @@ class Accounts:
         config, clock, metrics = self.config, self.clock, self.metrics
         self.store, self.reports = self.stores.accounts, self.stores.reports
         self.on_forget: Callable[[str], object] = lambda key: None
+        self.on_end: Callable[[End], object] = lambda end: None
         self.ledger_writer = LedgerWriter(
             self.store, self.writer, self.spooler, self._hear, clock, metrics
         )
@@ -167,8 +169,11 @@ class Accounts:
         self.spending.forget_settled()
         for at, rows in standing.spent.items():
             for row in rows:
-                cost, tokens = dollars(row["cost"]), tokens_in(row).tokens
+                cost, tokens = dollars(row["cost"]), row["tokens"]
                 self.spending.add(row["developer"], row["team"], cost, at, tokens)
+        for at, rows in standing.replayed.items():
+            for row in rows:
+                self.spending.add_replay(row["developer"], dollars(row["cost"]), at)
         for row in standing.sessions:
             self.spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
         self.configure(self.config)
@@ -311,6 +316,8 @@ class Accounts:
             self._count(notice)
             for key in notice.forgotten:
                 self.on_forget(key)
+            for end in notice.ended:
+                self.on_end(end)
         self.spending.reserved_elsewhere((who, team, dollars(n)) for who, team, n in news.reserved)
         if news.registry:
             self._registry = news.registry
@@ -320,6 +327,8 @@ class Accounts:
     def _count(self, notice: Notice) -> None:
         for spend in notice.spend:
             self.spending.add_to_session(spend.key, spend.session, dollars(spend.cost))
+            if spend.kind == "keepalive":
+                self.spending.add_replay(spend.developer, dollars(spend.cost), spend.at)
             if spend.payer == "org":
                 self.spending.add(
                     spend.developer, spend.team, dollars(spend.cost), spend.at, spend.tokens

@@ -21,6 +21,7 @@ from permafrost.tenants.leases import Lease
 from permafrost.tenants.records import Change, Key, Member, Registry
 from permafrost.tenants.revocations import undone
 from permafrost.warmth.cache_objects import CacheObject
+from permafrost.warmth.endings import End
 
 DEAD_S = 30  # a node that has not been seen for this long is taken for dead
 FEED_S = 2 * 86_400
@@ -30,6 +31,7 @@ _PUT_SETTING = upsert("settings", ["name"], ["value"])
 _PUT_KEY = upsert("keys", ["id"], ["record"])
 _PUT_MEMBER = upsert("members", ["scope", "name"], ["record"])
 _PUT_NODE = upsert("nodes", ["id"], ["seen_at"])
+_REPLAYS = {"kind": "keepalive"}
 _OF_NO_NODE = "node NOT IN (SELECT id FROM nodes)"
 
 _LEASE = "lease "  # and a node's id, as the name of a setting
@@ -53,7 +55,7 @@ class AccountStore:
         self._seen_at = 0.0
 
     def open(self, now: float, spans: Sequence[tuple[float, float]] = ()) -> Standing:
-        """Rows that a dead node left open become estimates."""
+        """Rows that a dead node left open become estimates. The last span is today."""
         with self._database.transaction(exclusive=True) as db:
             db.executemany(
                 "INSERT INTO settings VALUES (?, ?) ON CONFLICT (name) DO NOTHING",
@@ -65,11 +67,12 @@ class AccountStore:
             (heard,) = db.execute("SELECT coalesce(max(id), 0) FROM feed").fetchone()
             version, salt = _setting(db, "registry"), _setting(db, "salt")
             spent = {s[0]: rows.sums(db, ("developer", "team"), s, {"payer": "org"}) for s in spans}
+            replayed = {s[0]: rows.sums(db, ["developer"], s, _REPLAYS) for s in spans[-1:]}
             registry = _registry(db, version)
         self.revocations.open(salt)
         registry = self._upheld(registry)
         self._heard, self._version = heard, registry.version
-        return Standing(salt, registry, spent)
+        return Standing(salt, registry, spent, replayed=replayed)
 
     def news(self) -> News:
         with self._database.transaction() as db:
@@ -175,6 +178,12 @@ class AccountStore:
         with self._database.transaction(exclusive=True) as db:
             _announce(db, now, Notice(self.node, forgotten=(key,)))
 
+    def announce_end(self, end: End) -> None:
+        """Only for a key that has had a request, so that strangers add nothing."""
+        with self._database.transaction(exclusive=True) as db:
+            if db.execute("SELECT 1 FROM ledger WHERE key = ? LIMIT 1", (end.key,)).fetchall():
+                _announce(db, end.at, Notice(self.node, ended=(end,)))
+
     def roll_up(self, before: float, now: float) -> bool:
         """Deletes some of the rows before then, which stay in the sums. True if more are left."""
         old = "SELECT id FROM ledger WHERE at < ? AND state != 'open' LIMIT ?"
@@ -279,7 +288,8 @@ class AccountStore:
 
 def _spend(row: Row, cost: int, tokens: int = 0) -> Spend:
     session = row.session or row.lineage
-    return Spend(row.at, row.key, row.developer, row.team, row.payer, session, cost, tokens)
+    who = row.key, row.developer, row.team, row.payer
+    return Spend(row.at, *who, session, cost, tokens, row.kind)
 
 
 def _closed(row: Row | None) -> Row | None:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from permafrost.tenants.records import Registry
+from permafrost.warmth.endings import End
 
 
 class StoreError(Exception):
@@ -38,6 +39,7 @@ class Spend(msgspec.Struct, frozen=True, array_like=True):
     session: str
     cost: int
     tokens: int = 0
+    kind: str = "request"
 
 
 class Notice(msgspec.Struct, frozen=True):
@@ -46,6 +48,7 @@ class Notice(msgspec.Struct, frozen=True):
     known_to: str
     spend: tuple[Spend, ...] = ()
     forgotten: tuple[str, ...] = ()  # keys whose text is to be erased
+    ended: tuple[End, ...] = ()
 
 
 class News(msgspec.Struct, frozen=True):
@@ -63,3 +66,4 @@ class Standing(msgspec.Struct, frozen=True):
     registry: Registry
     spent: dict[float, list[dict[str, Any]]]  # by the start of each span
     sessions: list[dict[str, Any]] = []  # the dearest of the recent ones
+    replayed: dict[float, list[dict[str, Any]]] = {}  # like `spent`, whoever paid

@@ -16,8 +16,7 @@ Place = tuple[float, str]  # a row's time and id
 _LISTED = "WHERE at >= ? AND at < ? AND state != 'failed'"
 _SESSION = "coalesce(nullif(session, ''), lineage)"
 _RECENT = (
-    f"(SELECT * FROM ledger WHERE key = ? AND kind = 'request' AND {rows.BILLED}"
-    " ORDER BY at DESC LIMIT 20000) AS recent"
+    f"(SELECT * FROM ledger WHERE key = ? AND {rows.BILLED} ORDER BY at DESC LIMIT 20000) AS recent"
 )
 
 
@@ -56,21 +55,22 @@ class Reports:
             return rows.select(db, where, at, span[1], at, name, *names, limit)
 
     def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
-        """Sums over the key's newest requests. One with no session goes by its lineage."""
-        measures = ", ".join(
-            [*(f"sum({n}) AS {n}" for n in rows.COUNTS), *map(money.summed, MONEY)]
-        )
+        """Sums over the key's newest rows. One with no session goes by its lineage."""
+        measures = ", ".join([*map(rows.measure, rows.COUNTS), *map(money.summed, MONEY)])
+        last = "coalesce(max(CASE kind WHEN 'request' THEN at END), min(at))"
         query = (
-            f"SELECT {_SESSION} AS session, min(at) AS first, max(at) AS last,"
-            f" count(*) AS requests, max(client) AS client, {measures} FROM {_RECENT}"
-            " GROUP BY 1 ORDER BY max(at) DESC LIMIT ?"
+            f"SELECT {_SESSION} AS session, min(at) AS first, {last} AS last,"
+            f" {rows.sum_where('kind', 'request', '1')} AS requests,"
+            f" {rows.sum_where('kind', 'keepalive', '1')} AS keepalive_replays,"
+            f" max(client) AS client, {measures} FROM {_RECENT}"
+            f" GROUP BY 1 ORDER BY {last} DESC LIMIT ?"
         )
         with self._database.transaction() as db:
             return [*map(money.joined, named(db.execute(query, (key, limit))))]
 
     def turns(self, key: str, session: str, limit: int) -> list[Row]:
         """The newest requests of one of those, in order."""
-        where = f"WHERE {_SESSION} = ? ORDER BY at DESC LIMIT ?"
+        where = f"WHERE {_SESSION} = ? AND kind = 'request' ORDER BY at DESC LIMIT ?"
         with self._database.transaction() as db:
             return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
 

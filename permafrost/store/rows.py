@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, Row
+from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, OWN_KINDS, Row
 from permafrost.store import money
 from permafrost.store.database import Connection, batches, marks, named, upsert
 
@@ -21,6 +21,10 @@ COUNTS = [name for name in MEASURES if name not in MONEY]
 
 _COUNTED = ("requests", "estimated", *COUNTS, *money.columns(*MONEY))
 _NOTHING = [0] * len(_COUNTED)
+_TOKENS = ("hit", "miss", "write", "unknown", "output")
+_ALL_TOKENS = " + ".join(_TOKENS)
+# Replays, probes and cache objects are on the bill, but would distort these.
+_OF_REQUESTS = ("requests", "estimated", *_TOKENS, *money.columns("hit_saved"))
 _BOOKED = money.columns("tokens", "other")
 _dimensions, _counts, _money = attrgetter(*DIMENSIONS), attrgetter(*COUNTS), attrgetter(*MONEY)
 _FIELDS = Row.__struct_fields__
@@ -108,16 +112,24 @@ def sums(
     filters: Mapping[str, str],
     dearest: int | None = None,
 ) -> list[dict[str, Any]]:
-    """A column or a filter is a dimension, or the name of a label."""
+    """A column or a filter is a dimension, or the name of a label.
+
+    Those in _OF_REQUESTS are summed over clients' requests alone. `calls` and `tokens` are whole.
+    """
     where, names = matching(db, span, filters)
     shares = (
-        f"sum(CASE {column} WHEN '{value}' THEN {part} ELSE 0 END) AS {value}_{part}"
-        for column, value in (("payer", "own"), ("kind", "keepalive"))
+        f"{sum_where(column, value, part)} AS {value}_{part}"
+        for column, value in (("payer", "own"), *(("kind", kind) for kind in OWN_KINDS))
         for part in money.columns("cost")
     )
-    measures = ", ".join([*(f"sum({name}) AS {name}" for name in _COUNTED), *shares])
+    tokens = f"sum({_ALL_TOKENS})"
+    apart = (
+        f"sum(requests) AS calls, {tokens} AS tokens",
+        f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
+        f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
+    )
+    measures = ", ".join([*map(measure, _COUNTED), *shares, *apart])
     cost = "sum(cost_micro) + sum(cost_pico) / 1e6"  # near enough to sort by
-    tokens = "sum(hit + miss + write + unknown + output)"
     query = (
         f"SELECT {', '.join(f'{_value(name)} AS {name}' for name in columns)}, {measures}"
         f" FROM totals WHERE bucket >= ? AND bucket < ?{where}"
@@ -126,6 +138,15 @@ def sums(
     )
     query += f" ORDER BY {cost} DESC, {tokens} DESC LIMIT {dearest:d}" if dearest else ""
     return [*map(money.joined, named(db.execute(query, (*_buckets(span), *names))))]
+
+
+def sum_where(column: str, value: str, amount: str) -> str:
+    return f"sum(CASE {column} WHEN '{value}' THEN {amount} ELSE 0 END)"
+
+
+def measure(name: str) -> str:
+    summed = sum_where("kind", "request", name) if name in _OF_REQUESTS else f"sum({name})"
+    return f"{summed} AS {name}"
 
 
 def matching(

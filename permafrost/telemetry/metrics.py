@@ -27,6 +27,7 @@ from permafrost import __version__
 from permafrost.align.state import Cause
 from permafrost.dialects.client import product_label
 from permafrost.dialects.names import DIALECT_NAMES
+from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED
 from permafrost.doctor.verdict import Verdict
 from permafrost.ledger.first_tokens import Cache, cache_of
@@ -125,6 +126,9 @@ class Metrics:
                 "keepalive_cost_usd", "The part of the cost that is replays."
             ),
             "keepalive_saved": by_model("keepalive_saved_usd", "The most that replays saved."),
+            "background": by_model(
+                "background_tokens", "Tokens of replays and cache objects, which are no requests."
+            ),
             "searches": by_model("web_searches", "Billable web searches."),
             "estimated": by_model("estimated_requests", "Requests booked without final counts."),
             "unpriced": by_model("unpriced_requests", "Requests with a part that has no price."),
@@ -225,7 +229,7 @@ class Metrics:
         Gauge(f"permafrost_{name}", text, registry=self._registry).set_function(read)
 
     def book(self, upstream: str, model: str, entry: Entry, verdict: Verdict | None) -> None:
-        usage = entry.usage
+        usage = entry.usage if entry.is_request else Usage()
         amounts = {
             "hit": usage.hit,
             "miss": usage.miss,
@@ -233,13 +237,14 @@ class Metrics:
             "unknown": usage.unknown,
             "output": usage.output,
             "cost": float(entry.cost),
-            "saved": float(entry.cost_if_all_miss - entry.cost),
+            "saved": float(entry.cost_if_all_miss - entry.cost) * entry.is_request,
             "proxy_saved": float(entry.proxy_saved),
             "proxy_added": -float(entry.proxy_saved),
             "keepalive_cost": float(entry.cost) * entry.is_replay,
             "keepalive_saved": float(entry.keepalive_saved),
-            "searches": usage.searches,
-            "estimated": entry.estimated,
+            "background": entry.usage.tokens - usage.tokens,
+            "searches": entry.usage.searches,
+            "estimated": entry.estimated and entry.is_request,
             "unpriced": entry.unpriced,
             "unexplained": usage.unexplained > 0,
         }

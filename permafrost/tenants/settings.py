@@ -1,7 +1,7 @@
 """The settings of the organisation, a team, a developer and a key."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import date
 from difflib import get_close_matches
 from typing import Annotated
@@ -20,6 +20,7 @@ from permafrost.settings.values import (
     between,
 )
 from permafrost.tenants.keys import ISSUED_PREFIX, MIN_LENGTH
+from permafrost.warmth.settings import KeepaliveOverride
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Policy:
     session_usd: Dollars | None = None
     concurrency: Count | None = None
     requests_per_minute: Count | None = None
+    keepalive: KeepaliveOverride | None = None
 
 
 _ROUTE = ("upstream", "upstreams", "credential")
@@ -51,6 +53,8 @@ def merged(*levels: Policy | None) -> Policy:
         if level.upstream or level.upstreams:
             values = {k: v for k, v in values.items() if k not in _ROUTE}
         given = {f.name: getattr(level, f.name) for f in fields(Policy)}
+        if level.keepalive and isinstance(wider := values.get("keepalive"), KeepaliveOverride):
+            given["keepalive"] = replace(wider, **level.keepalive.given)
         values |= {name: value for name, value in given.items() if value is not None}
     return Policy(**values)  # type: ignore[arg-type]
 

@@ -143,6 +143,32 @@ class Spending:
                 parts.append(left / max(1, len(share.requests)))
         return min(parts, default=None)
 
+    def can_spare(
+        self, caller: Caller, session: str, cost: Decimal, tokens: int, reserve: float, now: float
+    ) -> bool:
+        """Whether this much more would leave that last part of each of the caller's limits."""
+        usable = 1 - Decimal(str(reserve))
+        for limit in self._limits(caller, session, now):
+            held = self._in_flight.of(limit.holder).held + self._elsewhere.get(limit.holder, 0)
+            if limit.spent + held + cost > limit.most * usable:
+                return False
+        for budget in (budget for budget in caller.budgets if budget.unit == "tokens"):
+            flying = sum(request.tokens for request in self._in_flight.of(_holder(budget)).requests)
+            if self.spent(budget, now) + flying + tokens > budget.limit * usable:
+                return False
+        return True
+
+    def add_replay(self, developer: str, cost: Decimal, at: float) -> None:
+        """Whoever paid for it."""
+        totals = self._spent.setdefault(("daily", periods.day_of(at, self._zone)), {})
+        totals[_replays_of(developer), "usd"] = self.replayed(developer, at) + cost
+        self._drop_past(periods.day_of(at, self._zone))
+
+    def replayed(self, developer: str, now: float) -> Decimal:
+        """What the developer's replays have cost that day."""
+        totals = self._spent.get(("daily", periods.day_of(now, self._zone)), {})
+        return totals.get((_replays_of(developer), "usd"), Decimal(0))
+
     def _limits(self, caller: Caller, session: str, now: float) -> Iterator[_Limit]:
         """The narrowest first, so that a stream that a wide one spares is not stopped after all."""
         if (ceiling := caller.policy.session_usd) is not None and session:
@@ -198,6 +224,9 @@ class Spending:
             for holder in _holders(developer, team):
                 totals[holder, "usd"] = totals.get((holder, "usd"), 0) + cost
                 totals[holder, "tokens"] = totals.get((holder, "tokens"), Decimal(0)) + tokens
+        self._drop_past(day)
+
+    def _drop_past(self, day: date) -> None:
         if len(self._spent) > 8:
             for over in [p for p in self._spent if (day - periods.last_day(*p)).days > 1]:
                 del self._spent[over]
@@ -251,6 +280,10 @@ def _crowded(limit: _Limit) -> Refusal:
 
 def _holder(budget: Budget) -> Holder:
     return f" {budget.scope}", budget.name.casefold()  # no key's id starts with a space
+
+
+def _replays_of(developer: str) -> Holder:
+    return " replays", developer.casefold()
 
 
 def _holders(developer: str, team: str) -> tuple[Holder, ...]:

@@ -20,7 +20,7 @@ from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Caller
 from permafrost.upstream import charges
-from permafrost.upstream.call import Cleanup, Ending, Result, Settlement
+from permafrost.upstream.call import Call, Cleanup, Ending, Result, Settlement
 from permafrost.upstream.limiter import Limiter
 
 Line = dict[str, object]
@@ -116,7 +116,7 @@ class Bookkeeper:
             state: State = "estimate" if charge.estimated else "final"
             row = charges.row_for(last, state, charge.usage, verdict)
             row = replace(row, keepalive_saved=pico(entry.keepalive_saved))
-        self.limiter.charge(call.caller, call.session, cost, entry.usage.tokens, last.sent_at)
+        self._charge(call, cost, entry.usage.tokens, last.sent_at)
         for lost in charges.unanswered(results) if known else ():
             self._book_unanswered(lost)
 
@@ -152,9 +152,12 @@ class Bookkeeper:
         self.metrics.book(to.name, to.model.name, entry, None)
         row = charges.guessed_row(result, "estimate")
         self.writer.put(row.id, row)
-        self.limiter.charge(
-            call.caller, call.session, dollars(row.cost), row.tokens, result.sent_at
-        )
+        self._charge(call, dollars(row.cost), row.tokens, result.sent_at)
+
+    def _charge(self, call: Call, cost: Decimal, tokens: int, at: float) -> None:
+        self.limiter.charge(call.caller, call.session, cost, tokens, at)
+        if call.kind == "keepalive":
+            self.limiter.charge_replay(call.caller, cost, at)
 
 
 def _ms(seconds: float | None) -> int | None:

@@ -168,6 +168,9 @@ class Limiter:
                 figures = {name: float(n) for name, n in spending.figures(budget, at).items()}
                 log("budget_warning", LogLevel.warn, budget=str(budget), **figures)
 
+    def charge_replay(self, caller: Caller, cost: Decimal, at: float) -> None:
+        self._accounts.spending.add_replay(caller.developer, cost, at)
+
     def _queue(self, caller: Caller, to: Destination) -> FairQueue | None:
         whole = to.upstream.concurrency
         limit = whole or to.model.concurrency

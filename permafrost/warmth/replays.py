@@ -16,7 +16,18 @@ from permafrost.providers import Profile
 from permafrost.providers.prices import Rates
 
 Role = Literal["replayable", "supersedes", "aside"]
-Stop = Literal["newer_turn", "idle", "not_worth_it", "miss", "refused", "evicted", "switched_off"]
+Stop = Literal[
+    "newer_turn",
+    "idle",
+    "not_worth_it",
+    "miss",
+    "refused",
+    "evicted",
+    "switched_off",
+    "ended",
+    "cap",
+    "budget",
+]
 
 # Fields that make the provider act, or keep state, beyond its cache.
 _EFFECTS = ("container", "mcp_servers", "background", "web_search_options")

@@ -1,11 +1,12 @@
 """The settings of coalescing and keepalive."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
 from permafrost.providers import Profile
 from permafrost.providers.facts import LIFETIME_S
-from permafrost.settings.values import Count, Seconds, between
+from permafrost.settings.values import Count, Dollars, Seconds, between
 
 _Long = Annotated[float, between(0.001, 30 * 86_400)]
 
@@ -37,6 +38,20 @@ class Coalesce:
 
 
 @dataclass(frozen=True)
+class KeepaliveOverride:
+    """What a team, a developer or a key has in place of the service's settings."""
+
+    enabled: bool | None = None
+    interval_s: _Long | None = None
+    idle_stop_s: _Long | None = None
+    daily_usd: Dollars | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
 class Keepalive:
     """The times default to those of the upstream's profile."""
 
@@ -45,3 +60,8 @@ class Keepalive:
     idle_stop_s: _Long | None = None
     lifetime_s: _Long | None = None
     memory_mib: Annotated[int, between(0, 1_000_000)] = 64
+    daily_usd: Dollars = Decimal(1)  # for each developer
+    budget_reserve: Annotated[float, between(0.01, 1)] = 0.25
+
+    def under(self, override: KeepaliveOverride | None) -> "Keepalive":
+        return replace(self, **override.given) if override else self

@@ -9,49 +9,9 @@ from permafrost.emulator.agent import text, tool
 from permafrost.emulator.cache import CacheRule
 from permafrost.warmth.settings import Keepalive
 from tests.support.offline import session
+from tests.support.replaying import MAIN, ON, replayed, replays, scheduled, start, stopped, turn
 from tests.support.rig import END, KEY, ORG_KEY, ask, event, until
 from tests.support.stored import stored_bytes
-
-ON = "keepalive: {enabled: true, interval_s: 100, idle_stop_s: 86400}"
-MAIN = {"x-claude-code-session-id": "main"}
-
-
-def start(hit, miss=50):
-    usage = {"input_tokens": miss, "cache_read_input_tokens": hit, "output_tokens": 0}
-    return event("message_start", message={"usage": usage})
-
-
-def replays(rig):
-    return [line for line in rig.logged() if line["route"] == "keepalive"]
-
-
-def scheduled(rig):
-    return [call for call in rig.clock.getDelayedCalls() if "Keepalive._fire" in repr(call.func)]
-
-
-async def turn(rig, key=KEY, body=None, headers=MAIN, path="/v1/messages"):
-    wire = await rig.send(body, path, key=key, headers=headers)
-    call = await rig.call()
-    call.answer(
-        start(0, 20_018)
-        + event("message_delta", usage={"output_tokens": 9})
-        + event("message_stop")
-    )
-    await wire.reply()
-    return call
-
-
-async def replayed(rig, data=None):
-    rig.clock.advance(100)
-    done, call = len(replays(rig)) + 1, await rig.call()
-    call.begin(data or start(19_968))
-    await until(lambda: call.closed and len(replays(rig)) == done)
-    return call
-
-
-async def stopped(rig, reason):
-    assert scheduled(rig) == []
-    assert await rig.metric("keepalive_stops_total", reason=reason) == 1
 
 
 @pytest.mark.parametrize("enabled", [True, False])
@@ -66,13 +26,14 @@ async def test_a_pause_longer_than_the_caches_lifetime_loses_nothing(rig, enable
         await until(lambda: not rig.part("Keepalive")._in_flight)
     after = await rig.play(agent.step(0), authorization=key)
     (report,), stats = await rig.admin("report"), (await rig.view("stats", key)).json()
-    assert report["cache_hit_tokens"] == emulator.provider.billed.hit
+    assert (report["requests"], report["cache_hit_tokens"]) == (2, after.usage.hit)
     if not enabled:
         assert (after.usage.hit, len(emulator.books), report["keepalive_cost_usd"]) == (0, 2, 0)
         return
     assert after.usage.hit >= 0.99 * before.usage.prompt
     saved = before.usage.prompt // 128 * 128 * Decimal("0.147e-6")
     assert 0 < 5 * report["keepalive_cost_usd"] < report["keepalive_saved_usd"] == saved
+    assert report["keepalive_net_usd"] == saved - report["keepalive_cost_usd"]
     assert (stats["requests"], stats["keepalive"]["fires"]) == (2, len(emulator.books) - 2)
     assert stats["keepalive"]["saved_usd"] == pytest.approx(float(saved), abs=1e-6)
     assert await rig.metric("keepalive_cost_usd_total") == pytest.approx(

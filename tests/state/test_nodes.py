@@ -23,6 +23,7 @@ from tests.support.flows import OUTPUT_USD, burst, flow
 from tests.support.offline import session
 from tests.support.processes import BIN, NOWHERE, run
 from tests.support.released import check_accounts, check_conversations_go_on, unpack
+from tests.support.replaying import ON, start, turn
 from tests.support.replies import spend_a_dollar
 from tests.support.rig import KEY, SATURDAY, Rig, until
 from tests.support.stored import EVER, row, states
@@ -133,6 +134,30 @@ async def test_a_conversation_that_has_moved_on_is_not_replayed(rig, twin):
     await until(lambda: len(emulator.answers) == 3)
     assert emulator.answers[-1].prompt == last.prompt
     assert await rig.metric("keepalive_stops_total", reason="newer_turn") == 1
+
+
+@ensureDeferred
+async def test_an_exit_that_one_node_hears_of_ends_the_replays_on_another(rig, twin):
+    both(rig, twin, ON)
+    for name in ("gone", "live"):
+        await turn(rig, headers={"x-claude-code-session-id": name})
+    assert (await twin.view("replays?session=gone", method="DELETE")).status == 200
+    await wait(rig, twin)
+    held = (await rig.view("replays")).json()["sessions"]
+    assert {s["session"]: s["stopped"] for s in held} == {"gone": "ended", "live": None}
+
+
+@ensureDeferred
+async def test_the_cap_on_replays_counts_those_of_every_node(rig, twin):
+    both(rig, twin, ON)
+    key = await administered(rig.issue(), rig, twin)
+    await turn(rig, key)
+    wire = await rig.send(b"", "/permafrost/warm", key=key)
+    (await rig.call()).answer(start(19_968))
+    await wire.reply()
+    await wait(rig, twin)
+    here, there = [(await n.view("replays", key)).json()["spent_today_usd"] for n in (rig, twin)]
+    assert here == there > 0
 
 
 @pytest.mark.parametrize("stops", [False, True])

@@ -114,6 +114,13 @@ def test_claude_code_installs_the_plugin_and_finishes_a_task_through_wrap(tmp_pa
     ]
 
 
+def test_claude_code_draws_no_replay_once_it_has_exited(tmp_path):
+    need_client("claude")
+    found = in_a_namespace("tests.support.one_shot", tmp_path, "1", HOME=str(tmp_path))
+    assert found["ended"] == {"wrap": ["ended"], "plugin": ["ended"]}
+    assert (found["replays_after_exit"], found["replays_untold"] > 0) == (0, True)
+
+
 @pytest.mark.parametrize(
     "case", ["shell", "git_root", "other_files", "no_proxy_at_all", "clouds", "fable"]
 )

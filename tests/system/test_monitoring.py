@@ -249,6 +249,7 @@ async def test_names_and_money_are_shown_only_for_a_token(rig):
     public, whole = samples_by_family(text), samples_by_family(await rig.scrape())
     assert public.keys() == whole.keys()
     assert {name for name in whole if whole[name] and not public[name]} == {
+        *(f"booked_keepalive_{name}" for name in ("replays", "cost_usd", "net_usd")),
         *("booked_usd", "booked_requests", "booked_tokens", "booked_proxy_saved_usd"),
         *("budget_limit_usd", "budget_spent_usd", "account_balance"),
         *("cost_usd", "saved_usd", "missed_usd", "proxy_saved_usd", "proxy_added_usd"),

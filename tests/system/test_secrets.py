@@ -225,6 +225,7 @@ def test_wrap_stops_where_a_managed_setting_would_win(tmp_path, monkeypatch, fil
     monkeypatch.setattr(network, "health", lambda *_: {"provider": "deepseek"})
     monkeypatch.setattr(launch.shutil, "which", str)
     monkeypatch.setattr(launch.os, "environ", environ)
+    monkeypatch.setattr(launch.watcher, "start", lambda *_: None)
     monkeypatch.setattr(launch.os, "execve", lambda *given: started.append(given))
     result = CliRunner().invoke(main, ["wrap"])
     assert (result.exit_code, len(started)) == ((1, 0) if stops else (0, 1))
