@@ -49,7 +49,10 @@ def fence(
         group = "developer"
     else:
         group = None if plan.share == "org" else plan.share
-    salt = scope.salt(group or plan.share or share) if is_salted else ""
+    salted = group or plan.share or share
+    if salted == "org" and not marked and "cache_salt" in (body.fields or {}):
+        salted = "developer"  # the client's own would have kept it apart, and nothing else does
+    salt = scope.salt(salted) if is_salted else ""
     if group is None:
         return Fence(salt=salt)
     if by_id:

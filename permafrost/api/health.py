@@ -27,12 +27,15 @@ class Health:
         }
 
     async def health(self, request: Request) -> None:
-        address = request.getHost()
+        address, config = request.getHost(), self.accounts.config
+        upstream = upstream_of(config, Policy())
+        takes_any = self.accounts.directory.takes_any_key(config.listens_on_loopback)
         request.answer_json(
             {
                 "ok": True,
                 "version": __version__,
-                **setting(self.accounts.config, Policy()),
+                **setting(config, Policy(), upstream),
+                "needs_key": not (upstream.is_keyless and takes_any),
                 "host": getattr(address, "host", None),
                 "port": getattr(address, "port", None),
             }
@@ -61,8 +64,7 @@ class Health:
         request.answer(200, reply, "text/plain")
 
 
-def setting(config: Config, policy: Policy) -> dict[str, object]:
-    upstream = upstream_of(config, policy)
+def setting(config: Config, policy: Policy, upstream: Upstream) -> dict[str, object]:
     return {
         "mode": policy.mode or config.mode,
         "upstream": upstream.shown_url,
@@ -70,9 +72,6 @@ def setting(config: Config, policy: Policy) -> dict[str, object]:
         "late_tools": config.late_tools,
         "self_hosted": upstream.profile.self_hosted,
         "confines_calls": upstream.profile.confines_calls,
-        "needs_key": not (
-            config.own_keys and all(u.profile.self_hosted for u in config.upstreams.values())
-        ),
     }
 
 

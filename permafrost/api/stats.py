@@ -1,14 +1,18 @@
 """The routes that show a key its own spend, misses and warmth."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.api.health import setting, upstream_of
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.jobs.keepalive import Keepalive
 from permafrost.ledger.status_line import status_line
 from permafrost.ledger.totals import RunningTotals
+from permafrost.providers.settings import Upstream
+from permafrost.proxy.admit import routed
 from permafrost.proxy.hold import Holding
 from permafrost.state.accounts import Accounts
 from permafrost.tenants.directory import Caller
@@ -37,7 +41,7 @@ class Stats:
 
     async def stats(self, request: Request) -> None:
         now, accounts = self.clock.seconds(), self.accounts
-        caller, config = self._caller(request), accounts.config
+        (caller, upstream), config = self._spender(request), accounts.config
         request.answer_json(
             {
                 "key": caller.key,
@@ -45,18 +49,18 @@ class Stats:
                 "team": caller.team or None,
                 "payer": caller.payer,
                 "uptime_s": round(now - self._started, 1),
-                **setting(config, caller.policy),
+                **setting(config, caller.policy, upstream),
                 "model": caller.policy.model,
                 "prompts_are_dumped": config.dump_dir is not None,
                 "budgets": accounts.spending.report(caller.budgets, config.budget_warning, now),
                 "coalesce": self._coalescing(caller.key),
-                "keepalive": self._keepalive(caller),
+                "keepalive": self._keepalive(caller, upstream),
                 **self.totals.of(caller.key).tally.report(self._started),
             }
         )
 
     async def statusline(self, request: Request) -> None:
-        caller = self._caller(request)
+        caller, _ = self._spender(request)
         level, now = self.accounts.config.budget_warning, self.clock.seconds()
         session = request.arguments.get("session") or None
         totals = self.totals.of(caller.key).tally.of_session(session)
@@ -98,16 +102,25 @@ class Stats:
             "learned": self.holding.paces.report(key),
         }
 
-    def _keepalive(self, caller: Caller) -> dict[str, object]:
-        config = self.accounts.config
-        profile = upstream_of(config, caller.policy).profile
-        settings = config.keepalive.under(caller.policy.keepalive)
+    def _keepalive(self, caller: Caller, upstream: Upstream) -> dict[str, object]:
+        profile = upstream.profile
+        settings = self.accounts.config.keepalive.under(caller.policy.keepalive)
         return {
             "enabled": settings.enabled,
             "interval_s": settings.interval_s or profile.keepalive_interval_s,
             "slots": len(self.keepalive.of_key(caller.key)),
             **self.totals.of(caller.key).tally.keepalive(self.clock.seconds()),
         }
+
+    def _spender(self, request: Request) -> tuple[Caller, Upstream]:
+        """Where this key's requests go, with the budgets that bind it there if it works there."""
+        caller, config = self._caller(request), self.accounts.config
+        upstream, directory = upstream_of(config, caller.policy), self.accounts.directory
+        with suppress(Refusal):
+            upstream = config.upstreams[routed(request, caller, TO_MESSAGES, config, directory)]
+            if upstream.is_keyless or self.totals.accepted(caller.key):
+                caller = directory.spender(caller.key, upstream, self.clock.seconds())
+        return caller, upstream
 
     def _caller(self, request: Request) -> Caller:
         return self.accounts.directory.caller(request.label.key, self.clock.seconds())

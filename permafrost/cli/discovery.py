@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from permafrost.tenants.proof import SECRET_FILE
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", "8787"
-LOGIN_FILE, RECORD_FILE = "login.json", "proxy.json"
+LOGIN_FILE, RECORD_FILE, ENGINE_KEY_FILE = "login.json", "proxy.json", "engine-key.json"
 
 BASE_URL, TOKEN, API_KEY = "ANTHROPIC_BASE_URL", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"
 HEADERS, HELPER = "ANTHROPIC_CUSTOM_HEADERS", "apiKeyHelper"
@@ -20,7 +20,6 @@ KEYS = TOKEN, API_KEY
 SECRETS = *KEYS, HEADERS, HELPER
 # With no key, Claude Code would send its own login to the provider. The service refuses this.
 NO_KEY = "pf-no-key-was-set"
-ENGINE_KEY = "local-engine"  # an engine needs no key, but the service keeps its figures by one
 
 Environ = Mapping[str, str]
 

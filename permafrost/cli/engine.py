@@ -13,7 +13,7 @@ from permafrost.cli import discovery, network
 from permafrost.cli.claude_code import MODEL_VARIABLES
 from permafrost.cli.output import warn
 from permafrost.providers import PROFILES, Profile
-from permafrost.providers.served import entries, first_loaded
+from permafrost.providers.served import KEY_ADVICE, entries, first_loaded
 from permafrost.providers.settings import Upstream
 from permafrost.settings.spelling import counted
 
@@ -68,8 +68,7 @@ def _get(url: str, path: str, key: str = "") -> dict[str, Any] | None:
         raise click.ClickException(f"The engine at {url} is still loading its model.")
     if status in (401, 403):
         raise click.ClickException(
-            f"The engine at {url} wants a key. Describe it in a config file, with that api_key, "
-            "and set PERMAFROST_CONFIG."
+            f"The engine at {url} wants a key. {KEY_ADVICE} Name the file in PERMAFROST_CONFIG."
         )
     with suppress(ValueError, RecursionError):
         if status == 200 and isinstance(found := json.loads(reply), dict):

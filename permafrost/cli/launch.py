@@ -20,7 +20,6 @@ from permafrost.cli.claude_settings import Settings, Source, read_settings
 from permafrost.cli.discovery import (
     API_KEY,
     BASE_URL,
-    ENGINE_KEY,
     HEADERS,
     HELPER,
     KEYS,
@@ -30,6 +29,7 @@ from permafrost.cli.discovery import (
 )
 from permafrost.cli.local import warn_of_unapplied
 from permafrost.cli.output import print_json, warn
+from permafrost.providers import DEEPSEEK, PROFILES
 from permafrost.warmth.endings import RUN_HEADER
 
 # What decides where a session's requests go, and where our commands in it send the key.
@@ -199,6 +199,12 @@ def _stats(url: str, key: str | None) -> dict[str, Any]:
     return network.health(url, secret) or {}
 
 
+def _would_go_astray(key: str, stats: Mapping[str, Any]) -> bool:
+    """The service cannot tell DeepSeek's key from that of a vendor whose keys look the same."""
+    rivals = PROFILES.issuers_of(key.encode(errors="replace")) - {DEEPSEEK.name}
+    return key == os.environ.get("DEEPSEEK_API_KEY", "").strip() and stats.get("provider") in rivals
+
+
 def _changes(
     url: str, arguments: Sequence[str], settings: Settings
 ) -> tuple[dict[str, str | None], dict[str, Any]]:
@@ -210,17 +216,20 @@ def _changes(
         theirs[HEADERS] = "\n".join(line for line in lines if not line.startswith(RUN_HEADER))
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
     engine.check_in_force(url, os.environ)
-    key = discovery.key_for(url, os.environ, settings.layers)
-    key = key if theirs.get(HELPER) else network.key_at(url, key)
+    found = discovery.key_for(url, os.environ, settings.layers)
+    key = found if theirs.get(HELPER) else network.key_at(url, found)
     stats = _stats(url, key)
-    keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key != ENGINE_KEY}
+    keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key == found}
+    if key and key not in map(str.strip, keys.values()) and _would_go_astray(key, stats):
+        key = None
     if key and not (stats.get("provider") == "anthropic" and not key.startswith("pf-")):
         keys = {n: v for n, v in keys.items() if v.strip() == key or not v.startswith("sk-ant-")}
         keys |= {} if key in (value.strip() for value in keys.values()) else {TOKEN: key}
     if not (key or theirs.get(HELPER) or stats.get("provider") == "anthropic"):
+        is_usual = stats.get("provider", DEEPSEEK.name) == DEEPSEEK.name
         warn(
             "you have no key for this service, so requests will be refused. Set "
-            "DEEPSEEK_API_KEY, or run `permafrost login URL`."
+            f"{'DEEPSEEK_API_KEY' if is_usual else TOKEN}, or run `permafrost login URL`."
         )
         keys = {TOKEN: NO_KEY}
     keys |= {name: theirs[name] for name in (HEADERS, HELPER) if theirs.get(name)}
@@ -233,7 +242,7 @@ def _changes(
 
     model = claude_code.chosen_model(arguments, theirs, settings)
     values = claude_code.defaults(model, stats)
-    if stats.get("self_hosted") and key:
+    if key and (stats.get("self_hosted") or os.environ.get(engine.VARIABLE)):
         # A model in a settings file is for Claude Code's usual provider.
         named = claude_code.chosen_model(arguments, theirs, Settings([]))
         values |= engine.for_claude_code(url, key, named, theirs)

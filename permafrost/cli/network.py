@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -13,6 +14,8 @@ import click
 
 from permafrost.cli import discovery
 from permafrost.cli.claude_code import callers_key
+from permafrost.cli.claude_settings import write_private
+from permafrost.cli.discovery import ENGINE_KEY_FILE
 from permafrost.cli.output import printable
 from permafrost.providers import PROFILES
 from permafrost.settings.reader import convert
@@ -92,7 +95,15 @@ def key_at(url: str, key: str | None) -> str | None:
     if key and not PROFILES.issuers_of(key.encode(errors="replace")):
         return key
     found = health(url, discovery.secret_for(url, os.environ)) or {}
-    return key if found.get("needs_key", True) else discovery.ENGINE_KEY
+    return key if found.get("needs_key", True) else _key_for_engines()
+
+
+def _key_for_engines() -> str:
+    """An engine needs none, but a key is what keeps this user's text from others on the machine."""
+    path = discovery.home(os.environ) / ENGINE_KEY_FILE
+    if not (key := discovery.stored(os.environ, ENGINE_KEY_FILE).get("key")):
+        write_private(path, json.dumps({"key": (key := f"engine-{secrets.token_hex(16)}")}))
+    return key
 
 
 def fetch(method: str, route: str) -> bytes:

@@ -12,6 +12,10 @@ from permafrost.providers.profile import Profile
 # It is given a path, and a body if the call is a POST. It raises Refusal.
 Fetch = Callable[[str, Json | None], Awaitable[Json]]
 
+KEY_ADVICE = (
+    "In a config file, give the upstream `checks_keys: true` to use the key in "
+    "ANTHROPIC_AUTH_TOKEN, or an api_key to use issued keys."
+)
 _MOST_NAMED = 10
 
 

@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from permafrost.align.plan import Mode
 from permafrost.align.scope import CacheScope
+from permafrost.config.schema import Config
 from permafrost.dialects.targets import Target
 from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig, Setup
 from permafrost.tenants import keys
-from permafrost.tenants.directory import Caller
+from permafrost.tenants.directory import Caller, Directory
 from permafrost.tenants.routing import upstream_for
 from permafrost.transport.listener import Request
 from permafrost.upstream.call import Cleanup
@@ -37,6 +38,17 @@ class Admitted(Struct, frozen=True):
     setup: Setup
 
 
+def routed(
+    http: Request, caller: Caller, target: Target, config: Config, directory: Directory
+) -> str:
+    """The upstream that this request's keys lead to. Raises Refusal if they may not use it."""
+    own_keys = keys.presented(http.header_values, http.query) if caller.payer == "own" else ()
+    name = upstream_for(target, caller.policy, config.upstreams, own_keys)
+    if caller.payer == "own" and config.upstreams[name].is_keyless:
+        directory.admit_unchecked(caller.key, config.listens_on_loopback)
+    return name
+
+
 @dataclass
 class Admission:
     live: LiveConfig
@@ -46,10 +58,7 @@ class Admission:
     def admit(self, incoming: Incoming, cleanup: Cleanup) -> Admitted:
         caller, target, http = incoming.caller, incoming.target, incoming.http
         setup, directory = self.live.setup, self.accounts.directory
-        own_keys = keys.presented(http.header_values, http.query) if caller.payer == "own" else ()
-        upstream = upstream_for(target, caller.policy, setup.config.upstreams, own_keys)
-        if caller.payer == "own" and setup.config.upstreams[upstream].is_keyless:
-            directory.admit_unchecked(caller.key, setup.config.listens_on_loopback)
+        upstream = routed(http, caller, target, setup.config, directory)
         if target.spends:
             if caller.payer == "own":
                 caller = directory.spender(

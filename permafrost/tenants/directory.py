@@ -165,14 +165,18 @@ class Directory:
             message = "The store of keys cannot be read; the service's log says why."
             raise Refusal(503, message, retry_after=10)
 
-    def admit_unchecked(self, key_id: str, is_local: bool) -> None:
-        """For an own key that nobody will check. `is_local`: only this machine can connect.
+    def takes_any_key(self, is_local: bool) -> bool:
+        """For an engine that checks none. `is_local`: only this machine can connect.
 
-        If any key worked, a stranger could use the engine, and so could one whose key was revoked.
+        Otherwise a stranger could use the engine, and so could one whose key was revoked.
         """
+        return is_local and self.config.own_keys and not (self.keys or self._has_personal_limits)
+
+    def admit_unchecked(self, key_id: str, is_local: bool) -> None:
+        """For an own key that nobody will check."""
         is_named = key_id in self.keys or key_id in self._key_policies
-        if not is_named and (self.keys or not is_local):
-            why = "has keys of its own" if is_local else "can be reached from the network"
+        if not (is_named or self.takes_any_key(is_local)):
+            why = "has keys or limits of its own" if is_local else "can be reached from the network"
             raise Refusal(
                 401,
                 f"The engine checks no key and this service {why}, so only issued and named keys "

@@ -83,6 +83,10 @@ class Destination(Struct, frozen=True):
     def secret(self) -> str:
         return self.upstream.credentials.get(self.credential, "")
 
+    def key_for(self, caller: Caller) -> str | None:
+        """What is sent in place of the caller's keys. None if they go as they came."""
+        return None if caller.payer == "own" and not self.upstream.is_keyless else self.secret
+
 
 class Attempt(Struct, frozen=True):
     purpose: Purpose

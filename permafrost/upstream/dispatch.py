@@ -131,7 +131,7 @@ async def _request(
 ) -> IResponse:
     target, outgoing = call.target, payload.outgoing
     url = to.upstream.url_of(target.route, target.path).encode()
-    secret = None if call.caller.payer == "own" and not to.upstream.is_keyless else to.secret
+    secret = to.key_for(call.caller)
     query = headers.query_for_upstream(call.envelope.query, target.dialect.name, secret)
     betas = None if outgoing.betas == call.client.betas else outgoing.betas
     response = await call.setup.connectors[to.name].send(

@@ -9,7 +9,7 @@ from twisted.web.http_headers import Headers
 from permafrost.config.schema import Timeouts
 from permafrost.dialects.dialect import Json
 from permafrost.dialects.refusal import Refusal
-from permafrost.providers.served import Served, served
+from permafrost.providers.served import KEY_ADVICE, Served, served
 from permafrost.providers.settings import Upstream
 from permafrost.transport.client import Connector, UpstreamFailed
 from permafrost.transport.relay import read_start
@@ -40,7 +40,7 @@ async def ask_engine(
         if response.code == 503:
             raise Refusal(503, f"{engine} is still loading its model. Try again soon.")
         if response.code in (401, 403):
-            raise Refusal(502, f"{engine} wants a key. Give the upstream an api_key.")
+            raise Refusal(502, f"{engine} {'refused the' if key else 'wants a'} key. {KEY_ADVICE}")
         if body and response.code == 404:
             raise Refusal(404, f"{engine} has no model named {wanted[:128]!a}.")
         advice = f"Check that it is {upstream.provider}, and that the URL is its root."

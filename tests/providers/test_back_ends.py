@@ -232,7 +232,12 @@ async def test_share_sets_the_salt_whatever_the_client_sends(rig, provider, salt
         ]
         assert not any(b"theirs" in call.body for call in calls)
         salts = [call.json()["cache_salt"] for call in calls]
-        assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 4, 4]
+        # With no marker, the organisation's salt would share what the client had kept apart.
+        last = 4 if mode == "aggressive" else 5
+        assert [salts.index(salt) for salt in salts] == [0, 0, 2, 3, 4, last]
+        plain = Talk(dialect, "m", SYSTEM).body()
+        calls = [await through(rig, plain, dialect, key=key) for key in keys[4:]]
+        assert len({call.json()["cache_salt"] for call in calls}) == 1
 
 
 @ensureDeferred
@@ -270,9 +275,34 @@ async def test_a_keyless_engine_is_sent_no_key_and_takes_any_until_one_is_issued
         )
         assert (call.uri, keys_in(call)) == (b"/v1/messages", [])
     assert keys_in(await rig.exchange(key=await rig.issue())) == []
-    for path, method in (("/v1/messages", "POST"), ("/v1/models", "GET")):
+    assert (await rig.view("health")).json()["needs_key"]
+    for path in ("/v1/messages", "/v1/models", "/permafrost/engine?model=big"):
+        method = "POST" if path.endswith("messages") else "GET"
         reply = await (await rig.send(path=path, method=method)).reply()
         assert reply.status == 401 and b"only issued and named keys" in reply.body
+
+
+@pytest.mark.parametrize("checks", [False, True])
+@ensureDeferred
+async def test_asking_for_the_model_sends_an_engine_only_the_key_that_a_request_would(rig, checks):
+    start_engine(rig, settings=f"checks_keys: {checks}")
+    assert (await rig.view("health")).json()["needs_key"] == checks
+    wire = await rig.send(b"", "/permafrost/engine", "GET")
+    (call := await rig.call()).answer(b'{"data": [{"id": "m"}]}', headers=JSON)
+    assert ((await wire.reply()).json()["model"], keys_in(call)) == (
+        "m",
+        [f"Bearer {KEY}"][:checks],
+    )
+
+
+@ensureDeferred
+async def test_stats_give_the_upstream_and_the_budgets_that_a_key_would_meet(rig):
+    hosted = f"  paid: {{provider: deepseek, url: '{rig.upstream_url()}', checks_keys: true}}\n"
+    start_engine(rig, text=hosted + "organisation: {daily_tokens: 1500}")
+    await rig.exchange()
+    assert b"organisation daily budget 92% spent" in (await rig.view("statusline")).body
+    found = [(await rig.view("stats", key)).json() for key in (KEY, "sk-" + "0" * 32)]
+    assert [(s["provider"], len(s["budgets"])) for s in found] == [("vllm", 1), ("deepseek", 0)]
 
 
 @ensureDeferred

@@ -6,7 +6,8 @@ import json
 import click
 import pytest
 
-from permafrost.cli import claude_code, engine, network
+from permafrost.cli import claude_code, engine, launch, network
+from permafrost.cli.claude_settings import Settings
 from permafrost.dialects.refusal import Refusal
 from permafrost.providers import PROFILES
 from permafrost.providers.served import Served, served
@@ -83,3 +84,32 @@ def test_a_running_service_that_goes_elsewhere_is_not_used(monkeypatch):
     monkeypatch.setattr(network, "health", lambda url: running)
     with pytest.raises(click.ClickException, match="permafrost down"):
         engine.check_in_force(URL, {engine.VARIABLE: "ollama", "PERMAFROST_PORT": "1"})
+
+
+def test_each_user_of_a_machine_gets_a_lasting_key_of_their_own(monkeypatch, tmp_path):
+    monkeypatch.setattr(network, "health", lambda *_: {"needs_key": False})
+    keys = []
+    for user, key in (("ana", None), ("ana", "sk-ant-dummy"), ("bo", None)):
+        monkeypatch.setenv("PERMAFROST_HOME", str(tmp_path / user))
+        keys.append(network.key_at(URL, key))
+    assert keys[0] == keys[1] != keys[2]
+    assert [path.stat().st_mode & 0o077 for path in (tmp_path / "ana").iterdir()] == [0]
+
+
+@pytest.mark.parametrize(
+    ("variable", "provider", "is_given"),
+    [
+        ("DEEPSEEK_API_KEY", "deepseek", True),
+        ("DEEPSEEK_API_KEY", "qwen", False),
+        ("ANTHROPIC_AUTH_TOKEN", "qwen", True),
+    ],
+)
+def test_deepseeks_key_is_not_given_for_a_vendor_whose_keys_look_alike(
+    monkeypatch, tmp_path, variable, provider, is_given
+):
+    key = "sk-" + "0" * 32
+    monkeypatch.setattr(launch.os, "environ", {variable: key, "PERMAFROST_HOME": str(tmp_path)})
+    monkeypatch.setattr(network, "health", lambda *_: {"needs_key": True})
+    monkeypatch.setattr(launch, "_stats", lambda *_: {"provider": provider})
+    changes, _ = launch._changes(URL, (), Settings([]))
+    assert (key in changes.values()) == is_given
