@@ -34,6 +34,7 @@ from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
+from permafrost.tenants.in_flight import Amount
 from permafrost.tenants.leases import Lease, unconfirmed
 from permafrost.tenants.records import Change, Registry
 from permafrost.tenants.spending import Spending
@@ -318,7 +319,9 @@ class Accounts:
                 self.on_forget(key)
             for end in notice.ended:
                 self.on_end(end)
-        self.spending.reserved_elsewhere((who, team, dollars(n)) for who, team, n in news.reserved)
+        self.spending.reserved_elsewhere(
+            (who, team, Amount(dollars(n), tokens)) for who, team, n, tokens in news.reserved
+        )
         if news.registry:
             self._registry = news.registry
             self.configure(self.config)

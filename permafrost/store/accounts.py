@@ -78,12 +78,14 @@ class AccountStore:
         with self._database.transaction() as db:
             # In this order, a row that closes meanwhile is counted twice rather than not at all.
             held = db.execute(
-                f"SELECT developer, team, {money.summed('reserved')} FROM ledger"
+                f"SELECT developer, team, {money.summed('reserved')},"
+                " sum(hit + miss + write + unknown + output) AS tokens FROM ledger"
                 " WHERE state = 'open' AND payer = 'org' AND node != ? GROUP BY developer, team",
                 (self.node,),
             )
             reserved = [
-                (r["developer"], r["team"], money.joined(r)["reserved"]) for r in named(held)
+                (r["developer"], r["team"], money.joined(r)["reserved"], int(r["tokens"]))
+                for r in named(held)
             ]
             feed = "SELECT id, record FROM feed WHERE id > ? ORDER BY id LIMIT 2000"
             entries = db.execute(feed, (self._heard,)).fetchall()

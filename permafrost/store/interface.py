@@ -55,7 +55,7 @@ class News(msgspec.Struct, frozen=True):
     """What other nodes have done since the last time. `registry` is None if it is unchanged."""
 
     notices: list[Notice]
-    reserved: list[tuple[str, str, int]]  # a developer, a team, and picodollars
+    reserved: list[tuple[str, str, int, int]]  # a developer, a team, picodollars and tokens
     registry: Registry | None
 
 

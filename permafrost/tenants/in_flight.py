@@ -4,10 +4,35 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from msgspec import Struct
+
 from permafrost.dialects.refusal import Refusal
 from permafrost.tenants.directory import Caller
+from permafrost.tenants.records import Unit
 
 Holder = tuple[str, str]  # a scope and a name, or a key's id and a session
+
+
+class Amount(Struct, frozen=True):
+    """In each unit that a budget can have."""
+
+    usd: Decimal = Decimal(0)
+    tokens: int = 0
+
+    def __getitem__(self, unit: Unit) -> Decimal:
+        return self.usd if unit == "usd" else Decimal(self.tokens)
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.usd + other.usd, self.tokens + other.tokens)
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(self.usd - other.usd, self.tokens - other.tokens)
+
+    def at_least(self, other: "Amount") -> "Amount":
+        return Amount(max(self.usd, other.usd), max(self.tokens, other.tokens))
+
+
+NOTHING = Amount()
 
 
 @dataclass(eq=False)
@@ -21,18 +46,20 @@ class Reservation:
     session: str
     holders: tuple[Holder, ...]
     stoppable: bool
-    tokens: int = 0  # what it holds of the budgets in tokens
     is_free: bool = False  # so no limit in dollars applies
-    held: Decimal = Decimal(0)
-    owed: Decimal = Decimal(0)
+    held: Amount = NOTHING
+    owed: Amount = NOTHING
     refusal: Refusal | None = None  # why the stream has to end
     on_refusal: Callable[[], None] | None = None
+
+    def is_limited_in(self, unit: Unit) -> bool:
+        return unit == "tokens" or not self.is_free
 
 
 @dataclass
 class Share:
-    held: Decimal = Decimal(0)
-    owed: Decimal = Decimal(0)
+    held: Amount = NOTHING
+    owed: Amount = NOTHING
     requests: dict[Reservation, None] = field(default_factory=dict)  # the oldest first
 
 
@@ -50,7 +77,7 @@ class InFlight:
             share.held += reservation.held
             share.owed += reservation.owed
 
-    def change(self, reservation: Reservation, held: Decimal, owed: Decimal) -> None:
+    def change(self, reservation: Reservation, held: Amount, owed: Amount) -> None:
         more_held, more_owed = held - reservation.held, owed - reservation.owed
         reservation.held, reservation.owed = held, owed
         for holder in reservation.holders:
@@ -59,9 +86,10 @@ class InFlight:
             share.owed += more_owed
 
     def remove(self, reservation: Reservation) -> None:
-        self.change(reservation, Decimal(0), Decimal(0))
+        self.change(reservation, NOTHING, NOTHING)
         reservation.on_refusal = None
         for holder in reservation.holders:
             del self.shares[holder].requests[reservation]
             if not self.shares[holder].requests:
                 del self.shares[holder]
+        reservation.holders = ()

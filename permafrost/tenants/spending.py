@@ -3,8 +3,6 @@
 A stream reserves its prompt, and any other request its worst case. That has to fit beside what is
 spent and reserved, unless the request is alone. A stream is then metered as it flows, and once a
 limit is reached only one goes on. So a budget is overspent by one request.
-
-A budget in tokens admits requests by the same rule, but stops no stream that has begun.
 """
 
 from collections import defaultdict
@@ -21,7 +19,7 @@ from permafrost.dialects.usage import Usage
 from permafrost.providers.prices import Rates
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Budget, Caller
-from permafrost.tenants.in_flight import Holder, InFlight, Reservation
+from permafrost.tenants.in_flight import NOTHING, Amount, Holder, InFlight, Reservation
 from permafrost.tenants.periods import Period
 from permafrost.tenants.records import Unit
 
@@ -40,6 +38,10 @@ class _Limit(Struct, frozen=True):
     most: Decimal
     budget: Budget | None
 
+    @property
+    def unit(self) -> Unit:
+        return self.budget.unit if self.budget else "usd"
+
     def __str__(self) -> str:
         return str(self.budget or "session's ceiling")
 
@@ -50,7 +52,7 @@ class Spending:
         self._spent: dict[tuple[Period, date], dict[tuple[Holder, Unit], Decimal]] = {}
         self._sessions: LRUCache[Holder, Decimal] = LRUCache(MAX_SESSIONS)
         self._in_flight = InFlight()
-        self._elsewhere: dict[Holder, Decimal] = {}  # reserved on other nodes
+        self._elsewhere: dict[Holder, Amount] = {}  # reserved on other nodes
         # By key: what its streams lately cost beyond what they showed, such as hidden thinking.
         self._unseen: LRUCache[str, Decimal] = LRUCache(MAX_SESSIONS)
 
@@ -67,22 +69,18 @@ class Spending:
         self,
         caller: Caller,
         session: str,
-        amount: Decimal,
+        amount: Amount,
         stoppable: bool,
         now: float,
-        tokens: int = 0,
         is_free: bool = False,
     ) -> Reservation:
         """`amount` is a stream's prompt, or the worst case of a request that cannot be stopped."""
         # Every level, so that a budget that is set a moment later sees what is in flight.
         shared = _holders(caller.developer, caller.team) if caller.billed_to == "org" else ()
-        reservation = Reservation(
-            caller, session, (*shared, (caller.key, session)), stoppable, tokens, is_free
-        )
-        reservation.held = amount + (
-            self._unseen.get(caller.key, 0) if stoppable and not is_free else 0
-        )
-        reservation.owed = Decimal(0) if stoppable else amount
+        holders = (*shared, (caller.key, session))
+        reservation = Reservation(caller, session, holders, stoppable, is_free)
+        reservation.held = amount + self._hidden(reservation)
+        reservation.owed = NOTHING if stoppable else amount
         self._in_flight.add(reservation)
         try:
             self.confirm(reservation, now)
@@ -94,67 +92,57 @@ class Spending:
     def confirm(self, reservation: Reservation, now: float) -> None:
         """Raises unless there is room for it beside the other requests in flight."""
         self.check(reservation.caller, now, reservation.is_free)
-        for budget in (budget for budget in reservation.caller.budgets if budget.unit == "tokens"):
-            limit = _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
-            tokens = sum(request.tokens for request in self._in_flight.of(limit.holder).requests)
-            if tokens > reservation.tokens and limit.spent + tokens > limit.most:
-                raise _crowded(limit)
-        if reservation.is_free:
-            return
         for limit in self._limits(reservation.caller, reservation.session, now):
+            if not reservation.is_limited_in(unit := limit.unit):
+                continue
             if limit.spent >= limit.most:
                 raise self._used_up(limit, limit.spent, now)
-            held = self._in_flight.of(limit.holder).held + self._elsewhere.get(limit.holder, 0)
-            if held > reservation.held and limit.spent + held > limit.most:
+            held = self._in_flight.of(limit.holder).held[unit] + self._held_elsewhere(limit)
+            if held > reservation.held[unit] and limit.spent + held > limit.most:
                 raise _crowded(limit)
 
-    def meter(self, reservation: Reservation, cost: Decimal, counted: bool) -> None:
-        """`cost` is the stream's so far. `counted`: the provider has said what its prompt cost."""
-        held = cost + self._unseen.get(reservation.caller.key, 0)
-        self._in_flight.change(reservation, held if counted else max(held, reservation.held), cost)
+    def meter(self, reservation: Reservation, used: Amount, counted: bool) -> None:
+        """`used` is the stream's so far. `counted`: the provider has said what its prompt cost."""
+        held = used + self._hidden(reservation)
+        held = held if counted else held.at_least(reservation.held)
+        self._in_flight.change(reservation, held, used)
 
     def streams_to_stop(self, caller: Caller, session: str, now: float) -> list[Reservation]:
         """Under each limit that is reached, all but the oldest. Each is given its refusal."""
         stopped: list[Reservation] = []
         for limit in self._limits(caller, session, now):
-            share = self._in_flight.of(limit.holder)
-            if limit.spent + share.owed + self._elsewhere.get(limit.holder, 0) < limit.most:
+            share, unit = self._in_flight.of(limit.holder), limit.unit
+            if limit.spent + share.owed[unit] + self._held_elsewhere(limit) < limit.most:
                 continue
-            streams = [
-                request for request in share.requests if request.stoppable and not request.is_free
-            ]
-            spent = limit.spent + sum(stream.owed for stream in streams)
+            streams = [r for r in share.requests if r.stoppable and r.is_limited_in(unit)]
+            spent = limit.spent + sum(stream.owed[unit] for stream in streams)
             for stream in [stream for stream in streams if not stream.refusal][1:]:
                 is_spent = spent >= limit.most
                 stream.refusal = self._used_up(limit, spent, now) if is_spent else _crowded(limit)
                 stopped.append(stream)
         return stopped
 
-    def headroom(self, reservation: Reservation, now: float) -> Decimal | None:
-        """A request's even part of what is left under the nearest limit that it shares."""
-        parts = []
+    def headroom(self, reservation: Reservation, output_usd: Decimal, now: float) -> int | None:
+        """A request's even part of what is left under the nearest limit that it shares.
+
+        It is in tokens of output, a million of which cost `output_usd`.
+        """
+        parts, each = [], Amount(output_usd / 1_000_000, 1)
         for limit in self._limits(reservation.caller, reservation.session, now):
-            share, elsewhere = (
-                self._in_flight.of(limit.holder),
-                self._elsewhere.get(limit.holder, 0),
-            )
-            if len(share.requests) > 1 or elsewhere:
-                left = limit.most - limit.spent - share.owed - elsewhere
-                parts.append(left / max(1, len(share.requests)))
+            share, elsewhere = self._in_flight.of(limit.holder), self._held_elsewhere(limit)
+            if each[limit.unit] and (len(share.requests) > 1 or elsewhere):
+                left = limit.most - limit.spent - share.owed[limit.unit] - elsewhere
+                parts.append(int(left / max(1, len(share.requests)) / each[limit.unit]))
         return min(parts, default=None)
 
     def can_spare(
         self, caller: Caller, session: str, cost: Decimal, tokens: int, reserve: float, now: float
     ) -> bool:
         """Whether this much more would leave that last part of each of the caller's limits."""
-        usable = 1 - Decimal(str(reserve))
+        usable, more = 1 - Decimal(str(reserve)), Amount(cost, tokens)
         for limit in self._limits(caller, session, now):
-            held = self._in_flight.of(limit.holder).held + self._elsewhere.get(limit.holder, 0)
-            if limit.spent + held + cost > limit.most * usable:
-                return False
-        for budget in (budget for budget in caller.budgets if budget.unit == "tokens"):
-            flying = sum(request.tokens for request in self._in_flight.of(_holder(budget)).requests)
-            if self.spent(budget, now) + flying + tokens > budget.limit * usable:
+            held = (self._in_flight.of(limit.holder).held + more)[limit.unit]
+            if limit.spent + held + self._held_elsewhere(limit) > limit.most * usable:
                 return False
         return True
 
@@ -169,14 +157,20 @@ class Spending:
         totals = self._spent.get(("daily", periods.day_of(now, self._zone)), {})
         return totals.get((_replays_of(developer), "usd"), Decimal(0))
 
+    def _hidden(self, reservation: Reservation) -> Amount:
+        may_hide = reservation.stoppable and not reservation.is_free
+        return Amount(self._unseen.get(reservation.caller.key, Decimal(0))) if may_hide else NOTHING
+
+    def _held_elsewhere(self, limit: _Limit) -> Decimal:
+        return self._elsewhere.get(limit.holder, NOTHING)[limit.unit]
+
     def _limits(self, caller: Caller, session: str, now: float) -> Iterator[_Limit]:
         """The narrowest first, so that a stream that a wide one spares is not stopped after all."""
         if (ceiling := caller.policy.session_usd) is not None and session:
             holder = caller.key, session
             yield _Limit(holder, self._sessions.get(holder, Decimal(0)), ceiling, None)
         for budget in sorted(caller.budgets, key=lambda budget: _SCOPES.index(budget.scope)):
-            if budget.unit == "usd":
-                yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
+            yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
 
     def _used_up(self, limit: _Limit, spent: Decimal, now: float) -> Refusal:
         amounts = f"{_money(spent)} of {_money(limit.most)}"
@@ -188,8 +182,8 @@ class Spending:
         resets = periods.spelt(self._resets(limit.budget, now), self._zone)
         return Refusal(402, f"The {limit} is used up: {amounts}. It resets at {resets}.")
 
-    def reserved_elsewhere(self, amounts: Iterable[tuple[str, str, Decimal]]) -> None:
-        self._elsewhere = defaultdict(Decimal)
+    def reserved_elsewhere(self, amounts: Iterable[tuple[str, str, Amount]]) -> None:
+        self._elsewhere = defaultdict(Amount)
         for developer, team, amount in amounts:
             for holder in _holders(developer, team):
                 self._elsewhere[holder] += amount
@@ -200,10 +194,11 @@ class Spending:
 
     def release(self, reservation: Reservation, cost: Decimal) -> None:
         """`cost` is what the request came to."""
-        if reservation.stoppable and reservation.caller.is_capped:
+        if reservation.stoppable and reservation.caller.is_capped and not reservation.is_free:
             # It fades, so one dear request does not inflate the key's reservations for ever.
             earlier = self._unseen.get(reservation.caller.key, Decimal(0)) * Decimal("0.8")
-            self._unseen[reservation.caller.key] = max(cost - reservation.owed, round(earlier, 12))
+            hidden = cost - reservation.owed.usd
+            self._unseen[reservation.caller.key] = max(hidden, round(earlier, 12))
         self._in_flight.remove(reservation)
 
     def charge(
@@ -262,15 +257,11 @@ class Spending:
         return periods.end_of(last, self._zone)
 
 
-def worst_case(body_bytes: int, output: int, rates: Rates) -> Decimal:
+def worst_case(body_bytes: int, output: int, rates: Rates) -> Amount:
     """A prompt of which nothing hits, and this many tokens of output."""
     tokens = body_bytes // _BYTES_PER_TOKEN
     missed, written = Usage(miss=tokens, output=output), Usage(write=tokens, output=output)
-    return max(rates.cost(missed), rates.cost(written))
-
-
-def most_tokens(body_bytes: int, output: int) -> int:
-    return body_bytes // _BYTES_PER_TOKEN + output
+    return Amount(max(rates.cost(missed), rates.cost(written)), missed.tokens)
 
 
 def _crowded(limit: _Limit) -> Refusal:

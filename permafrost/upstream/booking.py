@@ -19,6 +19,7 @@ from permafrost.telemetry.faults import Faults
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Caller
+from permafrost.tenants.in_flight import Reservation
 from permafrost.upstream import charges
 from permafrost.upstream.call import Call, Cleanup, Ending, Result, Settlement
 from permafrost.upstream.limiter import Limiter
@@ -40,10 +41,10 @@ class Bookkeeper:
         """Whether the key is known to be good."""
         return caller.payer == "org" or self.totals.accepted(caller.key)
 
-    def keep_open(self, row: Row, reserved: Decimal) -> Deferred[None]:
+    def keep_open(self, row: Row, reservation: Reservation) -> Deferred[None]:
         """It stands in the ledger, as an estimate, if the process dies before the call ends."""
         self.totals.accept(row.key)
-        return self.writer.put(row.id, replace(row, reserved=pico(reserved)))
+        return self.writer.put(row.id, replace(row, reserved=pico(reservation.held.usd)))
 
     def settle(
         self,

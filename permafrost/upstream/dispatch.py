@@ -10,7 +10,6 @@ from twisted.logger import LogLevel
 from twisted.web.iweb import IResponse
 
 from permafrost.ledger.pricing import new_id
-from permafrost.ledger.rows import dollars
 from permafrost.telemetry.logs import log
 from permafrost.tenants.in_flight import Reservation
 from permafrost.transport.client import UpstreamFailed
@@ -68,7 +67,7 @@ class Dispatcher:
                 place.close()
                 await self.limiter.take_place(call, following.to, place)
                 if reserved and reserved.is_free:  # the fallback may cost money
-                    reserved.tokens = 0
+                    self.limiter.give_up(reserved)
                     reserved = self.limiter.reserve(call, following.to, cleanup)
             attempt = following
 
@@ -103,8 +102,8 @@ class Dispatcher:
             if reserved and self.bookkeeper.knows(call.caller):
                 result = replace(result, row_is_open=True)
                 row = charges.guessed_row(result, "open")
-                self.limiter.meter(reserved, dollars(row.cost), counted=False)
-                await self.bookkeeper.keep_open(row, reserved.held)
+                self.limiter.meter(reserved, row, counted=False)
+                await self.bookkeeper.keep_open(row, reserved)
                 if attempt.purpose == "first":
                     self.limiter.confirm(reserved)
             result = replace(result, sent_at=self.clock.seconds())
@@ -113,7 +112,7 @@ class Dispatcher:
             result = replace(result, status=response.code, reached=True, first_byte_s=waited)
             if reserved and response.code < 300 and not result.row_is_open:
                 result = replace(result, row_is_open=True)
-                self.bookkeeper.keep_open(charges.guessed_row(result, "open"), reserved.held)
+                self.bookkeeper.keep_open(charges.guessed_row(result, "open"), reserved)
             return response
         except UpstreamFailed as failure:
             result = replace(result, reached=result.reached and failure.reached)

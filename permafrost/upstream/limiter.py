@@ -15,6 +15,7 @@ from twisted.logger import LogLevel
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import Target
+from permafrost.ledger.rows import Row, dollars
 from permafrost.providers.prices import FREE
 from permafrost.settings.spelling import counted
 from permafrost.state.accounts import Accounts
@@ -23,9 +24,9 @@ from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.fair_queue import FairQueue
-from permafrost.tenants.in_flight import Reservation
+from permafrost.tenants.in_flight import Amount, Reservation
 from permafrost.tenants.rate import RateLimit
-from permafrost.tenants.spending import most_tokens, worst_case
+from permafrost.tenants.spending import worst_case
 from permafrost.upstream.call import Call, Cleanup, Destination
 
 MAX_WARNED = 10_000
@@ -118,17 +119,21 @@ class Limiter:
             )
         # A replay that is streamed is closed before its output.
         output = 0 if call.streamed else call.max_tokens
-        cost, tokens = worst_case(call.size, output, rates or FREE), most_tokens(call.size, output)
+        amount = worst_case(call.size, output, rates or FREE)
         stoppable = call.streamed and call.kind == "request"
-        reservation = spending.reserve(caller, call.session, cost, stoppable, now, tokens, is_free)
+        reservation = spending.reserve(caller, call.session, amount, stoppable, now, is_free)
 
         def release() -> None:
             spending.release(reservation, cleanup.settlement.cost)
-            if cleanup.settlement.cost and caller.is_capped and self.is_capped(reservation, to):
+            if caller.is_capped and self.is_capped(reservation, to):
                 self.stop_streams(reservation.caller, call.session)
 
         cleanup.callback(release)
         return reservation
+
+    def give_up(self, reservation: Reservation) -> None:
+        """For a free one, before its call reserves again."""
+        self._accounts.spending.release(reservation, Decimal(0))
 
     def confirm(self, reservation: Reservation) -> None:
         """Other nodes may have reserved the same money at the same time."""
@@ -144,12 +149,14 @@ class Limiter:
             reservation.caller = self._accounts.directory.spender(caller.key, to.upstream, now)
         return reservation.caller.is_capped
 
-    def meter(self, reservation: Reservation, cost: Decimal, counted: bool) -> None:
+    def meter(self, reservation: Reservation, row: Row, counted: bool) -> None:
         if reservation.stoppable:
-            self._accounts.spending.meter(reservation, cost, counted)
+            self._accounts.spending.meter(
+                reservation, Amount(dollars(row.cost), row.tokens), counted
+            )
 
-    def headroom(self, reservation: Reservation) -> Decimal | None:
-        return self._accounts.spending.headroom(reservation, self._clock.seconds())
+    def headroom(self, reservation: Reservation, output_usd: Decimal) -> int | None:
+        return self._accounts.spending.headroom(reservation, output_usd, self._clock.seconds())
 
     def stop_streams(self, caller: Caller, session: str) -> None:
         spending = self._accounts.spending

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.reply import Scanner
-from permafrost.ledger.rows import Row, dollars
+from permafrost.ledger.rows import Row
+from permafrost.providers.prices import FREE
 from permafrost.tenants.in_flight import Reservation
 from permafrost.upstream import charges
 from permafrost.upstream.booking import Bookkeeper
@@ -30,18 +31,17 @@ class Meter:
             reservation, now = self.reservation, self.clock.seconds()
             if self.bookkeeper.writer.store.shared and now - self._shared_at >= SHARE_S:
                 self._shared_at = now
-                self.bookkeeper.keep_open(row, reservation.held)
+                self.bookkeeper.keep_open(row, reservation)
             self.bookkeeper.limiter.stop_streams(reservation.caller, reservation.session)
             return self._step()
         return MAX_STEP
 
     def _step(self) -> int:
         """Too few to use up the stream's headroom, even if each two of them were a token."""
-        to, headroom = self.result.attempt.to, self.bookkeeper.limiter.headroom(self.reservation)
-        rates = to.upstream.profile.rates(to.model, self.result.sent_at)
-        if headroom is None or not (rates and rates.output):
-            return MAX_STEP
-        return max(MIN_STEP, min(MAX_STEP, int(2 * headroom * 1_000_000 / rates.output)))
+        to = self.result.attempt.to
+        rates = to.upstream.profile.rates(to.model, self.result.sent_at) or FREE
+        tokens = self.bookkeeper.limiter.headroom(self.reservation, rates.output)
+        return MAX_STEP if tokens is None else max(MIN_STEP, min(MAX_STEP, 2 * tokens))
 
     def close(self, scanner: Scanner | None) -> None:
         """Counts the last of the text, so that what is left of the bill is what was hidden."""
@@ -56,5 +56,5 @@ class Meter:
         if scanner.final:
             usage = replace(usage, output=scanner.output_seen())
         row = charges.row_for(result, "open", usage, None)
-        limiter.meter(self.reservation, dollars(row.cost), counted=scanner.usage.prompt > 0)
+        limiter.meter(self.reservation, row, counted=scanner.usage.prompt > 0)
         return row

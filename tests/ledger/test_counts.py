@@ -10,6 +10,7 @@ from permafrost.dialects.targets import DIALECTS
 from permafrost.ledger.cached_counts import TRUSTED_S, CachedCounts
 from permafrost.providers import PROFILES
 from permafrost.telemetry.metrics import MAX_OWN_MODELS, Metrics
+from tests.support.flows import burst, flow
 from tests.support.rig import DELTA, KEY, ask, event
 
 TIMINGS = {"timings": {"cache_n": 90, "prompt_n": 10, "predicted_n": 3}}
@@ -153,6 +154,25 @@ async def test_requests_in_flight_hold_their_share_of_a_budget_in_tokens(rig):
     await rig.send(ask(model="qwen"), key=key)
     await rig.call()
     assert (await refusal(rig, key))[0] == 429
+
+
+@ensureDeferred
+async def test_a_budget_in_tokens_lets_only_the_oldest_stream_finish(rig):
+    start(rig, "vllm")
+    streams = await burst([(rig, await rig.issue(daily_tokens=8000))] * 3, 5000)
+    await flow(streams, 5000)
+    assert [b"daily token budget" in wire.data for wire, _ in streams] == [False, True, True]
+    assert await rig.metric("budget_spent_tokens") < 8000 + 5000
+
+
+@ensureDeferred
+async def test_a_stream_that_falls_back_from_an_engine_is_still_the_oldest(rig):
+    hosted = f"  paid: {{provider: deepseek, url: '{rig.upstream_url()}', api_key: k}}\n"
+    start(rig, "vllm", hosted + "organisation: {daily_tokens: 50, fallback: paid}")
+    wire = await rig.send(key=await rig.issue())
+    (await rig.call()).error(503)
+    await flow([(wire, await rig.call())], 1000)
+    assert b"message_stop" in wire.data
 
 
 @ensureDeferred

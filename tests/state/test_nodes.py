@@ -416,6 +416,17 @@ async def test_streams_on_two_nodes_share_a_budget_and_each_node_lets_one_finish
 
 
 @ensureDeferred
+async def test_a_budget_in_tokens_counts_what_streams_on_another_node_have_used(rig, twin):
+    both(rig, twin)
+    key = await administered(rig.issue(daily_tokens=9000), rig, twin)
+    streams = await burst([(rig, key), (twin, key)] * 2, 3000)
+    await flow(streams, 3000, lambda: wait(rig, twin))  # each node's two come to 8,760
+    assert [b"message_stop" in wire.data for wire, _ in streams] == [True] * 2 + [False] * 2
+    await wait(rig, twin)
+    assert (await status(rig, key), await status(twin, key)) == (402, 402)
+
+
+@ensureDeferred
 async def test_a_rolling_restart_reuses_a_cache_object_and_books_its_rent_once(rig, twin):
     gemini = serve(rig, "gemini", "cache_objects: always", implicit=False)
     twin.upstream, twin.url = rig.upstream, rig.url

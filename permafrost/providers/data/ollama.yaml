@@ -11,5 +11,6 @@ must_ask_usage: true
 
 grain: 1
 unit_interval: 128
+cache_life_s: 86400  # it evicts for room, and not by time
 has_chat_template: true
 confines_calls: true

@@ -31,4 +31,5 @@ models:
 - name: qwen3.8-flash
   aliases: [qwen3.8-flash-20*]
   prices: [{hit: 0.016, miss: 0.15, write: 0.20, output: 0.47}]
+- {name: "qwen3*", min_cached: 256}
 searches: [{usd: 10}]

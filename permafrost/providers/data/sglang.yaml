@@ -10,6 +10,7 @@ must_ask_usage: true
 
 grain: 1  # its --page-size
 unit_interval: 128
+cache_life_s: 86400  # it evicts for room, and not by time
 cache_salt: [chat]
 has_chat_template: true
 confines_calls: true
