@@ -12,6 +12,7 @@ state_dir: ~/.permafrost
 log_format: text
 
 mode: aggressive
+holdout: 0
 share: org
 late_tools: auto
 pin_instructions: false

@@ -30,12 +30,14 @@ from permafrost.jobs.booked import REFRESH_S, Booked
 from permafrost.jobs.cache_objects import CacheObjects
 from permafrost.jobs.keepalive import Keepalive
 from permafrost.jobs.replay import Replayer
+from permafrost.ledger.forecast import Forecaster
 from permafrost.ledger.totals import RunningTotals
 from permafrost.lineage.bookmarks import ParseCache
 from permafrost.lineage.table import Table
 from permafrost.page.routes import page_routes
 from permafrost.proxy.admit import Admission
 from permafrost.proxy.exchange import Proxy
+from permafrost.proxy.forecast import Forecasting
 from permafrost.proxy.hold import Holding
 from permafrost.proxy.plan import Planning
 from permafrost.proxy.read import Reader
@@ -76,7 +78,7 @@ class Options(usage.Options):
         ["port", None, None, "The port for clients (8787); 0 takes a free one."],
         ["metrics-port", None, None, "The port for Prometheus (9787); 0 takes a free one."],
         ["upstream", None, None, "A Messages base URL (https://api.deepseek.com/anthropic)."],
-        ["mode", None, None, "off, safe or aggressive (the default)."],
+        ["mode", None, None, "off, forecast, safe or aggressive (the default)."],
         ["state-dir", None, None, "The folder for the database (~/.permafrost)."],
     ]
 
@@ -165,17 +167,20 @@ def build(
     learning = Learning(lineages, executors.quick, totals.accepted, clock.seconds)
     planning = Planning(lineages, learning, totals, executors, faults, clock.seconds)
     holding = Holding(keepalive, clock, metrics)
+    forecaster = Forecaster(kept.memory_mib * MIB, kept.retention_s)
+    forecasting = Forecasting(forecaster, worker("forecast", 100_000), bookkeeper)
     proxy = Proxy(
         Admission(live, accounts, limiter),
         Reader(parse_cache, executors, ownership, faults),
         planning,
+        forecasting,
         holding,
         Sender(dispatcher, planning, cache_objects, recorder),
         Settling(bookkeeper, ownership),
         clock,
     )
 
-    holders = proxy, parse_cache, totals, keepalive, cache_objects
+    holders = proxy, parse_cache, totals, keepalive, cache_objects, forecasting
     erasers = [lambda key: memo.clear(), *(holder.forget for holder in holders)]
     text = StoredText(accounts, lineages, recorder, erasers, executors.quick, clock)
     accounts.on_forget = lambda key: Deferred.fromCoroutine(text.forget_here(key)).addErrback(
@@ -230,7 +235,13 @@ def build(
             (RENT_S, cache_objects.review),
             *(
                 (SWEEP_S, job)
-                for job in (*sweeps, ownership.sweep, accounts.roll_up, balances.poll)
+                for job in (
+                    *sweeps,
+                    forecasting.sweep,
+                    ownership.sweep,
+                    accounts.roll_up,
+                    balances.poll,
+                )
             ),
         ],
         closers=[cache_objects.close, accounts.close, recorder.sweep, lineages.close, live.close],

@@ -38,6 +38,8 @@ def fence(
     elif "private" in profile.steps and _imitates_a_marker(body):
         salt = scope.salt("developer") * is_salted
         return Fence(scope.id_of("developer") * by_id, scope.marker(), share != "org", salt)
+    elif plan.is_control and by_id:
+        return _of_a_control(plan.share, marked, body, scope, is_salted)
     elif marked:
         group = plan.share if names_the_group or plan.share != "org" else None
     elif (
@@ -58,6 +60,27 @@ def fence(
     if by_id:
         return Fence(user_id=scope.id_of(group), required=share != "org", salt=salt)
     return Fence(marker=scope.marker(group), required=share != "org", salt=salt)
+
+
+def own_id(body: Body) -> str:
+    """The user id that the client has given."""
+    with suppress(*rawjson.UNREADABLE):
+        return " ".join(sorted(body.dialect.user_ids(body.fields or {})))
+    return ""
+
+
+def _of_a_control(
+    share: Share, marked: bool, body: Body, scope: CacheScope, is_salted: bool
+) -> Fence:
+    """Its cache is split as it would be going direct, and is never that of aligned requests.
+
+    An id that names a session can stay, since no colleague could guess it.
+    """
+    own, group = own_id(body), share if marked else "developer"
+    salt = scope.salt(group) * is_salted
+    if share == "org" and (marked or "session" in own) and scope.id_of("org") not in own:
+        return Fence(salt=salt)
+    return Fence(scope.control_id(group, own), required=share != "org", salt=salt)
 
 
 def _claims_the_organisation(body: Body, scope: CacheScope) -> bool:

@@ -8,6 +8,8 @@ import msgspec
 from permafrost.providers.steps import PREFIX_STEPS, STEP_NAMES, StepName
 
 Mode = Literal["off", "safe", "aggressive"]
+ModeSetting = Literal["off", "forecast", "safe", "aggressive"]  # `forecast` sends as `off` does
+Arm = Literal["aligned", "control"]
 Share = Literal["org", "team", "developer"]
 LateTools = Literal["auto", "system_turn", "inline", "text"]
 
@@ -16,6 +18,14 @@ _ALLOWED: Mapping[Mode, tuple[StepName, ...]] = {
     "safe": STEP_NAMES[: STEP_NAMES.index("shared_head")],
     "aggressive": STEP_NAMES,
 }
+
+
+class Draw(msgspec.Struct, frozen=True):
+    """The arm of a holdout that a developer drew for a day, and the chance of `control`."""
+
+    arm: Arm
+    day: str
+    fraction: float
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -29,6 +39,11 @@ class Plan(msgspec.Struct, frozen=True):
     late_tools: LateTools = "auto"
     pin_instructions: bool = False
     share: Share | None = None
+    draw: Draw | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return self.draw is not None and self.draw.arm == "control"
 
     def without(self, steps: Collection[StepName]) -> "Plan":
         return msgspec.structs.replace(self, steps=self.steps.difference(steps))

@@ -46,6 +46,15 @@ class CacheScope(Struct, frozen=True):
         """Tells a router nothing but that two requests belong together."""
         return self._digest(b"affinity", f"{self.developer.casefold()} {conversation}")[:16].hex()
 
+    def control_id(self, share: Share, own: str) -> str:
+        """A user id that splits the cache as the client's `own` does, and that no other has."""
+        return self._digest(b"control", f"{self.id_of(share)} {own}")[:16].hex()
+
+    def lot(self, day: str) -> float:
+        """From 0 up to 1, evenly, and unrelated to that of any other developer or day."""
+        digest = self._digest(b"holdout", f"{day} {self.developer.casefold()}")
+        return int.from_bytes(digest[:6]) / 2**48
+
     def _digest(self, purpose: bytes, text: str) -> bytes:
         # The secret also makes the ids of own keys, which are chosen by clients and shown to them.
         key = hashlib.blake2b(self.secret, person=purpose).digest()

@@ -15,7 +15,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.balances import Balances
 from permafrost.jobs.repricing import Repricing
-from permafrost.ledger import drift, report
+from permafrost.ledger import drift, report, saving
 from permafrost.ledger.pricing import probe_row
 from permafrost.ledger.reconcile import NoRate, reconcile
 from permafrost.ledger.report import Query
@@ -125,6 +125,7 @@ class AdminViews:
             "keys/*/name": {b"POST": self._name_key},
             "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
             "report": {b"GET": self._report},
+            "saving": {b"GET": self._saving},
             "drift": {b"GET": self._drift},
             "timeline": {b"GET": self._timeline},
             "ledger": {b"GET": self._ledger},
@@ -185,6 +186,15 @@ class AdminViews:
             return store.sums(columns, span, query.filters, dearest)
 
         await self._answer(request, lambda: report.rows(query, read, zone))
+
+    async def _saving(self, request: Request) -> None:
+        query, store = _query(Query, request), self._accounts.reports
+        span, zone = self._span(query), self._live.config.time_zone
+
+        def read(columns: Sequence[str], only: Mapping[str, str]) -> list[report.Sums]:
+            return store.sums(columns, span, {**query.filters, **only}, saving.MAX_SUMS + 1)
+
+        await self._answer(request, lambda: saving.measured(read, zone))
 
     async def _drift(self, request: Request) -> None:
         store, now = self._accounts.reports, self._seconds()

@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from permafrost.align.plan import ModeSetting
 from permafrost.cli import daemon, discovery
 from permafrost.cli.claude_code import callers_key
 from permafrost.cli.discovery import BASE_URL
 from permafrost.cli.keepalive import net_gain
 from permafrost.cli.network import UnverifiedService, checked, fetch_json, health, key_at
 from permafrost.cli.output import dollars, format_option, percent, print_json, say, warn
+from permafrost.cli.saving import forecast_line
 from permafrost.settings.spelling import counted
 
 
 @click.command()
 @click.option("--port", type=click.IntRange(1, 65535), help="The default is 8787.")
-@click.option("--mode", type=click.Choice(["off", "safe", "aggressive"], case_sensitive=False))
+@click.option("--mode", type=click.Choice(get_args(ModeSetting), case_sensitive=False))
 @click.option("--upstream", metavar="URL", help="A Messages base URL, in place of DeepSeek's.")
 @click.option("--engine", metavar="URL", help="Your own llama.cpp, vLLM, SGLang or Ollama.")
 @click.option("--if-routed", is_flag=True, help="Only if ANTHROPIC_BASE_URL points at it.")
@@ -132,6 +134,8 @@ def _figures(stats: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if (replays := stats["keepalive"])["fires"] or replays["enabled"]:
         gain = net_gain(replays["fires"], replays["cost_usd"], replays["saved_usd"])
         yield "keepalive", f"{gain}; see `permafrost keepalive`"
+    if stats.get("forecast_cost_usd"):
+        yield "forecast", forecast_line(stats)
     if waits := stats.get("first_token"):
         kinds = {"hit": "on a hit", "miss": "on a miss", "unknown": "with no count"}
         each = (f"{wait['median_s']:.2f} s {kinds[cache]}" for cache, wait in waits.items())

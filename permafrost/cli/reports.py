@@ -22,6 +22,7 @@ from permafrost.cli.output import (
     table,
     warn,
 )
+from permafrost.cli.saving import forecast_line, print_saving
 from permafrost.dialects.usage import Usage
 from permafrost.ledger.report import By, figures
 from permafrost.tenants import periods
@@ -80,9 +81,15 @@ def _ask(route: str, **query: Any) -> Any:
 )
 @period_options
 @_filters
+@click.option("--saving", is_flag=True, help="Give the saving that a holdout has measured.")
 @rows_format_option
-def report(by: str, form: str, **query: Any) -> None:
+def report(by: str, form: str, saving: bool, **query: Any) -> None:
     """Say who spent what, what missed avoidably, what was saved, and what peak hours cost."""
+    if saving:
+        if form == "csv" or by != "developer":
+            raise click.UsageError("--saving has no rows, so it takes no --by and gives no CSV.")
+        (print_json if form == "json" else print_saving)(_ask("saving", **query))
+        return
     rows = _ask("report", by=by, **query)
     names = [by, "developer"] if by == "session" else [by]
     drifted = {alarm["client"]: alarm for alarm in admin("GET", "drift")}
@@ -127,6 +134,7 @@ def report(by: str, form: str, **query: Any) -> None:
             "other_cost_usd",
             f"Web search and cache storage cost {dollars(total['other_cost_usd'])} of it.",
         ),
+        ("forecast_cost_usd", f"Forecast: {forecast_line(total)}."),
         ("estimated_requests", f"Requests booked as estimates: {total['estimated_requests']:,}."),
         ("unpriced_requests", f"Requests with no price, at $0: {total['unpriced_requests']:,}."),
         (

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
-from permafrost.align.plan import LateTools, Mode, Plan, Share, plan_for
+from permafrost.align.plan import LateTools, Mode, ModeSetting, Plan, Share, plan_for
 from permafrost.align.rule_settings import Changes
 from permafrost.align.rules import Rules, configured
 from permafrost.dialects.names import DialectName
@@ -163,14 +163,15 @@ class Config(Tenancy):
 
     def plan(
         self,
-        mode: Mode | None = None,
+        mode: ModeSetting | None = None,
         upstream: Upstream | None = None,
         dialect: DialectName = "messages",
         share: Share | None = None,
     ) -> Plan:
         steps = (upstream or self.upstream).steps_for(dialect)
         mode, share = mode or self.mode, share or self.share
-        return plan_for(mode, (), self.late_tools, self.pin_instructions, steps, share)
+        sent: Mode = "off" if mode == "forecast" else mode
+        return plan_for(sent, (), self.late_tools, self.pin_instructions, steps, share)
 
     def levels(self) -> Iterator[tuple[list[str], Policy]]:
         """Each level, with its place in the file."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
-from permafrost.align.plan import Mode
+from permafrost.align.plan import ModeSetting
 from permafrost.config import mistakes
 from permafrost.config.schema import Config, Described
 from permafrost.providers.known import PROFILES, Known
@@ -88,7 +88,7 @@ def load(
         listen=_moved(config.listen, given(Port, "port", "PORT"), given(str, "", "HOST")),
         metrics_listen=_moved(config.metrics_listen, given(Port, "metrics-port", "METRICS_PORT")),
         state_dir=(given(Path, "state-dir", "HOME") or config.state_dir).expanduser(),
-        mode=given(Mode, "mode", "MODE") or config.mode,
+        mode=given(ModeSetting, "mode", "MODE") or config.mode,
         upstreams=config.upstreams | {config.upstream_name: upstream},
     )
     if file:

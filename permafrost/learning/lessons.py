@@ -72,7 +72,7 @@ class Lessons(Protocol):
 
 
 class InMemory:
-    """For a replay, which has no store and in which nothing expires."""
+    """For a replay or a forecast, which have no store."""
 
     def __init__(self) -> None:
         self._by_name: dict[bytes, dict[str, Lesson]] = {}
@@ -101,6 +101,8 @@ class InMemory:
     def drop(self, lessons: Collection[Lesson]) -> None:
         for lesson in lessons:
             del self._by_name[lesson.name][lesson.key]
+            if not self._by_name[lesson.name]:
+                del self._by_name[lesson.name]
 
 
 def size_of(lessons: Iterable[Lesson]) -> int:

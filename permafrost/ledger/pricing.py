@@ -21,12 +21,14 @@ class Basis(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `held` is a cache object's tokens and the seconds for which it was rented. `penalty` is how many
     picodollars more a million tokens cost if they miss, from which the savings were worked out.
+    In a holdout, `own` is the client's own prompt tokens, and how many the request before it had.
     """
 
     model: str
     usage: Usage
     held: tuple[int, float] | None = None
     penalty: int = 0
+    own: tuple[int, int] | None = None
 
 
 decoded = msgspec.json.Decoder(Basis).decode
@@ -58,10 +60,16 @@ def priced(row: Row, usage: Usage, profile: Profile) -> Row:
     )
 
 
-def billed(row: Row, usage: Usage, profile: Profile, held: tuple[int, float] | None = None) -> Row:
+def billed(
+    row: Row,
+    usage: Usage,
+    profile: Profile,
+    held: tuple[int, float] | None = None,
+    own: tuple[int, int] | None = None,
+) -> Row:
     """A priced row for the ledger, which keeps what is needed to price it again."""
     rates = profile.rates(profile.model(row.model), row.at) or FREE
-    basis = Basis(label(row.model), usage, held, pico(rates.penalty(10**6)))
+    basis = Basis(label(row.model), usage, held, pico(rates.penalty(10**6)), own)
     new, rent = priced(row, usage, profile), pico(rates.storage_cost(*held)) if held else 0
     no_hit = _with_no_hit(usage)
     # With no cache, there would have been no cache object to pay for.
@@ -69,6 +77,8 @@ def billed(row: Row, usage: Usage, profile: Profile, held: tuple[int, float] | N
     if usage.reported is not None and profile.reports_cost:  # only the list says what hits saved
         listed = [priced(row, replace(u, reported=None), profile).cost for u in (no_hit, usage)]
         uncached = new.cost + listed[0] - listed[1]
+    if own:
+        new = _with_yardsticks(new, basis.model, usage, profile, *own)
     return replace(
         new,
         cost=new.cost + rent,
@@ -76,6 +86,24 @@ def billed(row: Row, usage: Usage, profile: Profile, held: tuple[int, float] | N
         hit_saved=uncached - new.cost - rent,
         basis=msgspec.json.encode(basis).decode(),
     )
+
+
+def with_forecast(row: Row, model: str, real: Usage, aligned: Usage, profile: Profile) -> Row:
+    """`aligned` are the counts that it would have had. Only the price list can price those."""
+    bills = (bill_for(profile, model, replace(u, reported=None), row.at) for u in (real, aligned))
+    direct, proxied = (pico(bill.cost) for bill in bills)
+    return replace(row, forecast_cost=row.cost, forecast_saved=direct - proxied) if direct else row
+
+
+def _with_yardsticks(
+    row: Row, model: str, usage: Usage, profile: Profile, prompt: int, repeated: int
+) -> Row:
+    def cost(hit: int) -> int:
+        counts = replace(_with_no_hit(usage), hit=hit, miss=prompt - hit, reported=None)
+        return pico(bill_for(profile, model, counts, row.at).cost)
+
+    cold, ideal = cost(0), cost(min(repeated, prompt))
+    return replace(row, cold_cost=cold, ideal_cost=ideal, opening_cost=0 if repeated else cold)
 
 
 def _with_no_hit(usage: Usage) -> Usage:

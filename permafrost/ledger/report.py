@@ -14,7 +14,7 @@ from permafrost.settings.values import Name
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Payer
 
-By = Literal["developer", "team", "model", "day", "session", "cause", "client", "outcome"]
+By = Literal["developer", "team", "model", "day", "session", "cause", "client", "outcome", "arm"]
 Sums = dict[str, Any]
 
 MAX_ROWS = 10_000
@@ -25,7 +25,7 @@ _PLAIN = (
     *("cause", "client", "session", "lineage", "hit", "miss", "write", "output", "searches"),
     *("avoidable_tokens", "unpriced"),
 )
-_AMOUNTS = [name for name in MONEY if name != "hit_saved"]
+_AMOUNTS = [name for name in MONEY[: MONEY.index("adjustment") + 1] if name != "hit_saved"]
 _USD = [f"{name}_usd" for name in _AMOUNTS]
 _plain, _usd = attrgetter(*_PLAIN), attrgetter(*_AMOUNTS)
 
@@ -99,6 +99,7 @@ def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
         "labels": msgspec.Raw(row.labels),
         "priced_by": msgspec.Raw(row.basis) if row.basis else None,
         "unknown": row.unknown,
+        "forecast_saved_usd": dollars(row.forecast_saved) if row.forecast_cost else None,
     }
 
 
@@ -137,4 +138,6 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "probe_cost_usd": dollars(totals["probe_cost"]),
         "cache_object_cost_usd": dollars(totals["cache_cost"]),
         "billed_tokens": totals["tokens"],
+        "forecast_cost_usd": dollars(totals["forecast_cost"]),
+        "forecast_saved_usd": dollars(totals["forecast_saved"]),
     }

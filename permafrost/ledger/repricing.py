@@ -36,7 +36,7 @@ def repriced(row: Row, profile: Profile | None, approximate: bool) -> tuple[Row,
         return row, "old_cache_row"  # rent, for a time that was not kept
     counts = Usage(row.hit, row.miss, row.write, row.output, row.searches)
     basis = decoded(row.basis) if row.basis else Basis(row.model, counts)
-    new = billed(replace(row, model=basis.model), basis.usage, profile, basis.held)
+    new = billed(replace(row, model=basis.model), basis.usage, profile, basis.held, basis.own)
     if new.unpriced and not (row.unpriced and new.cost):  # else a part of it has a price
         return row, "no_price"
     rates = basis.held and profile.rates(profile.model(basis.model), row.at)
@@ -74,6 +74,8 @@ def _following(was: Row, new: Row, old_penalty: int) -> Row:
         avoidable_cost=round(Fraction(was.avoidable_tokens * penalty, 10**6)),
         proxy_saved=-new.cost if was.kind == "cache" else round(was.proxy_saved * scale),
         keepalive_saved=round(was.keepalive_saved * scale),
+        forecast_cost=new.cost if was.forecast_cost else 0,
+        forecast_saved=round(was.forecast_saved * scale),
         adjustment=was.adjustment + new.cost - was.cost,
         basis=was.basis and new.basis,
     )

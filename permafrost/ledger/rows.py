@@ -24,6 +24,11 @@ MONEY = (
     "keepalive_saved",
     "hit_saved",
     "adjustment",
+    "forecast_cost",
+    "forecast_saved",
+    "cold_cost",
+    "ideal_cost",
+    "opening_cost",
 )
 
 _NOTHING = Decimal(0)
@@ -40,6 +45,11 @@ class Row(msgspec.Struct, frozen=True):
     With no hit, a call would have cost `hit_saved` more. `adjustment` is the part of `cost` that
     repricing added. `labels` comes from `labelled`, and `basis` is an encoded `Basis`, which rows
     from before schema 5 lack.
+
+    `forecast_cost` is the cost again, if the row has a forecast. The fields from `cold_cost` to
+    `refused` are filled only in a holdout. Its three costs are of the client's own tokens, so that
+    the arm does not change them: if all missed, if all that the last request had hit, and if all
+    missed of a request that continues none.
     """
 
     id: str
@@ -72,6 +82,15 @@ class Row(msgspec.Struct, frozen=True):
     keepalive_saved: int = 0
     hit_saved: int = 0
     adjustment: int = 0
+    forecast_cost: int = 0
+    forecast_saved: int = 0
+    cold_cost: int = 0
+    ideal_cost: int = 0
+    opening_cost: int = 0
+    conversations: int = 0
+    tool_calls: int = 0
+    tool_errors: int = 0
+    refused: int = 0
     failed: int = 0
     unpriced: int = 0
     basis: str = ""

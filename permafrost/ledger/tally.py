@@ -95,6 +95,7 @@ class Tally:
         self._replay_cost = Decimal(0)
         self._replay_errors = 0
         self._keepalive_saved = Decimal(0)
+        self._forecast_cost = self._forecast_saved = Decimal(0)
         self._estimated = 0
         self._unpriced = 0
         self._first_tokens = FirstTokens()
@@ -120,6 +121,10 @@ class Tally:
         self._sessions.setdefault(entry.session or "(none)", Bucket()).add(entry)
         if entry.lineage:
             self._lineages.setdefault(entry.lineage, Bucket()).add(entry)
+
+    def add_forecast(self, cost: Decimal, saved: Decimal) -> None:
+        self._forecast_cost += cost
+        self._forecast_saved += saved
 
     def of_session(self, session: str | None) -> Bucket:
         """Or of the whole key."""
@@ -162,6 +167,8 @@ class Tally:
             "saved_usd": usd(saved),
             "saved_pct": float(round(percent, 1)),
             "proxy_saved_usd": usd(whole.proxy_saved),
+            "forecast_cost_usd": usd(self._forecast_cost),
+            "forecast_saved_usd": usd(self._forecast_saved),
             "prefix_changes": whole.prefix_changes,
             "sessions": {name: b.report(started) for name, b in _by_age(self._sessions)},
             "lineages": {

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.dialects.usage import Usage
+from permafrost.doctor.carry_over import CarryOver
 from permafrost.doctor.credits import Credits
 from permafrost.doctor.diagnoses import Diagnoses, changed_prefix
 from permafrost.doctor.savings import Shadow
@@ -51,6 +52,7 @@ class RunningTotals:
     def __init__(self) -> None:
         self._keys: LRUCache[str, KeyTotals] = LRUCache(MAX_KEYS)
         self._shadow = Shadow()
+        self._carry_over = CarryOver()
         self.credits = Credits()
         self._heads = WarmHeads()
 
@@ -98,6 +100,10 @@ class RunningTotals:
             if gained := min(charge.gained, usage.hit):
                 saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
                 verdict = replace(verdict, proxy_saved_usd=saved)
+            if lost := self._carry_over.tokens(
+                charge.planned, verdict.snapshot, usage, charge.profile
+            ):
+                verdict = replace(verdict, proxy_saved_usd=-rates.penalty(lost))
             self.credits.add(charge.planned.credit, verdict.saved_tokens)
             totals.diagnoses.record(charge.planned, verdict, usage, charge.row_id)
             entry = replace(

@@ -104,7 +104,7 @@ def trace(
     """Goes on from `trail`, if that is this prompt's, and leaves one ahead of turn `pause_at`."""
     task = list(task_of(prompt))
     dialect = [] if prompt.dialect == "messages" else [prompt.dialect.encode()]
-    chain = xxh3_128(b"\0".join([*dialect, *map(_spelling, task)]))
+    chain = xxh3_128(b"\0".join([*dialect, *map(spelling, task)]))
     root = chain.digest()
     scopes = [digest(b"opening", head.system, head.opening)]
     if client.session:
@@ -129,7 +129,7 @@ def trace(
             left = Trail(root, chain.copy(), not scopes, Places(places), turns[:])
         turn = prompt.history[number]
         speaker = turn.role.encode() + (_sorted(turn.extras) if len(turn.fields) > 2 else b"")
-        spellings = [_spelling(block) for block in turn.blocks]
+        spellings = [spelling(block) for block in turn.blocks]
         turns.append(xxh32_intdigest(b"\0".join([speaker, *spellings])))
         nudged = NUDGE_HINT in turn.json
         for place, block in enumerate(turn.blocks):
@@ -165,7 +165,7 @@ def _sorted(fields: rawjson.Object) -> bytes:
     return rawjson.join_object({name: fields[name] for name in sorted(fields)})
 
 
-def _spelling(block: Block) -> bytes:
+def spelling(block: Block) -> bytes:
     if _OPENAI_MARKER in block:
         block = rawjson.without(block, _OPENAI_MARKER)
     if is_text(block) and len(block) - (MARKER in block) == 2:

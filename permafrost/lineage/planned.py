@@ -15,6 +15,7 @@ from permafrost.lineage.expectation import SLACK, Expectation
 from permafrost.lineage.prefixes import Marks
 from permafrost.lineage.shapes import Shapes
 from permafrost.lineage.snapshot import Promise, Snapshot
+from permafrost.lineage.trial import Trial
 from permafrost.providers import Profile
 from permafrost.providers.steps import StepName
 
@@ -42,6 +43,7 @@ class PlannedRequest(Struct, frozen=True):
     cache: str  # all that splits the provider's cache; empty if it was not sent as planned
     new_head: NewHead | None  # None if it goes on under its parent's
     credit: Credit = NO_CREDIT
+    trial: Trial | None = None  # if its conversation is in an arm of a holdout
 
 
 def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedRequest:

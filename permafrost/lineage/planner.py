@@ -13,7 +13,7 @@ from permafrost.align.cache_control import markers_in
 from permafrost.align.credit import Credit, of_a_new_head
 from permafrost.align.head import Head
 from permafrost.align.isolation import Fence
-from permafrost.align.plan import Plan
+from permafrost.align.plan import Draw, Plan
 from permafrost.align.rules import SHIPPED, Rules, restored
 from permafrost.align.scope import CacheScope
 from permafrost.align.state import NO_ADDITIONS, Break, Context, Draft, Marking, Pins, Places
@@ -31,6 +31,7 @@ from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
 from permafrost.lineage.snapshot import Promise, Snapshot
+from permafrost.lineage.trial import draw_for, trial_of
 from permafrost.lineage.volatility import volatile_found
 from permafrost.providers import Model, Profile
 from permafrost.providers.steps import StepName
@@ -49,6 +50,17 @@ class PlanSettings(Struct, frozen=True):
     is_guest: bool = False  # it goes to a fallback, at another provider than its conversation's
     rules: Rules = SHIPPED
     learned: Learned = NOTHING_LEARNED  # about this request's head
+    draw: Draw | None = None  # for a conversation that begins now
+
+    def plan_in(self, draw: Draw | None, body: Body) -> Plan:
+        """A control keeps only the steps without which it would fail, or not be private."""
+        plan = replace(self.plan, draw=draw) if draw else self.plan
+        if not plan.is_control:
+            return plan
+        kept = _kept(self, None)
+        if not (self.profile.splits_by_user and isolation.own_id(body)):
+            kept |= {"private"}
+        return replace(plan, mode="off", steps=plan.steps & kept)
 
     def fence(self, body: Body, plan: Plan, marked: bool = False) -> Fence:
         share = self.plan.share or "org"
@@ -69,8 +81,10 @@ def plan_request(
     parent = family.parent if prompt.history else None
     if parent and not parent.pins.plan.steps <= settings.profile.steps_for(prompt.dialect):
         parent = None  # it has moved to a provider that its steps do not suit
-    born = parent.pins.plan if parent else settings.plan
-    plan = settings.plan if settings.plan.mode == "off" else born
+    is_off = settings.plan.mode == "off"
+    draw = draw_for(request, family, None if is_off else settings.draw)
+    born = parent.pins.plan if parent else settings.plan_in(draw, request.body)
+    plan = replace(settings.plan, draw=draw) if is_off else born
     context = Context(
         plan,
         settings.model,
@@ -91,17 +105,18 @@ def plan_request(
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke
     if broke and plan.share != settings.plan.share:  # it misses anyway, so it can change its scope
-        born = plan = settings.plan
+        born = plan = settings.plan_in(draw, request.body)
         aligned = pipeline.align(prompt, request.head, replace(context, plan=plan, parent=None))
     draft, pins = aligned.draft, aligned.pins
     fence = settings.fence(request.body, plan, pins.marked)
-    if parent and plan.mode != born.mode:
+    if parent and (plan.mode, plan.steps) != (born.mode, born.steps):
         pins = pipeline.as_the_client_sent(replace(pins, plan=born), request.head, ())
         if parent.pins.sent != parent.pins.told or parent.pins.additions != NO_ADDITIONS:
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
     effort = _effort(request.body, prompt, settings.profile)
     setting = f"{fence.user_id or fence.marker} {settings.model.name} {effort}"
+    own_cache = f"{settings.scope.developer} {settings.served_by} {settings.model.name} {effort}"
     before = parent.shape if parent else Shape()
     shapes = measure(prompt, request.head, draft.prompt, pins.sent, setting, settings.model, before)
     foreign = repairs.foreign_thinking(request, family.parent, settings.profile, settings.is_guest)
@@ -146,6 +161,7 @@ def plan_request(
         cache=f"{settings.served_by} {fence.salt} {setting}",
         new_head=_new_head(pins, context) if broke or not parent else None,
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
+        trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
     )
 
 
@@ -211,7 +227,8 @@ def _written(prompt: Prompt, body: Body, plan: Plan, fence: Fence) -> bytes:
     if (fence.user_id or (fence.salt and not body.repeats)) and not fence.marker:
         fields = isolation.labelled(prompt.fields, body, fence)  # with no second pass over the body
         return bodies.write(replace(prompt, fields=fields), body)
-    data = body.original if plan.mode == "off" else bodies.write(prompt, body)
+    is_untouched = plan.mode == "off" and (not plan.is_control or prompt == body.prompt)
+    data = body.original if is_untouched else bodies.write(prompt, body)
     return isolation.behind(data, body, fence)
 
 

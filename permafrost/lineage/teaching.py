@@ -25,7 +25,8 @@ def gets_a_shared_head(settings: PlanSettings, planned: PlannedRequest | None = 
     A later turn gets one if it is rebased, which is known only once it has been `planned`.
     """
     plan = planned.snapshot.pins.plan if planned else settings.plan
-    is_new = planned is None or planned.head_is_new
+    is_control = settings.draw is not None and settings.draw.arm == "control"
+    is_new = planned.head_is_new if planned else not is_control
     return is_new and settings.plan.mode != "off" and "shared_head" in plan.steps
 
 

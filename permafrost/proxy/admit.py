@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from permafrost.align.plan import Mode
+from permafrost.align.plan import ModeSetting
 from permafrost.align.scope import CacheScope
 from permafrost.config.schema import Config
 from permafrost.dialects.targets import Target
@@ -25,7 +25,7 @@ class Incoming(Struct, frozen=True, eq=False):
     http: Request
     caller: Caller
     target: Target
-    mode: Mode | None
+    mode: ModeSetting | None
     started: float
     is_forgotten: Callable[[], bool]  # its key has had its text erased since
 

@@ -6,6 +6,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.targets import Target
 from permafrost.proxy.admit import Admission, Incoming
+from permafrost.proxy.forecast import Forecasting
 from permafrost.proxy.hold import Holding
 from permafrost.proxy.plan import Planning
 from permafrost.proxy.read import Reader
@@ -22,6 +23,7 @@ class Proxy:
     admission: Admission
     reader: Reader
     planning: Planning
+    forecasting: Forecasting
     holding: Holding
     sender: Sender
     settling: Settling
@@ -37,6 +39,7 @@ class Proxy:
             admitted = self.admission.admit(incoming, cleanup)
             read = await self.reader.read(admitted)
             planned = await self.planning.plan(read, cleanup)
+            self.forecasting.begin(planned, cleanup)
             released = await self.holding.hold(planned, cleanup)
             answered = await self.sender.send(released, results, cleanup)
             del read, planned, released  # they hold the body, and a reply can take minutes

@@ -57,13 +57,14 @@ class Holding:
 
     async def hold(self, planned: Planned, cleanup: Cleanup) -> Released:
         read, request, admitted = planned.read, planned.payload.planned, planned.read.admitted
-        if request is None or read.request is None:
+        # A control is neither held nor replayed, as it would not be going direct.
+        if request is None or read.request is None or request.snapshot.pins.plan.is_control:
             if read.intake.target.spends:
                 self._keepalive.supersede(admitted.caller.key, read.client)
             return Released(planned)
         kept_alive, keep = self._keepalive.pause(read.request, request.snapshot, cleanup)
         keep, rules = None if read.bound_to else keep, admitted.setup.config.coalesce
-        if not rules.enabled:
+        if not rules.enabled or admitted.incoming.mode == "forecast":
             return Released(planned, kept_alive, keep)
         came, released, held_s = self._clock.seconds(), Deferred[None](), 0.0
         to, key = planned.to, admitted.caller.key

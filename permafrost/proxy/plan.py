@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from permafrost.align.plan import ModeSetting
 from permafrost.align.rules import restored
 from permafrost.dialects.responses import RESPONSES
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
@@ -17,11 +18,13 @@ from permafrost.lineage.planned import PlannedRequest, diverted, rebased
 from permafrost.lineage.planner import PlanSettings
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest, parse
+from permafrost.lineage.trial import draw_for
 from permafrost.proxy.read import Read, unless_it_fails
 from permafrost.state.executors import Executor, Executors
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.telemetry.faults import Faults
+from permafrost.tenants import holdout
 from permafrost.upstream.attempts import destination
 from permafrost.upstream.call import Cleanup, Destination, Payload, Settlement
 from permafrost.warmth.marker_history import MarkerHistory
@@ -83,7 +86,7 @@ class Planning:
         self, first: Planned, refused: PlannedRequest, to: Destination, error: bytes
     ) -> Payload:
         """`error` is what the provider said of the rewritten request."""
-        read, settings = first.read, _settings(first.read, to, not _are_alike(first.to, to))
+        read, settings = first.read, settings_for(first.read, to, not _are_alike(first.to, to))
         assert read.request
         plan, planned, parent = settings.plan, replace(refused, rewritten=False), None
         if not settings.is_guest:  # or the refusal says nothing about the lineage's own pins
@@ -105,7 +108,7 @@ class Planning:
             payload = await self._payload(read, family, to, learned)
             if not (payload.planned and payload.planned.head_is_new):
                 return payload, learned
-        settings = _settings(read, to, False)
+        settings = settings_for(read, to, False)
         if request and teaching.gets_a_shared_head(settings, payload.planned if payload else None):
             is_forgotten = read.admitted.incoming.is_forgotten
             afterwards = partial(_when_settled, cleanup)
@@ -152,7 +155,10 @@ class Planning:
         learned: Learned,
         is_guest: bool = False,
     ) -> Payload:
-        body, settings = read.intake.body, replace(_settings(read, to, is_guest), learned=learned)
+        body, settings = (
+            read.intake.body,
+            replace(settings_for(read, to, is_guest), learned=learned),
+        )
         if not read.intake.target.spends:
             unbilled = partial(planner.unbilled, body, read.client, settings)
             return Payload(await read.executor.run(unbilled))
@@ -162,6 +168,8 @@ class Planning:
             if settings.profile.cache == "ephemeral":
                 scope = f"{settings.key} {settings.served_by} {body.model}"
                 marked = replace(settings, marking=self.markers.advise(scope, request, family, now))
+            if is_guest:  # it has no pins there, but stays in its arm
+                marked = replace(marked, draw=draw_for(request, family, settings.draw))
             relatives = Relatives() if is_guest else family
             work = partial(planner.plan_request, request, relatives, marked, now)
             outgoing, planned = await self._for_rules(read, family, settings).run(work)
@@ -202,11 +210,14 @@ def _first_destination(read: Read, family: Relatives) -> Destination:
     return destination(caller, upstreams, name, read.intake.body.model, wanted, earlier)
 
 
-def _settings(read: Read, to: Destination, is_guest: bool) -> PlanSettings:
+def settings_for(
+    read: Read, to: Destination, is_guest: bool, mode: ModeSetting | None = None
+) -> PlanSettings:
     admitted, dialect = read.admitted, read.intake.body.dialect.name
-    caller, mode = admitted.caller, admitted.incoming.mode
+    caller, mode = admitted.caller, mode or admitted.incoming.mode
     plan = admitted.setup.config.plan(mode, to.upstream, dialect, caller.policy.share)
     profile, rules = to.upstream.profile, admitted.setup.config.rules_in_force
+    now, zone = admitted.incoming.started, admitted.setup.config.time_zone
     return PlanSettings(
         caller.key,
         admitted.scope,
@@ -216,6 +227,7 @@ def _settings(read: Read, to: Destination, is_guest: bool) -> PlanSettings:
         to.served_by,
         is_guest=is_guest,
         rules=rules,
+        draw=holdout.draw(admitted.scope, caller.policy.holdout or 0, now, zone),
     )
 
 

@@ -113,4 +113,5 @@ def _call_for(released: Released) -> Call:
         names_stored_ids=bool(read.bound_to),
         held_s=released.held_s,
         kept_alive=released.kept_alive,
+        trial=planned.trial if planned else None,
     )

@@ -72,6 +72,12 @@ _MEASURES_4 = """
 _GROUPS_4 = "bucket, key, developer, team, payer, upstream, model, kind, cause, client, session"
 _COUNTS_4 = "requests, estimated, hit, miss, write, output, searches, avoidable_tokens, unpriced"
 _MONEY_4 = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved", "keepalive_saved")
+_COUNTS_7 = ("conversations", "tool_calls", "tool_errors", "refused")
+_MONEY_7 = ("forecast_cost", "forecast_saved", "cold_cost", "ideal_cost", "opening_cost")
+
+
+def _added(table: str, *names: str) -> list[str]:
+    return [f"ALTER TABLE {table} ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0" for name in names]
 
 
 def _in_two_parts(*names: str) -> str:
@@ -159,6 +165,10 @@ ACCOUNTS: Migrations = {
     6: (
         "ALTER TABLE ledger ADD COLUMN unknown INTEGER NOT NULL DEFAULT 0",
         "ALTER TABLE totals ADD COLUMN unknown INTEGER NOT NULL DEFAULT 0",
+    ),
+    7: (
+        *_added("ledger", *_COUNTS_7, *_MONEY_7),
+        *_added("totals", *_COUNTS_7, *(f"{n}_{u}" for n in _MONEY_7 for u in ("micro", "pico"))),
     ),
 }
 

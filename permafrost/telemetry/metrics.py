@@ -7,6 +7,7 @@ the first few models that an engine has answered for.
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from itertools import product
 from typing import Literal, get_args
@@ -129,6 +130,9 @@ class Metrics:
             "background": by_model(
                 "background_tokens", "Tokens of replays and cache objects, which are no requests."
             ),
+            "forecast_cost": by_model("forecast_cost_usd", "The spend that has a forecast."),
+            "forecast_saved": by_model("forecast_saved_usd", "Forecast: alignment would save."),
+            "forecast_added": by_model("forecast_added_usd", "Forecast: alignment would add."),
             "searches": by_model("web_searches", "Billable web searches."),
             "estimated": by_model("estimated_requests", "Requests booked without final counts."),
             "unpriced": by_model("unpriced_requests", "Requests with a part that has no price."),
@@ -163,7 +167,7 @@ class Metrics:
         )
         self._book_client("other", 0, 0)
         self.step_failures = counter(
-            "step_failures", "Steps that were skipped.", step=(*STEP_NAMES, "lineage")
+            "step_failures", "Steps that were skipped.", step=(*STEP_NAMES, "lineage", "forecast")
         )
         self.rewrites_refused = counter(
             "rewrites_refused", "Rewritten requests that passed only once sent unaligned."
@@ -227,6 +231,11 @@ class Metrics:
     def watch(self, name: str, text: str, read: Callable[[], float]) -> None:
         """A gauge that reads live state when it is scraped."""
         Gauge(f"permafrost_{name}", text, registry=self._registry).set_function(read)
+
+    def book_forecast(self, upstream: str, model: str, cost: Decimal, saved: Decimal) -> None:
+        series = self._series(upstream, model)
+        series["forecast_cost"].inc(float(cost))
+        series["forecast_saved" if saved > 0 else "forecast_added"].inc(float(abs(saved)))
 
     def book(self, upstream: str, model: str, entry: Entry, verdict: Verdict | None) -> None:
         usage = entry.usage if entry.is_request else Usage()

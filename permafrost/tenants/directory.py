@@ -216,7 +216,9 @@ class Directory:
 
     def _describe(self, key_id: str) -> Caller:
         developer, *teams, _ = members = self._members(key_id)
-        defaults = Policy(mode=self.config.mode, share=self.config.share)
+        defaults = Policy(
+            mode=self.config.mode, holdout=self.config.holdout, share=self.config.share
+        )
         policy = merged(self._key_policies.get(key_id), *map(self.declared, members), defaults)
         team_name = teams[0].name if teams else ""
         if keys.is_fingerprint(key_id):

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from permafrost.align.plan import Mode, Share
+from permafrost.align.plan import ModeSetting, Share
 from permafrost.settings.values import (
     Count,
     Dollars,
@@ -22,6 +22,8 @@ from permafrost.settings.values import (
 from permafrost.tenants.keys import ISSUED_PREFIX, MIN_LENGTH
 from permafrost.warmth.settings import KeepaliveOverride
 
+Holdout = Annotated[float, between(0, 1)]
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -35,7 +37,8 @@ class Policy:
     model: Name | None = None
     aliases: dict[Name, Name] | None = None
     granted_ids: tuple[StoredId, ...] | None = None
-    mode: Mode | None = None
+    mode: ModeSetting | None = None
+    holdout: Holdout | None = None
     share: Share | None = None
     session_usd: Dollars | None = None
     concurrency: Count | None = None
@@ -103,7 +106,8 @@ class KeySetting(Policy):
 class Tenancy:
     """The config's top-level settings that say who may use the service, and on what terms."""
 
-    mode: Mode = "aggressive"
+    mode: ModeSetting = "aggressive"
+    holdout: Holdout = 0
     share: Share = "org"
     own_keys: bool = True
     time_zone: ZoneInfo | None = None

@@ -62,6 +62,7 @@ class Bookkeeper:
             if results and results[-1].call.target.spends:
                 settlement, row, booked = self._book(results, ending)
                 row = charges.with_outcome(row, results, ending.outcome)
+                settlement = replace(settlement, row=row)
                 if row or any(result.row_is_open for result in results):
                     stored = self.writer.put(results[0].row_id, row)
             cleanup.settlement = settlement

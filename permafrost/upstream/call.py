@@ -15,10 +15,11 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.reply import Scanner
 from permafrost.dialects.targets import Target
 from permafrost.dialects.usage import Usage
-from permafrost.ledger.rows import Kind, label
+from permafrost.ledger.rows import Kind, Row, label
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.planner import Outgoing
 from permafrost.lineage.snapshot import Snapshot
+from permafrost.lineage.trial import Trial
 from permafrost.providers import Model
 from permafrost.providers.settings import Upstream
 from permafrost.state.live_config import Setup
@@ -55,6 +56,7 @@ class Call(Struct, frozen=True, kw_only=True):
     held_s: float = 0.0  # for which it was coalesced
     kept_alive: bool = False  # replays have bridged the pause before it
     repeats: Usage | None = None  # for a replay: what the request came to the last time
+    trial: Trial | None = None
 
     @property
     def session(self) -> str:
@@ -136,6 +138,7 @@ class Settlement(Struct, frozen=True):
     results: list[Result]
     cost: Decimal = Decimal(0)
     snapshot: Snapshot | None = None
+    row: Row | None = None
 
     @property
     def usage(self) -> Usage | None:

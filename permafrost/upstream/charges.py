@@ -11,6 +11,7 @@ from permafrost.doctor.verdict import Verdict
 from permafrost.ledger.pricing import billed
 from permafrost.ledger.rows import Row, State, label, labelled, pico
 from permafrost.ledger.totals import Charge
+from permafrost.ledger.trial_rows import in_trial
 from permafrost.lineage.planned import PlannedRequest, refused
 from permafrost.providers.bill import bill_for
 from permafrost.upstream.attempts import REWRITE_REFUSED
@@ -95,6 +96,8 @@ def with_outcome(row: Row | None, results: Sequence[Result], outcome: str) -> Ro
     failed = outcome not in ("ok", "client_left")
     if row is None and failed and any(result.row_is_open for result in results):
         row = replace(row_for(results[-1], "failed", Usage(), None), unpriced=0)
+    if row and row.kind == "request" and results[-1].call.trial:
+        row = replace(row, refused=int(any(one.status in REWRITE_REFUSED for one in results)))
     if row is None or outcome == "ok":
         return row
     return replace(row, failed=int(failed), labels=labelled(row.labels, outcome=outcome))
@@ -135,4 +138,8 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,
         proxy_saved=pico(verdict.proxy_saved_usd) if verdict else 0,
     )
-    return billed(row, usage, to.upstream.profile)
+    if call.trial is None:
+        return billed(row, usage, to.upstream.profile)
+    answered = verdict.snapshot if verdict else None
+    row, own = in_trial(row, call.trial, usage, answered)
+    return billed(row, usage, to.upstream.profile, own=own)

@@ -75,7 +75,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(read, text):
         ("Mode: off", "line 1: unknown setting Mode. Did you mean 'mode'?"),
         ("state-dir: x", "Did you mean 'state_dir'?"),
         ("\n\nmode: agressive", "line 3: mode cannot be 'agressive'. Did you mean 'aggressive'?"),
-        ("mode: 7", "Choose from: off, safe, aggressive."),
+        ("mode: 7", "Choose from: off, forecast, safe, aggressive."),
         ("mode:", "line 1: mode cannot be ''"),
         ("recording: ture", "Did you mean 'true'?"),
         ("mode: off\nmode: safe", "line 2: mode is set twice"),

@@ -77,6 +77,7 @@ async def test_a_row_says_who_what_and_exactly_how_much(rig):
         "labels": {},
         "adjustment_usd": 0,
         "unknown": 0,
+        "forecast_saved_usd": None,
         "first_cost_usd": found["cost_usd"],
         "no_hit_cost_usd": found["cost_usd"] + 1280 * Decimal("1.276e-6"),
         "priced_by": {

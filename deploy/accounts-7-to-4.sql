@@ -1,4 +1,4 @@
--- Takes the accounts from schema 6 back to schema 4, on SQLite or PostgreSQL.
+-- Takes the accounts from schema 7 back to schema 4, on SQLite or PostgreSQL.
 -- "Upgrading", in docs/deploying.md, has the commands that run it.
 
 DELETE FROM ledger WHERE state = 'failed';
@@ -9,6 +9,15 @@ ALTER TABLE ledger DROP COLUMN basis;
 ALTER TABLE ledger DROP COLUMN hit_saved;
 ALTER TABLE ledger DROP COLUMN adjustment;
 ALTER TABLE ledger DROP COLUMN failed;
+ALTER TABLE ledger DROP COLUMN forecast_cost;
+ALTER TABLE ledger DROP COLUMN forecast_saved;
+ALTER TABLE ledger DROP COLUMN cold_cost;
+ALTER TABLE ledger DROP COLUMN ideal_cost;
+ALTER TABLE ledger DROP COLUMN opening_cost;
+ALTER TABLE ledger DROP COLUMN conversations;
+ALTER TABLE ledger DROP COLUMN tool_calls;
+ALTER TABLE ledger DROP COLUMN tool_errors;
+ALTER TABLE ledger DROP COLUMN refused;
 DROP TABLE adjustments;
 
 CREATE TABLE totals_4 (
