@@ -15,6 +15,8 @@ mode: aggressive
 holdout: 0
 share: org
 late_tools: auto
+probe: off
+probe_monthly_usd: 1
 pin_instructions: false
 # rules: {new-skills: {like: skills, starts: 'You can use these skills:'}, todo-nudge: off}
 recording: false

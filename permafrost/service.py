@@ -23,6 +23,7 @@ from permafrost.jobs.keepalive import Keepalive
 from permafrost.proxy.exchange import Proxy
 from permafrost.settings.reader import ConfigError
 from permafrost.state.accounts import Accounts
+from permafrost.state.findings import StoredFindings
 from permafrost.state.folder import admin_token, make_private, metrics_token, own_secret
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
@@ -165,7 +166,9 @@ class Permafrost(Service):
         self._loops.append(loop)
 
 
-def open_stores(accounts: Accounts, lineages: Lineages, scraping: MetricsRoutes) -> None:
+def open_stores(
+    accounts: Accounts, findings: StoredFindings, lineages: Lineages, scraping: MetricsRoutes
+) -> None:
     """Runs before the reactor does. A store that fails is done without, and tried again."""
     config, folder = accounts.config, accounts.config.state_dir
     try:
@@ -181,6 +184,7 @@ def open_stores(accounts: Accounts, lineages: Lineages, scraping: MetricsRoutes)
     accounts.configure(config)
     for open_store, failed in (
         (lambda: accounts.adopt(accounts.load()), accounts.unavailable),
+        (findings.load, accounts.unavailable),
         (lineages.store.open, partial(lineages.failed, "open")),
     ):
         try:

@@ -14,6 +14,7 @@ from twisted.python import usage
 
 from permafrost.api.admin import AdminViews
 from permafrost.api.engine import Engine
+from permafrost.api.findings import FindingViews
 from permafrost.api.health import Health
 from permafrost.api.replays import Replays
 from permafrost.api.routes import Routes
@@ -29,6 +30,7 @@ from permafrost.jobs.balances import Balances
 from permafrost.jobs.booked import REFRESH_S, Booked
 from permafrost.jobs.cache_objects import CacheObjects
 from permafrost.jobs.keepalive import Keepalive
+from permafrost.jobs.probing import LOOK_S, Probing
 from permafrost.jobs.replay import Replayer
 from permafrost.ledger.forecast import Forecaster
 from permafrost.ledger.totals import RunningTotals
@@ -47,6 +49,7 @@ from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state.accounts import LISTEN_S, Accounts
 from permafrost.state.executors import Executor, Executors
+from permafrost.state.findings import StoredFindings
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
@@ -147,7 +150,8 @@ def build(
     writer, reader = worker("ledger", 2000), worker("reports", 64)
     accounts = Accounts(config, stores, writer, reader, spooler, clock, metrics)
     recordings = Recordings(folder / "recordings", kept.retention_s)
-    live = LiveConfig(read, connect, accounts, worker("config", 4), clock, metrics)
+    findings = StoredFindings(accounts, clock)
+    live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
     recorder = Recorder(recordings, worker("recorder", 16), clock, metrics)
     executors = Executors(
         Executor(worker("parser", config.limits.connections)),
@@ -188,7 +192,7 @@ def build(
     )
     accounts.on_end = keepalive.end
     replays = Replays(accounts, keepalive, clock)
-    stats = Stats(accounts, totals, holding, keepalive, clock)
+    stats = Stats(accounts, findings, totals, holding, keepalive, clock)
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
     admin = AdminViews(live, accounts, balances, clock.seconds)
@@ -202,6 +206,7 @@ def build(
         | {"engine": {b"GET": engine.describe}},
         {
             **admin.routes,
+            **FindingViews(findings).routes,
             **RulesView(live, totals.credits, learning).routes,
             "keys/*/forget": {b"POST": text.forget_for_admin},
         },
@@ -221,7 +226,7 @@ def build(
         clock=clock,
         live=live,
         accounts=accounts,
-        open_stores=partial(open_stores, accounts, lineages, scraping),
+        open_stores=partial(open_stores, accounts, findings, lineages, scraping),
         site=site,
         metrics_site=Site(scraping, clock, _SCRAPER_LIMITS, config.timeouts),
         proxy=proxy,
@@ -231,6 +236,8 @@ def build(
             (RECOVERY_S, accounts.recover),
             (RECOVERY_S, lambda: keepalive.review(accounts.directory)),
             (REFRESH_S, booked.refresh),
+            (REFRESH_S, findings.refresh),
+            (LOOK_S, Probing(live, findings, dispatcher, clock).look),
             *([(LISTEN_S, accounts.listen)] if accounts.store.shared else []),
             (RENT_S, cache_objects.review),
             *(

@@ -157,7 +157,9 @@ def _can_be_noted(was: Tool, now: Tool, context: Context) -> bool:
 
 def _way_to_add(context: Context) -> str | None:
     """A model may take a late system turn to replace the first, so follow the client's lead."""
-    wanted = context.plan.late_tools
+    wanted = context.tool_form if context.plan.late_tools == "auto" else context.plan.late_tools
+    if wanted == "rebase":
+        return None
     as_text = None if context.confines_calls else "inline"
     if wanted == "text":
         return as_text

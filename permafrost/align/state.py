@@ -20,6 +20,7 @@ from permafrost.dialects.history import Numbers
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.providers import Model
+from permafrost.providers.profile import ToolForm
 from permafrost.providers.steps import StepName
 
 Cause = Literal[
@@ -165,6 +166,7 @@ class Context(msgspec.Struct, frozen=True):
     learned: Learned = NOTHING_LEARNED
     sorts_tools: bool = True
     confines_calls: bool = False
+    tool_form: ToolForm = "auto"  # what `late_tools: auto` stands for at present
 
 
 class Draft(msgspec.Struct, frozen=True):

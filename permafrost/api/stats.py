@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.api.health import setting, upstream_of
+from permafrost.api.missing_findings import missing_findings
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.jobs.keepalive import Keepalive
@@ -15,6 +16,7 @@ from permafrost.providers.settings import Upstream
 from permafrost.proxy.admit import routed
 from permafrost.proxy.hold import Holding
 from permafrost.state.accounts import Accounts
+from permafrost.state.findings import StoredFindings
 from permafrost.tenants.directory import Caller
 from permafrost.transport.listener import Handler, Request
 
@@ -22,6 +24,7 @@ from permafrost.transport.listener import Handler, Request
 @dataclass
 class Stats:
     accounts: Accounts
+    findings: StoredFindings
     totals: RunningTotals
     holding: Holding
     keepalive: Keepalive
@@ -51,6 +54,7 @@ class Stats:
                 "uptime_s": round(now - self._started, 1),
                 **setting(config, caller.policy, upstream),
                 "model": caller.policy.model,
+                "inline_models": upstream_of(config, caller.policy).inline_models,
                 "prompts_are_dumped": config.dump_dir is not None,
                 "budgets": accounts.spending.report(caller.budgets, config.budget_warning, now),
                 "coalesce": self._coalescing(caller.key),
@@ -69,7 +73,9 @@ class Stats:
 
     async def doctor(self, request: Request) -> None:
         key = request.label.key
-        report = self.totals.of(key).diagnoses.report()
+        missing = await missing_findings(self.findings, self._caller(request))
+        report = self.totals.of(key).diagnoses.report() | {"missing_findings": missing}
+        report["advice"] += [each["message"] for each in missing]
         if advice := self.totals.of(key).tally.of_session(None).count_advice:
             report["advice"].append(advice)
         request.answer_json(

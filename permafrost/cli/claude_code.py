@@ -89,8 +89,10 @@ def billed_as(name: str) -> Model:
 
 def tool_search_saves(model: str, stats: Mapping[str, Any]) -> bool:
     """Tool search keeps the head small, but on Pro each tool that it loads breaks the prefix."""
-    inline = stats.get("late_tools") in ("inline", "text") and stats.get("mode") == "aggressive"
-    return inline or billed_as(stats.get("model") or model).loads_tools_in_place
+    billed, setting = billed_as(stats.get("model") or model), stats.get("late_tools")
+    is_found = setting == "auto" and billed.name in stats.get("inline_models", ())
+    inline = (is_found or setting in ("inline", "text")) and stats.get("mode") == "aggressive"
+    return inline or billed.loads_tools_in_place
 
 
 def defaults(model: str, stats: Mapping[str, Any]) -> dict[str, str]:

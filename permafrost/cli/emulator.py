@@ -53,6 +53,12 @@ if TYPE_CHECKING:
     help="Make the stand-in model fail this one of the probe's questions.",
 )
 @click.option(
+    "--lacks-share",
+    type=click.FloatRange(0, 1),
+    default=1,
+    help="Make it fail only this share of the times that it is asked.",
+)
+@click.option(
     "--script",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A JSON list of replies, each a list of content blocks. A request that has tools and N "
@@ -69,6 +75,7 @@ def emulator(
     split_by: tuple["Split", ...],
     forget_unfinished: bool,
     model_lacks: tuple[str, ...],
+    lacks_share: float,
     script: Path | None,
 ) -> None:
     """Serve an emulated provider on loopback, to try the service without a key."""
@@ -94,7 +101,7 @@ def emulator(
         return (
             replies[turn]
             if has_tools(request) and turn < len(replies)
-            else answer_probe(model_lacks, request)
+            else answer_probe(model_lacks, request, lacks_share)
         )
 
     async def serve(reactor: Any) -> None:

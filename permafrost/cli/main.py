@@ -27,7 +27,7 @@ _SECTIONS = {
     "Run a service on this machine": {"up": "local", "down": "local"},
     "Try it offline": {name: name for name in ("demo", "bench", "analyze", "emulator")},
     "Operate it for others": {
-        **{name: name for name in ("keys", "budgets", "prices", "rules", "probe")},
+        **{name: name for name in ("keys", "budgets", "prices", "rules", "probe", "findings")},
         **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),
         "reprice": "reprice",
         **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),

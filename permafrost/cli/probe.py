@@ -1,11 +1,11 @@
 """`permafrost probe`."""
 
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from decimal import ROUND_UP, Decimal
 from typing import Any
 
 import click
@@ -15,31 +15,31 @@ from permafrost.cli import engine, network
 from permafrost.cli.output import dollars, format_option, print_json, printable, say, table
 from permafrost.cli.reactor import run
 from permafrost.config.sources import load
-from permafrost.dialects.usage import Usage
 from permafrost.ledger import cached_counts
 from permafrost.probe.client import ProbeClient, connect
 from permafrost.probe.findings import LONGEST_INTERVAL, Findings, config_lines
 from permafrost.probe.requests import Requests
-from permafrost.probe.run import investigate
+from permafrost.probe.run import cap_for, investigate
 from permafrost.providers.prices import FREE, in_force
-from permafrost.settings.reader import ConfigError, convert
+from permafrost.providers.settings import Upstream
+from permafrost.settings.reader import ConfigError, convert, suggestion
 from permafrost.settings.spelling import counted
 from permafrost.settings.values import Dollars
 from permafrost.transport.client import check_settings
-
-# The default cap pays for this many small prompts, missed at peak prices: twice what is needed.
-_CAP_PROMPTS = 215
 
 
 @click.command()
 @click.option(
     "--config", metavar="FILE", help="Probe this config's first upstream, with its api_key."
 )
-@click.option("--upstream", metavar="URL", help="A Messages base URL, in place of DeepSeek's.")
-@click.option("--provider", metavar="NAME", help="A built-in provider, in place of DeepSeek.")
+@click.option("--upstream-name", metavar="NAME", help="Probe this one of the config's upstreams.")
+@click.option("--upstream", metavar="URL", help="A Messages base URL, in place of the provider's.")
+@click.option("--provider", metavar="NAME", help="A built-in provider, in place of the default.")
 @click.option("--engine", metavar="URL", envvar=engine.VARIABLE, help="An engine of your own.")
-@click.option("--model", help="The default is deepseek-flash, or what an engine has loaded.")
-@click.option("--max-usd", metavar="X", help="The most that it may spend (0.05 on Flash).")
+@click.option("--model", help="The default is the provider's, or what an engine has loaded.")
+@click.option(
+    "--max-usd", metavar="X", help="The most that it may spend. The default goes by the price."
+)
 @click.option(
     "--lifetime",
     type=click.FloatRange(1, 30 * 86_400),
@@ -48,17 +48,20 @@ _CAP_PROMPTS = 215
     metavar="[SECONDS]",
     help="Also find how long an entry lasts, up to this long (a day). It takes about that long.",
 )
+@click.option("--apply", is_flag=True, help="Have the running service act on what is found.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 @format_option
 def probe(
     model: str | None,
     max_usd: str | None,
     lifetime: float | None,
+    upstream_name: str | None,
+    apply: bool,
     yes: bool,
     form: str,
     **flags: str | None,
 ) -> None:
-    """Find out how the real provider caches, and which settings follow. It costs a few cents.
+    """Find out how the real provider caches, and what its model obeys. It costs a few cents.
 
     The key is the config's api_key, or else the provider's variable, such as DEEPSEEK_API_KEY. To
     test whether two keys share a cache, put another in PERMAFROST_PROBE_SECOND_KEY.
@@ -66,14 +69,19 @@ def probe(
     try:
         address = flags.pop("engine")
         config = load(flags, {**os.environ, **(engine.variables(address) if address else {})})
-        check_settings(config.upstream, os.environ)
+        name = upstream_name or config.upstream_name
+        if name not in config.upstreams:
+            advice = suggestion(name, config.upstreams)
+            raise ConfigError(f"the config has no upstream {name!r}. {advice}")
+        upstream = config.upstreams[name]
+        check_settings(upstream, os.environ)
         given_cap = convert(Dollars, max_usd) if max_usd else None
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--max-usd") from None
-    upstream, own = config.upstream, list(config.upstream.credentials.values())
-    profile, variable = upstream.profile, f"{upstream.provider.upper()}_API_KEY"
+    profile, own = upstream.profile, list(upstream.credentials.values())
+    variable = re.sub(r"\W", "_", f"{upstream.provider.upper()}_API_KEY")
     key = next(iter(own), None) or os.environ.get(variable, "").strip()
     if not key and profile.kind == "vendor":
         raise click.ClickException(f"Set {variable}, or give --config with an api_key in it.")
@@ -86,9 +94,12 @@ def probe(
     price = in_force(profile.model(model).prices, time.time())
     if price is None and not profile.self_hosted:
         raise click.ClickException(f"{model} has no price, so no cap could be kept. Give it one.")
-    rates, tokens = price.peak if price else FREE, _CAP_PROMPTS * Requests(profile, model).size
-    cap = rates.cost(Usage(miss=tokens)).quantize(Decimal("0.01"), ROUND_UP)
-    cap = cap if given_cap is None else given_cap
+    rates, requests = (
+        price.peak if price else FREE,
+        Requests(upstream.for_model(model).profile, model),
+    )
+    cap = cap_for(requests, rates) if given_cap is None else given_cap
+    name = _name_in_service(name, upstream) if apply else name
 
     most = f", for at most ${cap}" if price else ""
     click.echo(
@@ -106,11 +117,13 @@ def probe(
             found.stopped = "it was interrupted"
         finally:
             if own and client.replies:
-                _book(client, config.upstream_name, model, second in own)
+                _book(client, name, model, second in own)
 
     with suppress(click.Abort):
         run(work)
-    settings, spent = config_lines(found, config.upstream_name), clients[0].spent
+    failure = _apply(name, model, upstream, found) if apply else None
+    applied = apply and not failure
+    settings, spent = config_lines(found, name, applied), clients[0].spent
     if form == "json":
         asked = {"provider": upstream.provider, "dialect": clients[0].requests.dialect}
         print_json(
@@ -120,18 +133,51 @@ def probe(
                 **asdict(found),
                 "spent_usd_at_most": spent,
                 "config": settings,
+                "applied": applied,
             }
         )
     else:
         table(["Question", "Answer"], _answers(found), names=2)
-        say("For your config:" if settings else "No setting follows from this.", "bold")
-        say("\n".join(settings), indent=2)
-        cost = f"It cost at most {dollars(spent)}. " if price else ""
-        say(f"\n{cost}The model was asked no question twice.")
+        if settings:
+            say("For your config:", "bold")
+            say("\n".join([*settings, ""]), indent=2)
+        if price:
+            say(f"It cost at most {dollars(spent)}.")
+        if applied:
+            say(f"The service now acts on this for {model} at {name}, for 30 days.", "bold")
+        elif not apply:
+            say("With --apply, the service acts on what is found, and the config needs no edit.")
     if found.gives_counts is False:
         raise click.ClickException(cached_counts.advice(profile))
     if found.stopped:
-        raise click.ClickException(f"The probe stopped early: {printable(found.stopped)}")
+        failure = f"The probe stopped early: {printable(found.stopped)}\n{failure or ''}".strip()
+    if failure:
+        raise click.ClickException(failure)
+
+
+def _name_in_service(name: str, upstream: Upstream) -> str:
+    """It is asked before anything is spent."""
+    servers = network.admin("GET", "findings")["servers"]
+    names = [each for each, server in servers.items() if server == upstream.server]
+    if not names:
+        raise click.ClickException(
+            f"The service has no {upstream.provider} upstream at {upstream.shown_url}, so it could "
+            "not use the finding. Give the service's own --config, --upstream or --engine."
+        )
+    return name if name in names else str(names[0])
+
+
+def _apply(name: str, model: str, upstream: Upstream, found: Findings) -> str | None:
+    """Gives the reason if nothing was stored."""
+    if not found.answers.given:
+        return "Nothing was found that the service could act on."
+    finding = {"upstream": name, "model": model, "server": upstream.server}
+    result = {"answers": found.answers.given, "finished": not found.stopped}
+    try:
+        network.admin("POST", "findings", finding | result)
+    except click.ClickException as error:
+        return f"The finding is not stored. {error.message}"
+    return None
 
 
 def _progress(step: str) -> None:
@@ -153,7 +199,9 @@ def _book(client: ProbeClient, upstream: str, model: str, both_keys: bool) -> No
 
 
 def _answers(found: Findings) -> Iterator[list[str]]:
-    def yes(answer: bool | None) -> str:
+    def yes(answer: bool | str | None) -> str:
+        if isinstance(answer, str):
+            return answer
         return "not tested" if answer is None else "yes" if answer else "no"
 
     def between(bounds: tuple[float, float | None] | None) -> str:
@@ -181,4 +229,5 @@ def _answers(found: Findings) -> Iterator[list[str]]:
     for form, tool in found.late_tools.items():
         yield [f"It calls a late tool ({form})", yes(tool.called)]
         yield ["  and the cache is kept", yes(tool.kept_cache)]
-        yield ["  and it still follows its system prompt", yes(tool.kept_system_prompt)]
+        if tool.kept_system_prompt:
+            yield ["  and it still follows its system prompt", yes(tool.kept_system_prompt)]

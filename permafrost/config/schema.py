@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,6 +18,7 @@ from permafrost.settings.reader import Invalid, suggestion
 from permafrost.settings.values import (
     Count,
     DatabaseUrl,
+    Dollars,
     Endpoint,
     Id,
     Seconds,
@@ -96,6 +98,8 @@ class Config(Tenancy):
     state_dir: Path = Path("~/.permafrost")
     log_format: Literal["text", "json"] = "text"
     late_tools: LateTools = "auto"
+    probe: Literal["off", "auto"] = "off"
+    probe_monthly_usd: Dollars = Decimal(1)
     pin_instructions: bool = False
     rules: Changes = field(default_factory=dict)
     recording: bool = False

@@ -30,7 +30,7 @@ _ADVICE: dict[Cause, str] = {
     ),
     "tool_added": (
         "Connect MCP servers before the first prompt. On deepseek-v4-pro, set "
-        "ENABLE_TOOL_SEARCH=false, or have the operator set `late_tools: inline`."
+        "ENABLE_TOOL_SEARCH=false, or have the operator run `permafrost probe --apply`."
     ),
     "tool_removed": "Keep a conversation's tools until it ends, or change them in a new one.",
     "tool_changed": "Keep each tool's schema and description the same until the conversation ends.",

@@ -133,7 +133,7 @@ class Keepalive:
             return False, None
         kept_alive = False
         if kept:
-            lifetime = self.config().keepalive.lifetime_s or 0
+            lifetime = self.config().keepalive.lifetime_s or self._profile(kept).lapsed_by_s
             kept_alive = kept.replays > 0 and snapshot.at - kept.idle_since > lifetime
             kept.paused_by = cleanup
             cancel(kept.timer)

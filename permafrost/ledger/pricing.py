@@ -11,9 +11,8 @@ from permafrost.ledger.rows import Row, label, pico
 from permafrost.providers import OTHER, Profile
 from permafrost.providers.bill import bill_for
 from permafrost.providers.prices import FREE
+from permafrost.tenants.keys import PROBE
 from permafrost.warmth.cache_objects import CacheObject
-
-PROBE = "(probe)"
 
 
 class Basis(msgspec.Struct, frozen=True, omit_defaults=True):

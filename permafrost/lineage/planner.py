@@ -101,6 +101,7 @@ def plan_request(
         learned=settings.learned,
         sorts_tools=settings.profile.sorts_tools,
         confines_calls=settings.profile.confines_calls,
+        tool_form=settings.profile.tool_form if settings.plan.late_tools == "auto" else "auto",
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke

@@ -1,9 +1,9 @@
 """Experiments on the provider's cache. Each uses text of its own, so none disturbs another."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from permafrost.probe.client import ProbeClient, ProbeStopped, Rejected, Reply
@@ -13,6 +13,7 @@ from permafrost.probe.requests import Requests, words
 MARGIN = 128  # tokens, which is more than a template adds behind the system prompt
 POLLS_S = (0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 30, 60)
 LIFETIME_STEPS = 8
+REPEATS = 3  # of a measurement that one stray miss would spoil
 COUNT_WAIT_S = 2  # for a first cached count, from a back end that may have them switched off
 
 
@@ -32,46 +33,60 @@ class CacheProbe:
         self._patience_s = 0.0
         self._is_delayed = False  # a repeat that was sent at once has missed
 
-    async def run(self) -> None:
+    async def essentials(self) -> None:
         self._say("Whether it caches, and how soon")
-        # Twice, since a first reply is often slow, and then its write has had a head start.
-        for _ in range(2):
-            text = words(self._size)
-            first = await self._write_delay(text)
-            if not self._found.caches:
-                break
+        # A slow first reply gives its write a head start, and a stray miss makes one seem late.
+        delays: list[tuple[float, float]] = []
+        while len(delays) < REPEATS and (delay := await self._write_delay()):
+            delays.append(delay)
+        if len(delays) == REPEATS:
+            self._found.write_delay_s = sorted(delays, key=max)[REPEATS // 2]
         if self._found.caches:
-            self._say("What splits the cache")
-            await self._splits(text)
             self._say("The grain of a hit")
-            grain = self._found.grain = await self._grain()
-            if self._requests.profile.cache != "ephemeral":  # where only a marker stores a prefix
-                self._say("How far apart stored prefixes are")
-                if await self._stores_every_prefix(grain, first):
-                    self._found.unit_interval = grain
-                else:
-                    with suppress(Rejected):  # the long prompt may not fit the context
-                        await self._interval(first)
-            self._say("Whether a request that is closed early is stored")
-            body = self._small()
-            await self.wait_for_write(await self._client.ask(body, close_early=True))
-            self._found.closed_early_stores = hit(await self._client.ask(body))
+            self._found.grain = await self._grain() or None
+
+    async def details(self) -> None:
+        self._say("What splits the cache")
+        await self._splits()
+        first, grain = self._client.replies[0], self._found.grain
+        if grain and self._requests.profile.cache != "ephemeral":  # there only a marker stores
+            self._say("How far apart stored prefixes are")
+            if await self._stores_every_prefix(grain, first):
+                self._found.unit_interval = grain
+            else:
+                with suppress(Rejected):  # the long prompt may not fit the context
+                    await self._interval(first)
+        self._say("Whether a request that is closed early is stored")
+        self._found.closed_early_stores = await self._ever_hits(
+            lambda text: self._client.ask(self._body(text)), close_early=True
+        )
+
+    async def _ever_hits(
+        self, read: Callable[[list[str]], Awaitable[Reply]], close_early: bool = False
+    ) -> bool:
+        """A hit cannot be luck, but a miss can."""
+        for _ in range(REPEATS):
+            text = words(self._size)
+            written = await self._client.ask(self._body(text), close_early=close_early)
+            await self.wait_for_write(written)
+            if hit(await read(text)):
+                return True
+        return False
 
     async def wait_for_write(self, reply: Reply) -> None:
         """Waits until what that request wrote can be read."""
-        is_instant = self._requests.profile.self_hosted and not self._is_delayed
-        await self._client.until(reply.begun_at + self._patience_s * (not is_instant))
+        if self._is_delayed or not (reply.whole or self._requests.profile.self_hosted):
+            await self._client.until(reply.begun_at + self._patience_s)
 
     async def lifetime(self, longest: float) -> None:
-        """Entries are written together, and each is read once, twice as late as the one before."""
+        """Entries are written together, and each is read once. Each age is twice the one before."""
         ages = [longest / 2**n for n in reversed(range(LIFETIME_STEPS))]
-        bodies = {age: self._small() for age in ages if age >= self._patience_s or age == longest}
-        begun = {age: (await self._client.ask(body)).begun_at for age, body in bodies.items()}
+        ages = [age for age in ages if age >= self._patience_s or age == longest]
+        written = {age: await self._write_some() for age in ages}
         alive = 0.0
-        for age, body in bodies.items():
+        for age, entries in written.items():
             self._say(f"Whether an entry lasts {age:g} s")
-            await self._client.until(begun[age] + age)
-            if not hit(await self._client.ask(body)):
+            if not await self._most_hit(entries, age):
                 self._found.lifetime_s = alive, age
                 break
             alive = age
@@ -80,18 +95,28 @@ class CacheProbe:
             self._say("Whether a replay that is closed early renews an entry")
             await self._renewal(alive)
 
-    async def _renewal(self, alive: float) -> None:
-        """The entry is read at 2.4 times an age that it survives, having lapsed by 2 times."""
-        body = self._small()
-        start = (await self._client.ask(body)).begun_at
-        for step in (1, 2):
-            await self._client.until(start + 0.8 * step * alive)
-            await self._client.ask(body, close_early=True)
-        await self._client.until(start + 2.4 * alive)
-        self._found.closed_early_renews = hit(await self._client.ask(body))
+    async def _write_some(self) -> list[tuple[dict[str, Any], float]]:
+        bodies = [self._small() for _ in range(REPEATS)]
+        return [(body, (await self._client.ask(body)).begun_at) for body in bodies]
 
-    async def _write_delay(self, text: list[str]) -> Reply:
-        body, missed_at = self._body(text), 0.0
+    async def _most_hit(self, entries: list[tuple[dict[str, Any], float]], age: float) -> bool:
+        hits = 0
+        for body, begun_at in entries:
+            await self._client.until(begun_at + age)
+            hits += hit(await self._client.ask(body))
+        return 2 * hits > len(entries)
+
+    async def _renewal(self, alive: float) -> None:
+        """An entry is read at 2.4 times an age that it survives, having lapsed by 2 times."""
+        entries = await self._write_some()
+        for step in (1, 2):
+            for body, begun_at in entries:
+                await self._client.until(begun_at + 0.8 * step * alive)
+                await self._client.ask(body, close_early=True)
+        self._found.closed_early_renews = await self._most_hit(entries, 2.4 * alive)
+
+    async def _write_delay(self) -> tuple[float, float] | None:
+        body, missed_at = self._small(), 0.0
         first = await self._client.ask(body)
         for delay in POLLS_S:
             await self._client.until(first.begun_at + delay)
@@ -99,50 +124,50 @@ class CacheProbe:
             age = round(reply.sent_at - first.begun_at, 2)
             if hit(reply):
                 self._found.caches = self._found.gives_counts = True
-                self._found.write_delay_s = max(
-                    self._found.write_delay_s or (0, 0), (missed_at, age)
-                )
                 # The write may have begun as soon as the request came.
                 longest = reply.begun_at - first.sent_at
                 self._patience_s = max(self._patience_s, 1.25 * longest + 0.5)
-                return first
+                return missed_at, age
             missed_at, profile, self._is_delayed = age, self._requests.profile, True
             always_counts = profile.omits_zero_count and not profile.count_advice
-            self._found.gives_counts = reply.hit_given or always_counts
+            self._found.gives_counts = self._found.caches or reply.hit_given or always_counts
             if not self._found.gives_counts and delay >= COUNT_WAIT_S:
-                return first
+                return None
         self._found.caches = bool(self._found.caches)
-        return first
+        return None
 
-    async def _splits(self, text: list[str]) -> None:
-        body = self._body(text)
+    async def _splits(self) -> None:
+        ask, body = self._client.ask, self._body
         other = {"user-agent": "permafrost-probe/2", "anthropic-beta": "claude-code-20250219"}
-        attempts = {
-            "user_id": partial(self._client.ask, self._body(text, user_id="permafrost-probe-2")),
-            "headers": partial(self._client.ask, body, other),
+        reads: dict[str, Callable[[list[str]], Awaitable[Reply]]] = {
+            "user_id": lambda text: ask(body(text, user_id="permafrost-probe-2")),
+            "headers": lambda text: ask(body(text), other),
         }
         if self._requests.dialect == "gemini":  # which has no such field
-            del attempts["user_id"]
-        if self._client.keys[1]:
-            attempts["key"] = partial(self._client.ask, body, second_key=True)
-        for name, attempt in attempts.items():
+            del reads["user_id"]
+        if self._client.has_second_key:
+            reads["key"] = lambda text: ask(body(text), second_key=True)
+        for name, read in reads.items():
             try:
-                self._found.split_by[name] = not hit(await attempt())
+                self._found.split_by[name] = not await self._ever_hits(read)
             except ProbeStopped as stop:  # no later experiment depends on this one
                 self._say(f"The request with another {name} failed, so that is not tested: {stop}")
 
     async def _grain(self) -> int:
-        """What divides every hit so far, and those of some prompts of uneven lengths."""
-        bodies = [self._body(words(self._size + more)) for more in (1, 18, 67, 141, 290)]
+        """What divides the hits of prompts of uneven lengths. A count must be seen twice."""
+        bodies = [self._body(words(self._size + more)) for more in (1, 18, 36, 67, 141, 290)]
         for body in bodies:
             written = await self._client.ask(body)
             if not self._is_delayed:  # an engine with one slot keeps only the last prompt
                 await self._client.ask(body)
+                await self._client.ask(body)
         if self._is_delayed:
             await self.wait_for_write(written)
-            for body in bodies:
+            for body in 2 * bodies:
                 await self._client.ask(body)
-        return math.gcd(*(reply.usage.hit for reply in self._client.replies))
+        seen = Counter(reply.usage.hit for reply in self._client.replies if reply.usage.hit)
+        counts = [count for count, times in seen.items() if times > 1]
+        return math.gcd(*counts) if len(counts) > 1 else 0
 
     async def _stores_every_prefix(self, grain: int, small: Reply) -> bool:
         """If so, prompts that part from another a grain apart each hit a different length."""

@@ -1,22 +1,25 @@
-"""What the probe has found, and the settings that follow from it."""
+"""What one run of the probe has found, and the settings that it can only advise."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-LateSystem = Literal["kept", "hoisted", "dropped", "refused"]
+from permafrost.providers.findings import Answers, LateSystem, Verdict, tool_form
 
 LONGEST_INTERVAL = 8192  # tokens; a longer one is not looked for
 
 
 @dataclass
 class LateTool:
-    called: bool
+    called: Verdict
     kept_cache: bool | None = None
-    kept_system_prompt: bool | None = None
+    kept_system_prompt: Verdict | None = None
 
     @property
-    def works(self) -> bool:
-        return self.called and self.kept_cache is not False and self.kept_system_prompt is not False
+    def works(self) -> Verdict:
+        """A form that is obeyed but misses gains nothing, and does no harm."""
+        answers = self.called, self.kept_system_prompt
+        if "no" in answers:
+            return "no"
+        return "unclear" if "unclear" in answers or self.kept_cache is False else "yes"
 
 
 @dataclass
@@ -33,26 +36,33 @@ class Findings:
     closed_early_stores: bool | None = None
     closed_early_renews: bool | None = None
     lifetime_s: tuple[float, float | None] | None = None
-    obeys_notes: bool | None = None
+    obeys_notes: Verdict | None = None
     late_tools: dict[str, LateTool] = field(default_factory=dict)
     stopped: str | None = None
 
+    @property
+    def answers(self) -> Answers:
+        """The part that the service acts on."""
+        forms = {form: tool.works for form, tool in self.late_tools.items()}
+        return Answers(
+            inline_tools=forms.get("inline"),
+            system_turn_tools=forms.get("system_turn"),
+            late_system_turn=self.late_system_turn,
+            write_delay_s=min(self.write_delay_s[1], 600) if self.write_delay_s else None,
+            lifetime_s=self.lifetime_s,
+            grain=self.grain,
+        )
 
-def config_lines(found: Findings, upstream: str) -> list[str]:
-    """YAML, with the reason for each line as its comment."""
+
+def config_lines(found: Findings, upstream: str, applied: bool = False) -> list[str]:
+    """YAML, with the reason for each line as its comment. It leaves out what was `applied`."""
     if found.caches is False:
-        return ["mode: off # there is no cache to align for", "coalesce: {enabled: false}"]
-    lines = _keepalive(found)
-    steps = ["pins: false"] * (found.obeys_notes is False)
-    turn, inline = (found.late_tools.get(form) for form in ("system_turn", "inline"))
-    if turn and not turn.works and inline and inline.works:
-        lines.append("late_tools: text # a tool that a system turn introduced did not work")
-    elif turn and not turn.works:
-        steps.append("late_tools: false")
-    elif inline and inline.works:
-        lines.append("late_tools: inline # the model calls a tool that is given as text")
-    elif turn:
-        lines.append("late_tools: system_turn # the model keeps its first system prompt")
+        return ["mode: off # there is no cache to align for"]
+    lines, form = _keepalive(found, applied), "auto" if applied else tool_form(found.answers)
+    steps = ["pins: false"] * (found.obeys_notes == "no")
+    steps += ["late_tools: false"] * (form == "rebase")
+    if form not in ("auto", "rebase"):
+        lines.append(f"late_tools: {form} # for every model; --apply is for this one alone")
     if steps:
         lines += [
             "upstreams:",
@@ -62,7 +72,7 @@ def config_lines(found: Findings, upstream: str) -> list[str]:
     return lines
 
 
-def _keepalive(found: Findings) -> list[str]:
+def _keepalive(found: Findings, applied: bool) -> list[str]:
     if False in (found.closed_early_stores, found.closed_early_renews):
         return ["keepalive: {enabled: false} # a replay that is closed early keeps nothing"]
     if found.lifetime_s is None:
@@ -73,5 +83,5 @@ def _keepalive(found: Findings) -> list[str]:
     if not alive:
         return [f"# An entry lasted under {gone:g} s. Run again with --lifetime {gone:g}."]
     stop = min(4 * gone, 30 * 86_400)
-    times = f"interval_s: {0.8 * alive:g}, lifetime_s: {gone:g}, idle_stop_s: {stop:g}"
-    return [f"keepalive: {{enabled: true, {times}}} # this spends money"]
+    times = f", interval_s: {0.8 * alive:g}, lifetime_s: {gone:g}, idle_stop_s: {stop:g}"
+    return [f"keepalive: {{enabled: true{times * (not applied)}}} # this spends money"]

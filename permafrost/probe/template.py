@@ -1,9 +1,9 @@
 """What the back end does with a system turn that comes late in a conversation."""
 
-from permafrost.probe.cache import CacheProbe
+from permafrost.probe.cache import REPEATS, CacheProbe
 from permafrost.probe.client import ProbeClient, Rejected
-from permafrost.probe.findings import LateSystem
 from permafrost.probe.requests import Requests, words
+from permafrost.providers.findings import LateSystem
 
 LATE_WORDS = 100
 
@@ -11,6 +11,12 @@ LATE_WORDS = 100
 async def late_system_turn(
     client: ProbeClient, requests: Requests, cache: CacheProbe
 ) -> LateSystem | None:
+    """The tries must agree."""
+    answers = {await _try(client, requests, cache) for _ in range(REPEATS)}
+    return answers.pop() if len(answers) == 1 else "unclear"
+
+
+async def _try(client: ProbeClient, requests: Requests, cache: CacheProbe) -> LateSystem | None:
     """None if the turn is rendered, but no cached count shows where.
 
     The system prompt is short and the first turn is long, so a hoisted turn loses nearly every hit.

@@ -72,6 +72,7 @@ PROFILES = Known({})
 def caching_like(profile: Profile, other: Profile) -> Profile:
     """With the other's cache, and the steps that suit it."""
     facts = {each.name: getattr(other, each.name) for each in fields(CacheFacts)}
+    facts["stated"] = profile.stated | other.stated
     return replace(profile, **facts, steps=other.steps, optional_steps=other.optional_steps)
 
 
@@ -81,12 +82,15 @@ def _profile(name: str, provider: Provider) -> Profile:
     searches = sorted((fee.since or ALWAYS, fee.usd) for fee in provider.searches)
     peak, facts = provider.peak, {each.name: getattr(provider, each.name) for each in fields(Facts)}
     facts["fixed_lifetime"] |= provider.cache == "ephemeral"
+    optional = frozenset(provider.optional_steps)
     return Profile(
         **facts,
         name=name,
         url=provider.url or "",
         steps=frozenset(s for s in (*usual, *provider.steps) if provider.steps.get(s, True)),
-        optional_steps=frozenset(provider.optional_steps),
+        # A finding may switch this one on.
+        optional_steps=optional if provider.kind == "vendor" else optional | {"fold_system"},
+        stated=frozenset(provider.stated),
         list_models=partial(models_of, provider),
         searches=tuple(searches),
         peak=PeakHours(peak.time_zone, frozenset(peak.hours), peak.country and peak.country.upper())

@@ -7,6 +7,7 @@ from decimal import Decimal
 from fnmatch import fnmatchcase
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -15,6 +16,8 @@ from permafrost.dialects.usage import Usage
 from permafrost.providers.facts import Facts, Fees
 from permafrost.providers.prices import PeakHours, Price, Rates, in_force
 from permafrost.providers.steps import StepName
+
+ToolForm = Literal["auto", "system_turn", "inline", "text", "rebase"]
 
 _LONGEST_NAME = 256
 _LONG_CONTEXT = "[1m]"  # Claude Code's suffix, which changes no price
@@ -69,6 +72,11 @@ class Profile(Facts):
     searches: tuple[tuple[datetime, Decimal], ...]  # since when, and dollars per 1,000
     peak: PeakHours
     routed_by_key: bool | None = None  # the operator's word, in place of the model's
+    stated: frozenset[str] = frozenset()  # the settings and steps that the config gives it
+    # Only a finding of the probe sets these.
+    tool_form: ToolForm = "auto"  # what `late_tools: auto` stands for
+    keeps_system_turns: bool = False  # in Messages, its template leaves a late one in its place
+    lapsed_by_s: float = 0  # an unused entry is taken to be gone by then
 
     def load(self) -> None:
         """Blocks, so that no later look-up does."""

@@ -82,6 +82,7 @@ class Provider(Vendor, Facts):
     models: tuple[ModelRow, ...] = ()
     searches: tuple[Dated, ...] = ()
     peak: Peak | None = None
+    stated: tuple[str, ...] = field(default=(), metadata=FROM_OUTSIDE)  # by the config
 
     def __post_init__(self) -> None:
         if not self.dialects:
@@ -109,7 +110,8 @@ class Provider(Vendor, Facts):
         inherited = vars(shipped(like or name)) if like or name in SHIPPED else {}
         if name:  # hosts and keys go by its own name
             inherited = inherited | vars(shipped_vendors().get(name, Vendor()))
-        return {k: _amended(v, given[k], k) if k in given else v for k, v in inherited.items()}
+        values = {k: _amended(v, given[k], k) if k in given else v for k, v in inherited.items()}
+        return values | {"stated": tuple(sorted([*given, *given.get("steps", ())])) if name else ()}
 
 
 def _amended(old: Any, new: Any, name: str) -> Any:

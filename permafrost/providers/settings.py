@@ -1,5 +1,6 @@
 """The settings of one upstream, which is one account at a provider."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from permafrost.dialects.names import DialectName, Route
+from permafrost.providers.findings import Answers, amended
 from permafrost.providers.known import PROFILES, Known, caching_like
 from permafrost.providers.models import laid_over
 from permafrost.providers.prices import ALWAYS
@@ -76,9 +78,10 @@ class Upstream:
     affinity_header: AddedHeader | None = None
     known: Known = field(default=PROFILES, repr=False, metadata=FROM_OUTSIDE)
     served_as: str | None = field(default=None, metadata=FROM_OUTSIDE)  # see `for_model`
+    found_profile: Profile | None = field(default=None, repr=False, metadata=FROM_OUTSIDE)
 
     def __post_init__(self) -> None:
-        if self.served_as:
+        if self.served_as or self.found_profile:
             return
         if self.provider not in self.known:
             advice = suggestion(self.provider, self.known)
@@ -125,6 +128,8 @@ class Upstream:
     @cached_property
     def profile(self) -> Profile:
         """The provider's profile, with all that the operator has said of it."""
+        if self.found_profile:
+            return self.found_profile
         base = self.known[self.provider]
         if self.cache and self.cache in base.optional_caches:
             other = self.known[base.optional_caches[self.cache]]
@@ -153,7 +158,36 @@ class Upstream:
             variant.load()
 
     def for_model(self, name: str) -> "Upstream":
-        """With the cache of whoever serves this model there."""
+        """With the cache of whoever serves this model there, and what the probe has found."""
+        found = self._found.get(self.profile.proper_name(name)) if self._found else None
+        return found[1] if found else self._serving(name)
+
+    def amend(self, findings: Mapping[str, Answers]) -> None:
+        """Puts these in force, by model. An upstream that `for_model` has given stays as it is."""
+        for model in self._found.keys() - findings.keys():
+            del self._found[model]
+        for model, answers in findings.items():
+            if model not in self._found or self._found[model][0] != answers:
+                base = self._serving(model)
+                profile = amended(base.profile, answers)
+                self._found[model] = answers, replace(base, found_profile=profile)
+
+    @property
+    def inline_models(self) -> list[str]:
+        """Those that were found to take a late tool as text."""
+        forms = ((model, found.profile.tool_form) for model, (_, found) in self._found.items())
+        return [model for model, form in forms if form in ("inline", "text")]
+
+    @cached_property
+    def _found(self) -> dict[str, tuple[Answers, "Upstream"]]:
+        return {}
+
+    @cached_property
+    def server(self) -> str:
+        """Tells what a finding was made of. It is a hash, since a URL may hold a token."""
+        return hashlib.sha256(f"{self.provider} {self.base_url}".encode()).hexdigest()[:16]
+
+    def _serving(self, name: str) -> "Upstream":
         if not self._variants:
             return self
         plain = name[:256].lower().removesuffix("[1m]").partition(":")[0]  # a router's options
@@ -199,7 +233,9 @@ class Upstream:
         return list(models.values())
 
     def steps_for(self, dialect: DialectName) -> frozenset[StepName]:
-        return self.profile.steps_for(dialect) & self._switched_on
+        steps = self.profile.steps_for(dialect) & self._switched_on
+        is_needless = self.profile.keeps_system_turns and dialect == "messages"
+        return steps - {"fold_system"} if is_needless and "fold_system" not in self.steps else steps
 
     @cached_property
     def _switched_on(self) -> frozenset[StepName]:

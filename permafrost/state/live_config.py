@@ -28,10 +28,14 @@ class Setup:
 
 @dataclass(eq=False)
 class LiveConfig:
-    """`read` gives the config afresh, and `connect` the connectors for one. Both may block."""
+    """`read` gives the config afresh, and `connect` the connectors for one. Both may block.
+
+    `amend` lays the probe's findings over a config.
+    """
 
     read: Callable[[], Config]
     connect: Callable[[Config], Mapping[str, Connector]]
+    amend: Callable[[Config], None]
     accounts: Accounts
     worker: Worker
     clock: IReactorTime
@@ -81,6 +85,7 @@ class LiveConfig:
         return Setup(config, self.connect(config))
 
     def _use(self, setup: Setup) -> None:
+        self.amend(setup.config)
         self.setup = setup
         self.accounts.configure(setup.config)
         self.accounts.check_entries()

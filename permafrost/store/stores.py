@@ -6,6 +6,7 @@ from pathlib import Path
 from permafrost.config.schema import MIB, Config
 from permafrost.store.accounts import AccountStore
 from permafrost.store.database import Database, Sqlite
+from permafrost.store.findings import FindingStore
 from permafrost.store.lineages import LineageStore
 from permafrost.store.migrations import ACCOUNTS, LINEAGES
 from permafrost.store.reports import Reports
@@ -22,6 +23,7 @@ class Stores:
     reports: Reports
     lineages: LineageStore
     spool: Spool
+    findings: FindingStore
 
     def close(self) -> None:
         for store in (self.accounts, self.reports, self.lineages, self.spool):
@@ -51,6 +53,7 @@ def stores_for(config: Config) -> Stores:
         Reports(reader),
         LineageStore(lineages, kept.disk_mib * MIB, kept.retention_s),
         Spool(config.state_dir / SPOOL_FILE),
+        FindingStore(writer, reader),
     )
 
 

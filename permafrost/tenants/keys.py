@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from urllib.parse import unquote_to_bytes
 
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key")
+PROBE = "(probe)"  # in place of a key's id, for the probe's calls
 ISSUED_PREFIX = b"pf-"
 OWN_PREFIX = "own-"
 MIN_LENGTH = 20

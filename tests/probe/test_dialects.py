@@ -10,7 +10,7 @@ from twisted.internet import reactor
 from twisted.web.resource import Resource
 from twisted.web.server import Site
 
-from permafrost.probe.client import TIMEOUTS, ProbeClient
+from permafrost.probe.client import TIMEOUTS, DirectLine, ProbeClient
 from permafrost.probe.findings import Findings
 from permafrost.probe.requests import Requests
 from permafrost.probe.run import investigate
@@ -70,9 +70,8 @@ async def test_what_it_finds(rig, dialect, late, counts, expected):
     upstream = Upstream("vllm", f"http://127.0.0.1:{port}", dialects=(dialect,))
     connector = Connector(reactor, rig.clock, upstream, TIMEOUTS, {})
     requests = Requests(upstream.profile, "qwen")
-    client = ProbeClient(
-        connector, upstream, requests, ("", None), FREE, Decimal(0), rig.clock, sleep
-    )
+    line = DirectLine(connector, upstream, ("", None))
+    client = ProbeClient(line, upstream, requests, FREE, Decimal(0), rig.clock, sleep)
     await investigate(client, None, found, list)
     await connector.close()
     assert (found.caches, found.grain, found.unit_interval, found.late_system_turn) == expected
