@@ -39,6 +39,11 @@ class Head(msgspec.Struct, frozen=True):
     def size(self) -> int:
         return len(self.system) + len(self.tools) + len(self.opening)
 
+    @property
+    def lines(self) -> int:
+        """Outside the tools."""
+        return self.system.count(b"\\n") + self.opening.count(b"\\n")
+
     def system_texts(self) -> list[str]:
         return [text_of(block) for block in rawjson.split_objects(self.system)]
 

@@ -172,7 +172,7 @@ class Planning:
                 marked = replace(marked, draw=draw_for(request, family, settings.draw))
             relatives = Relatives() if is_guest else family
             work = partial(planner.plan_request, request, relatives, marked, now)
-            outgoing, planned = await self._for_rules(read, family, settings).run(work)
+            outgoing, planned = await self._executor(read, request, relatives, settings).run(work)
             for step, fault in planned.failed.items():
                 self.faults.in_step(step, fault)
             return Payload(outgoing, planned)
@@ -182,11 +182,18 @@ class Planning:
         as_it_came = partial(planner.as_it_came, body, read.client, settings)
         return Payload(await read.executor.run(as_it_came))
 
-    def _for_rules(self, read: Read, family: Relatives, settings: PlanSettings) -> Executor:
+    def _executor(
+        self, read: Read, request: ParsedRequest, family: Relatives, settings: PlanSettings
+    ) -> Executor:
         """An operator's patterns never run on the reactor, however small the request."""
-        born_with = restored(family.parent.pins.rules) if family.parent else settings.rules
-        is_known = settings.rules.are_all_shipped and born_with.are_all_shipped
-        return read.executor if is_known or read.executor.worker else self.executors.quick
+        if read.executor.worker:
+            return read.executor
+        pins = family.parent.pins if family.parent else None
+        born_with = restored(pins.rules) if pins else settings.rules
+        if not (settings.rules.are_all_shipped and born_with.are_all_shipped):
+            return self.executors.quick
+        earlier = pins.told if pins and request.prompt.history else None
+        return self.executors.for_aligning(request.head, earlier)
 
     def _remember(self, settlement: Settlement) -> None:
         if settlement.snapshot and (planned := settlement.results[-1].planned):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from permafrost.align.head import Head
 from permafrost.config.schema import MIB
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage.bookmarks import Unread
@@ -16,6 +17,8 @@ INLINE_BYTES = 256 * 1024
 INLINE_COMMAS = 4000
 # So does one that takes long merely to copy. What has more to be read goes to a second thread.
 LARGE_BYTES = 4 * MIB
+# A head that is new or has changed is searched line by line, which is far slower than reading it.
+INLINE_HEAD_BYTES, INLINE_HEAD_LINES = 16 * 1024, 400
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,13 @@ class Executors:
 
     def for_copying(self, size: int) -> Executor:
         return self.quick if size > LARGE_BYTES else Executor()
+
+    def for_aligning(self, head: Head, earlier: Head | None) -> Executor:
+        """`earlier` is the head of the conversation's last turn."""
+        if earlier and (head.system, head.opening) == (earlier.system, earlier.opening):
+            return Executor()
+        is_short = head.size <= INLINE_HEAD_BYTES and head.lines <= INLINE_HEAD_LINES
+        return Executor() if is_short else self.quick
 
     def for_reading(self, size: int, unread: Unread) -> Executor:
         if unread.size > LARGE_BYTES:
