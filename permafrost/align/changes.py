@@ -20,6 +20,7 @@ _HEADING = re.compile(r"(#{1,6}) ")
 _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
 _WORD = re.compile(r"\w")
 _MAX_DEPTH = 12
+_MAX_TRIES, _LONGEST_TRIED = 200, 2000  # to find lines again among those that a file gained
 _SYSTEM = Rule("system prompt", "instruction")
 UNKNOWN_OPENING = Rule("opening context", "instruction")
 _FILES = Rule("instruction files", "rules", nested=True)  # known by their shape
@@ -253,27 +254,46 @@ def _level(line: str) -> int:
 
 
 def _compare(was: dict[Rule, list[Line]], now: dict[Rule, list[Line]]) -> list[Change]:
+    """A file that gained lines and changed values has two changes."""
     changes = []
     for rule in {**was, **now}:
         old, current = was.get(rule, []), now.get(rule, [])
-        binds = rule.change in ("rules", "instruction")
-        if old == current:
-            continue
-        revalued = _revalued(old, current) if binds else None
-        if rule.change == "data" or (rule.change == "fact" and not rule.nested):  # in any order
-            gone, new = _lacking(old, current), _lacking(current, old)
-        else:
-            gone, new = revalued or _in_order(old, current)
-        if new or (gone and not rule.lapses):
-            before, after = (
-                "\n".join(n.drawn or n.text for n in lines) for lines in (old, current)
-            )
-            drawings = {line.meaning: line.drawn for line in old}
-            redrawn = [n for n in current if drawings.get(n.meaning, n.drawn) != n.drawn]
-            changes.append(
-                Change(rule, gone, new, before, after, revalued=bool(revalued), redrawn=redrawn)
-            )
+        grew = rule.change == "rules" and len(current) > len(old)
+        midway = _without_additions(old, current) if grew else old
+        changes += [*_change(rule, old, midway), *_change(rule, midway, current)]
     return changes
+
+
+def _change(rule: Rule, old: list[Line], current: list[Line]) -> Iterator[Change]:
+    if old == current:
+        return
+    revalued = _revalued(old, current) if rule.change in ("rules", "instruction") else None
+    if rule.change == "data" or (rule.change == "fact" and not rule.nested):  # in any order
+        gone, new = _lacking(old, current), _lacking(current, old)
+    else:
+        gone, new = revalued or _in_order(old, current)
+    if new or (gone and not rule.lapses):
+        before, after = ("\n".join(n.drawn or n.text for n in lines) for lines in (old, current))
+        drawings = {line.meaning: line.drawn for line in old}
+        redrawn = [n for n in current if drawings.get(n.meaning, n.drawn) != n.drawn]
+        yield Change(rule, gone, new, before, after, revalued=bool(revalued), redrawn=redrawn)
+
+
+def _without_additions(old: list[Line], current: list[Line]) -> list[Line]:
+    """The old lines with their current values. `old` itself unless each of them is still there."""
+    said, still_said = ({line.text for line in lines} for lines in (old, current))
+    kept, tries = list[Line](), _MAX_TRIES
+    for line in current:
+        if len(kept) == len(old) or not tries:
+            break
+        was = old[len(kept)].text
+        if was == line.text:
+            kept.append(line)
+        elif not (was in still_said or line.text in said):
+            tries -= 1
+            kept += [line] * (len(was) <= _LONGEST_TRIED and volatile.are_alike(was, line.text))
+    values = _revalued(old, kept)
+    return kept if values and any(not isinstance(n.text, _FileHeading) for n in values[0]) else old
 
 
 def _revalued(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]] | None:
@@ -291,10 +311,9 @@ def _revalued(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Li
         if was.text == now.text:
             landmark = (now.text,) if counts[now.text] == 1 else landmark
             continue
-        words = volatile.skeleton(was.text)
-        if now.is_example or words != volatile.skeleton(now.text):
+        if now.is_example or not volatile.are_alike(was.text, now.text):
             return None
-        under = now.under
+        under, words = now.under, volatile.skeleton(was.text)
         if counts[was.text] > 1 or was.text in still_said or not _WORD.search(words):
             under += () if landmark and landmark[0] in under else landmark
         gone.append(replace(was, under=under))

@@ -68,6 +68,7 @@ _ORDER = re.compile(
     r"|(?:dis)?allowed|forbidden|protected|off.limits|frozen|required?|create|edit|modify|touch"
     r"|read|run|write|delete|keep|leave|format)\b"
 )
+_ANNOUNCES_FILES = re.compile(r"\b(?:files|paths|tree|listing)\b[^:]{0,40}[:>]$|^#+ .*files$")
 _SENTENCE_END = re.compile(r"(?<!e\.g)[.!?] ")
 
 
@@ -99,6 +100,8 @@ def _found(text: str) -> Iterator[tuple[Listing, int, int]]:
         for reader, kind in _READERS.items() if lines[at] and not made_up[at] else ():
             if at >= tried[reader]:
                 tried[reader], is_listing = reader(lines, at)
+                if reader is _files and tried[reader] == at + 1:
+                    is_listing |= _is_the_only_file(lines[at], lead_in)
                 if is_listing and not (kind == "listing of files" and _is_an_order(lead_in)):
                     end, lead_in = tried[reader], ""
                     yield kind, starts[at], starts[end] - 1
@@ -127,6 +130,13 @@ def in_examples(lines: Iterable[str]) -> Iterator[bool]:
 def _is_an_order(lead_in: str) -> bool:
     """The files that follow "Never edit these:" are part of an instruction."""
     return bool(_ORDER.search(_last_sentence(lead_in.strip().lower())))
+
+
+def _is_the_only_file(line: str, lead_in: str) -> bool:
+    """One path is a listing only under a line that announces files."""
+    path = line.lstrip(" -*")
+    announced = _ANNOUNCES_FILES.search(_last_sentence(lead_in.strip().lower()))
+    return bool(announced and " " not in path and _FILE.search(path))
 
 
 def _last_sentence(line: str) -> str:

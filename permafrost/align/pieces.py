@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
+from permafrost.align import catalogues, wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
 from permafrost.align.rules import Rule, Rules
@@ -22,8 +23,14 @@ _A_PATH = re.compile(rf"{_ROOT}|<folder \d+>(?=/)")
 _FILE_NAME = re.compile(
     r"[/\\](?:[A-Z]{4}[\w.-]{0,60}\.md|[\w.-]{1,60}\.mdc|[\w.-]{0,60}(?i:rules|instructions))"
 )
+# Any other Markdown file counts only if the line introduces its text, as "Open file:" does not.
+_MARKDOWN = re.compile(r"\w\.md\b")
+_INTRODUCES = re.compile(r"(?i)^(?:#|==|--|\*\*)|\b(?:from|of|loaded|rules|instructions|guide)\b")
 _MAX_FILES = 64  # that are known by shape in one stretch of text
-_LIKE_A_HEADING = re.compile(r"(?:[#<\[=]|--).*|\w.*[:>]|\w[\w ]{0,40}: (?:\S+|[^\s/\\]*[/\\].*\w)")
+_LIKE_A_HEADING = re.compile(
+    r"(?:[#<\[=]|--|\*\*).*|\w.*[:>]|\w[\w ]{0,40}: (?:\S+|[^\s/\\]*[/\\].*\w)"
+    r"|\w[\w ]{0,40} (?:from|of) (?:<folder \d+>|[^\s/\\]*)[/\\].*\.mdc?(?: \([^()]*\))?"
+)
 _WITH_A_SEPARATOR = re.compile(r"^[^\n/\\]*+[/\\].*+\n", re.MULTILINE)
 _LONGEST_HEADING = 600
 # A file that nothing else marks the end of stops at its wrapper, or at a heading that is a key.
@@ -32,8 +39,6 @@ _OWN_FOLDER = re.compile(
     r"(?:~|/root|[/\\](?:home|Users)[/\\][^/\\]+)[/\\](?:\.|[^/\\]*$)|\.local\.\w+(?![\w/\\.])"
 )
 _OWN_WORD = re.compile(r"(?i)\b(?:private|personal|global|memory)\b")
-_DESCRIBED = re.compile(r"^- [\w:.-]+(?:: |$)", re.MULTILINE)
-_NAME = re.compile(r"^[\w.-]+$", re.MULTILINE)
 
 
 class Piece(NamedTuple):
@@ -93,6 +98,8 @@ def cut_texts(
     found = own_sections(rules, texts, place == "system", doubted)
     for text, own in zip(texts, found, strict=True):
         pieces, passed_on, at = list[Piece](), rules.passed_on_from(text), 0
+        # Further into a reminder, a list may be part of a document that the client quotes.
+        may_list = not wording.is_reminder(text) or _begins_with_a_list(text)
         for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
             if rule:
                 pieces += _files(rule, section, rules) or [_known(rule, section)]
@@ -101,7 +108,7 @@ def cut_texts(
             elif worded:
                 pieces.append(Piece("quoted", section, worded))
             else:
-                pieces += files_in(section, passed_on - at)
+                pieces += _by_shape(section, passed_on - at, may_list)
             at += len(section)
         yield Text(place, text, tuple(pieces))
 
@@ -136,12 +143,30 @@ def _known(rule: Rule, text: str) -> Piece:
 def _entries(text: str) -> tuple[tuple[int, int], ...]:
     """An entry runs to the next one, and the last to the end of its paragraph."""
     body = text.find("\n") + 1 or len(text)
-    starts = [match.start() for match in _DESCRIBED.finditer(text, body)]
+    starts = [match.start() for match in catalogues.DESCRIBED.finditer(text, body)]
     if not starts:
-        return tuple(match.span() for match in _NAME.finditer(text, body))
+        return tuple(match.span() for match in catalogues.NAME.finditer(text, body))
     last = text.find("\n\n", starts[-1])
     ends = [*(start - 1 for start in starts[1:]), len(text) if last < 0 else last]
     return tuple(zip(starts, ends, strict=True))
+
+
+def _begins_with_a_list(reminder: str) -> bool:
+    return any(wording.is_only_wrapping(reminder[:at]) for at, _ in catalogues.find(reminder)[:1])
+
+
+def _by_shape(text: str, limit: int, may_list: bool) -> Iterator[Piece]:
+    for piece in files_in(text, limit):
+        done = 0
+        for start, end in catalogues.find(piece.text) if may_list and piece.kind == "prose" else ():
+            if end <= limit:
+                listed = piece.text[start:end]
+                yield from [Piece("prose", piece.text[done:start])] * (start > done)
+                yield Piece("list", listed, None, _entries(listed))
+                done = end
+        if done < len(piece.text):
+            yield piece._replace(text=piece.text[done:])
+        limit -= len(piece.text)
 
 
 def files_in(text: str, limit: int) -> Iterator[Piece]:
@@ -168,4 +193,7 @@ def files_in(text: str, limit: int) -> Iterator[Piece]:
 
 def _is_a_heading(line: str) -> bool:
     path = len(line) <= _LONGEST_HEADING and _A_PATH.search(line)
-    return bool(path and _FILE_NAME.search(line, path.start()) and _LIKE_A_HEADING.fullmatch(line))
+    if not (path and _LIKE_A_HEADING.fullmatch(line)):
+        return False
+    introduced = _MARKDOWN.search(line, path.start()) and _INTRODUCES.search(line[: path.start()])
+    return bool(introduced or _FILE_NAME.search(line, path.start()))

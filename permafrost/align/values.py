@@ -21,8 +21,9 @@ _IN_A_PATH = r"[^\s<>\"'`|()\[\]{},;]"
 _REST_OF_A_PATH = re.compile(
     rf"{_IN_A_PATH}*(?:(?<![.:]) (?=\w{_IN_A_PATH}{{0,255}}[/\\]){_IN_A_PATH}+)*(?<![.:])|"
 )
+_SOMEBODY = "branch|user|author|committer|assignee|login|e-?mail|host"
 _WHO = re.compile(
-    r"[ \t*<-]*(?=[\w ()'-]{0,40}?(?i:branch|user|author|e-?mail|host)(?i:_?name)?\b)"
+    rf"[ \t*<-]*(?=[\w ()'-]{{0,40}}?(?i:{_SOMEBODY})(?i:_?name)?\b)"
     r"(?P<label>[\w ()'-]{1,80})\**(?::\**[ \t]|>)"
     r"(?P<value>[^\s<]+(?: [A-Z<(]\S*){0,3})(?<![.:])(?:</.*)?\s*"
 )
@@ -141,8 +142,7 @@ def _unworded(text: str) -> str:
 def finder_for(prompt: Prompt, context: Context) -> Finder:
     head = head_of(prompt)
     head = Head(head.system, b"[]", head.opening)
-    lines = head.system.count(b"\\n") + head.opening.count(b"\\n")
-    too_large = head.size > _MAX_BYTES or lines > _MAX_LINES
+    too_large = head.size > _MAX_BYTES or head.lines > _MAX_LINES
     folders = () if too_large else _folders(head)
     return Finder(context.rules, folders, context.now // _HOUR * _HOUR, context.learned, too_large)
 

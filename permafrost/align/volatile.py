@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from permafrost.learning.values import looks_random
+
 _MONTH = (
     "(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?"
     "|Sep(?:tember)?|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)"
@@ -45,6 +47,7 @@ _VALUE = re.compile(
     r"|^(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day$"
 )
 _COUNTER = re.compile(r"(?<![\w/\\-])\d{1,10}(?:\.\d{1,9})?(?:m?s|[mhkK])?(?![\w\\@-])")
+_RUN_OF_LETTERS = re.compile("([A-Za-z]+)")
 _LONGEST_VALUE = 300
 _VALUES = re.compile(r"\0(?:[ ,:]{0,2}\0)*(?:( [a-z]+?)s?\b)?")
 
@@ -65,6 +68,15 @@ def skeleton(line: str) -> str:
     line = _SPACED_FOLDER.sub(lambda folder: folder[0].replace(" ", "_"), line)
     line = _WORD.sub(mask, _BRANCH.sub("\\1\0", _MONTH_OF_A_YEAR.sub("\0", MOMENT.sub("\0", line))))
     return _VALUES.sub("\0\\1", line)  # "1 file" is like "2 files", and "59s" like "1m 2s"
+
+
+def are_alike(was: str, now: str) -> bool:
+    """Whether two lines differ only in values. A nonce of letters keeps its length."""
+    old, new = (_RUN_OF_LETTERS.split(skeleton(line)) for line in (was, now))
+    return len(old) == len(new) and all(
+        a == b or (len(a) == len(b) and (looks_random(a) or looks_random(b)))
+        for a, b in zip(old, new, strict=True)
+    )
 
 
 def without_clocks(text: str) -> str:

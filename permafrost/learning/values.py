@@ -20,6 +20,29 @@ _PART = rf"[^{_BREAKS}]"
 _WORD = rf"{_PART}{{0,{MAX_VALUE}}}[^{_BREAKS}.:!?](?=[.:!?]*+(?!{_PART}))"
 _NAMED_BY = ("user", "branch", "named", "host", "id", "nonce", "session", "repository", "project")
 _AFTER_A_LABEL = "|".join(rf"(?<=\b(?i:{word}) )" for word in _NAMED_BY)
+# Letters that English seldom puts side by side. Of random words of eight letters, 98% have a pair.
+_ODD_PAIR = (
+    "(?i:a[aq]|b[cdfghkmnpqvwxz]|c[bdfgjmnpvwxz]|d[cfhkpqtxz]|f[bcdghjkmnpqvwxz]|g[bcdfjkpqvwxz]"
+    "|h[cdfghjkpqvxz]|i[hijwy]|j[b-df-np-tv-z]|k[bcdfghjkmpqtvxz]|l[hjqxz]|m[cdghjkqrtvwxz]|n[xz]"
+    "|oq|p[bcfgjknqvwxz]|q[a-tv-z]|r[jqxz]|s[gjrvxz]|t[dgjkqvxz]|u[hjquvw]|v[b-df-hj-np-tv-xz]"
+    "|w[bcfgjkmpqt-z]|x[bdfgj-nq-sv-xz]|y[fghjkquvxyz]|z[b-df-hjkmnp-x])"
+)
+_RANDOM = re.compile(rf"(?=[A-Za-z]{{6}})[A-Za-z]{{0,64}}?{_ODD_PAIR}")
+# A title is free text, so only what stands around it says where it ends. Each form is what comes
+# before a mark, and what follows from it. The mark is looked for first, which is quick.
+_TITLED = r"(?i:title|subject|summary|description|message|topic|labels|name)\**"
+_TEXT = rf"(?P<text>(?![\s{EXPLAINED}]).{{1,{MAX_VALUE}}}?)"
+_LOOK_BACK = 16
+_TITLES = [
+    (re.compile(rf"(?:{before})\Z"), re.compile(following, re.MULTILINE))
+    for before, following in (
+        (_TITLED, rf":(?=\** {_TEXT}\r?$)"),
+        (_TITLED, rf">(?={_TEXT}</)"),
+        (r"(?:\d|(?i:titled?|named|called))[,:]? \(?", rf'["\u201c](?={_TEXT}["\u201d])'),
+        ("", rf"#(?=\d+(?::| [-\u2013\u2014]) {_TEXT}\r?$)"),
+        ("", rf"#(?=\d+ \({_TEXT}\)(?!\)))"),
+    )
+]
 _VALUE = re.compile(
     rf"(?<!{_PART})(?:https?://[^\s<>\"'`){EXPLAINED}]{{1,{MAX_VALUE}}}(?<![.,;:!?])"
     rf"|(?={_PART}{{0,{MAX_VALUE}}}?(?:[\d/\\@_]|[a-z][A-Z]|\w\.\w)){_WORD}"
@@ -27,7 +50,8 @@ _VALUE = re.compile(
     rf"|(?<=[^\W_A-Z] |[,:] |.[(\"`>])(?=[^\W\d_a-z][^\W\dA-Z]){_WORD}"
     rf"|(?<=[:=] ){_WORD}(?=\.?[ \t]*(?:[\r\n,;)\]]|-->|\Z))"
     rf"|(?<=[=#]){_WORD}|(?<=[\"'`>]){_WORD}(?=[\"'`]|</)"
-    rf"|(?:{_AFTER_A_LABEL}){_WORD})"
+    rf"|(?:{_AFTER_A_LABEL}|(?<=ed by )|(?={_RANDOM.pattern})){_WORD}"
+    rf"|(?<=from ){_WORD}(?= into )|(?<= into ){_WORD}(?=\.?\r?(?:\n|\Z)))"
 )
 _RUN_OF_EXPLAINED = re.compile(f"{EXPLAINED}+")
 _IDENTIFIER = re.compile(r"\d{4}|\b(?=[a-f]*\d)[0-9a-f]{7}|\w@\w")
@@ -38,15 +62,17 @@ _YEAR = re.compile(r"(?<!\d)20\d\d(?:[01]\d[0-3]\d)?(?!\d)")
 def cut(text: str) -> tuple[str, tuple[Span, ...]]:
     """The frame, and the values. Neighbours, such as a first and a last name, are one value."""
     spans: list[Span] = []
-    for match in _matches(text):
-        start, end = match.span()
+    for start, end in _candidates(text):
+        if spans and start < spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+            continue
         if spans and text[spans[-1][1] : start] == " " and end - spans[-1][0] <= MAX_VALUE:
             start = spans.pop()[0]
         spans.append((start, end))
     return _RUN_OF_EXPLAINED.sub(EXPLAINED, _masked(text, spans)), tuple(spans)
 
 
-def _matches(text: str) -> Iterator[re.Match[str]]:
+def _candidates(text: str) -> Iterator[Span]:
     """Some lines at a time, since a search holds up all threads. A very long line has no values."""
     start = 0
     while start < len(text):
@@ -56,8 +82,20 @@ def _matches(text: str) -> Iterator[re.Match[str]]:
             else text.rfind("\n", start, start + _AT_ONCE)
         )
         if end >= 0:
-            yield from _VALUE.finditer(text, start, end)
+            words = (match.span() for match in _VALUE.finditer(text, start, end))
+            yield from sorted([*words, *_titles(text, start, end)])
         start = (end if end >= 0 else text.find("\n", start)) + 1 or len(text)
+
+
+def _titles(text: str, start: int, end: int) -> Iterator[Span]:
+    for before, following in _TITLES:
+        for match in following.finditer(text, start, end):
+            if before.search(text, max(0, match.start() - _LOOK_BACK), match.start()):
+                yield match.span("text")
+
+
+def looks_random(word: str) -> bool:
+    return bool(_RANDOM.match(word))
 
 
 def is_identifier(value: str) -> bool:

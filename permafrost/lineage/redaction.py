@@ -22,6 +22,7 @@ from permafrost.dialects import rawjson
 from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with_text
 
 _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
+_LINES_OF_A_FILE = 16
 
 # A line's hash, and for some the name of a cipher and what that made of the line.
 _HIDDEN = re.compile(re.escape(NOT_STORED) + r"([0-9a-f]{32})(?: (\w{16}) ([\w+/]+={0,2}))?\]")
@@ -113,14 +114,16 @@ def _lines(block: str, rules: Rules) -> Iterator[tuple[Rule | None, str]]:
 def _keyed(block: str, key: str, rules: Rules) -> list[tuple[Rule | None, str, _Cipher | None]]:
     """Each line with its rule and its cipher. An attachment or a hook's output gets none.
 
-    An instruction file may gain lines, so its words count only for its own cipher.
+    An instruction file may gain lines, so only its first ones count, and only for its own cipher.
     """
     lines, at = list(_lines(block, rules)), rules.passed_on_from(block)
     own = lines[: block.count("\n", 0, at)] if at < len(block) else lines
     unknown = "\n".join("" if rule else line for rule, line in own)
-    prose = "".join(piece.text for piece in files_in(unknown, len(unknown)) if piece.kind != "file")
+    pieces = list(files_in(unknown, len(unknown)))
+    prose = "".join(piece.text for piece in pieces if piece.kind != "file")
+    files = [n for p in pieces if p.kind == "file" for n in p.text.split("\n")[:_LINES_OF_A_FILE]]
     outside = set(prose.split("\n"))
-    for_prose, for_files = _cipher(prose, key), _cipher(unknown, key)
+    for_prose, for_files = _cipher(prose, key), _cipher("\n".join([prose, *files]), key)
     keyed = [
         (rule, line, for_prose if rule or line in outside else for_files) for rule, line in own
     ]

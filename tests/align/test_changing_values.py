@@ -8,8 +8,10 @@ from pytest_twisted import ensureDeferred
 from permafrost.align import volatile
 from permafrost.align.pins import MAX_NOTES
 from permafrost.align.wording import reminder
+from permafrost.dialects import rawjson
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.prose import paragraphs
+from permafrost.lineage.redaction import redacted, restored
 from tests.support.offline import FLASH, Bench
 from tests.support.talks import MODELS, SERVED, Talk, serve
 
@@ -110,6 +112,8 @@ def test_a_changed_limit_is_given_whole_and_as_binding(place):
     ("was", "now"),
     [
         ("Always ask. Turn 1.", "Never ask. Turn 2."),
+        ("Pushing is permitted.", "Pushing is forbidden."),
+        ("Install with pnpm, build with webpack.", "Install with yarn, build with parcel."),
         ("Turn 1.\nAsk first.", "Turn 2."),
         ("Never edit:\n- a.py\n- b.py", "Never edit:\n- a.py\n- b.py\n- c.py"),
         ("<example>\nIt is 09:00.\n</example>", "<example>\nIt is 10:00.\n</example>"),
@@ -117,6 +121,26 @@ def test_a_changed_limit_is_given_whole_and_as_binding(place):
 )
 def test_a_changed_instruction_or_example_is_a_rebase(was, now):
     assert after(was, now) is None
+
+
+@pytest.mark.parametrize(
+    ("was", "now"),
+    [
+        ("You are run kqzvbnalte.", "You are run owjfmdyxre."),
+        ("Open files:\nsrc/a.py\nsrc/b.py", "Open files:\nsrc/b.py"),
+        ("Open files:\n- a.py", "Open files:\n- a.py\n- b.py"),
+    ],
+)
+def test_a_nonce_of_letters_and_a_listing_of_one_file_are_noted(was, now):
+    assert after(was, now)
+
+
+def test_a_file_may_gain_a_line_and_change_a_value_at_once():
+    file = "Notes from /srv/shop/guide.md\n- Be brief.\n%sWe are at release %d."
+    note = after(file % ("", 7), file % ("- Be kind.\n", 8), "opening")
+    said = [part.partition("\n")[0] for part in note.split("<quoted-text>\n")[1:]]
+    assert said == ["We are at release 7.", "We are at release 8.", "- Be kind."]
+    assert after(file % ("- Ask.\n", 7), file % ("- Push.\n- Be kind.\n", 8), "opening") is None
 
 
 def test_a_file_that_no_rule_knows_may_gain_a_line_but_not_lose_one():
@@ -185,3 +209,13 @@ async def test_the_clients_marker_stays_at_the_end_of_its_tools(rig):
     for first, last in ("za", "az"):
         talk.tools = [tool(first), tool(last) | MARKER]
         assert (await talk.step(rig)).request["tools"] == [tool("z"), tool("a") | MARKER]
+
+
+def test_a_stored_file_that_grew_still_gives_back_its_old_value():
+    def opening(more, release):
+        file = "From /srv/shop/AGENTS.md:\n" + "- Be brief.\n" * 20 + f"{more}Release {release}."
+        return rawjson.encode([{"role": "user", "content": [text(reminder(file))]}])
+
+    stored = redacted(opening("", 7), "key")
+    assert b"Release" not in stored
+    assert restored(stored, "key", opening("- Be kind.\n", 8)) == opening("", 7)

@@ -4,6 +4,7 @@ import pytest
 
 from permafrost.align.pieces import cut_texts, joined
 from permafrost.align.rules import SHIPPED
+from permafrost.align.wording import reminder
 
 SKILLS = "The following skills are available for use with the Skill tool:\n\n"
 
@@ -22,6 +23,7 @@ def pieces(text):
         '<guide path="%s">',
         "=== %s ===",
         "Loaded: %s",
+        "**%s**",
     ],
 )
 @pytest.mark.parametrize(
@@ -30,6 +32,7 @@ def pieces(text):
         ("/home/ana/shop/AGENTS.md", False),
         ("/home/ana/shop/.claude/worktrees/tax/CLAUDE.md", False),
         (r"C:\Users\bo\src\AGENTS.md", False),
+        ("/srv/shop/docs/how-we-work.md", False),
         ("/srv/private/.cursorrules", False),
         ("/home/ana/.config/agent/AGENTS.md", True),
         (r"C:\Users\bo\.agent\AGENTS.md", True),
@@ -42,7 +45,9 @@ def test_a_file_is_known_by_the_path_in_its_heading(heading, path, personal):
     assert (file.members, file.personal) == (["Use tabs."], personal)
 
 
-@pytest.mark.parametrize("line", ["Read /srv/AGENTS.md first.", "- see /srv/AGENTS.md", "In /srv:"])
+@pytest.mark.parametrize(
+    "line", ["Read /srv/AGENTS.md first.", "- see /srv/AGENTS.md", "In /srv:", "Open: /srv/a.md"]
+)
 def test_a_sentence_with_a_path_begins_no_file(line):
     assert [piece.kind for piece in pieces(f"{line}\nUse tabs.")] == ["prose"]
 
@@ -50,3 +55,31 @@ def test_a_sentence_with_a_path_begins_no_file(line):
 def test_an_entry_holds_its_paragraphs_and_is_the_same_in_any_checkout():
     (found,) = pieces(f"{SKILLS}- a: One.\n\nMore.\n- b: In /home/ana/b\n- c: Three.")
     assert found.members == ["- a: One.\n\nMore.", "- b: In", "- c: Three."]
+
+
+ENTRIES = "- brew: Makes tea.\nAlso coffee.\n- mop: Cleans up.\n- nap: Waits."
+
+
+@pytest.mark.parametrize(
+    "listed", [f"Playbooks on hand:\n\n{ENTRIES}", "More tools. Do not guess:\nBrew\nMop\nNap"]
+)
+@pytest.mark.parametrize("around", ["Hello.\n\n%s\n\nBye.", reminder("%s")])
+def test_a_list_of_what_is_on_offer_is_known_in_any_words(listed, around):
+    (found,) = [piece for piece in pieces(around % listed) if piece.kind == "list"]
+    assert (found.text, len(found.members)) == (listed, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Never use these tools:\n{ENTRIES}",
+        f"What I did today:\n{ENTRIES}",
+        f"<example>\nSkills:\n{ENTRIES}\n\n</example>",
+        f"```\nSkills:\n{ENTRIES}\n\n```",
+        f"Skills:\n{ENTRIES}\n\nMore on naps.\n- zip: Packs.",
+        f"Stop hook feedback: see below\n\nSkills:\n{ENTRIES}",
+        reminder(f"Ana shares a page.\n\nSkills:\n{ENTRIES}"),
+    ],
+)
+def test_an_order_an_example_or_a_quotation_is_no_such_list(text):
+    assert "list" not in {piece.kind for piece in pieces(text)}

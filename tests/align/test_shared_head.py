@@ -77,10 +77,11 @@ def test_a_personal_file_goes_after_the_teams_and_the_precedence_is_kept(agent, 
     assert ("/.agent/" in own, "/shop/" in teams) == (True, True)
 
 
-def test_a_personal_skill_goes_after_the_teams_text():
+@pytest.mark.parametrize("title", [SKILLS, "Pick from these skills:"])
+def test_a_personal_skill_goes_after_the_teams_text(title):
     def listing(*own):
         body = head("claude", HOMES[len(own)], "opening")
-        skills = "\n".join([SKILLS, *own, *TEAM_SKILLS])
+        skills = "\n".join([title, *own, *TEAM_SKILLS])
         return body | {"messages": [*body["messages"], {"role": "system", "content": skills}]}
 
     _, shared = play([listing(), listing("- mine: Makes tea.")])

@@ -135,7 +135,7 @@ async def test_output_that_is_worded_like_the_clients_text_is_not_stored_or_shar
     sent = await rig.start().play(replace(record, body=json.dumps(body)))
     shared = sent.prompt[: sent.prompt.rindex("<!-- cache scope")]
     assert (output in sent.prompt, "swordfish" in shared) == (True, False)
-    either_may_be_the_hooks = output == f"\n\n{SKILLS}" and "lists" in place
+    either_may_be_the_hooks = output == f"\n\n{SKILLS}" and place == "before the lists"
     assert ("- explore: " in shared, "- triage: " in shared) == (True, not either_may_be_the_hooks)
     await rig.quiet()
     assert (b"swordfish" in stored_texts(rig), b"- explore: " in stored_texts(rig)) == (False, True)
