@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from permafrost.align import changes, notes, private
-from permafrost.align.state import Additions, Break, Context, Pins
+from permafrost.align.state import Additions, Break, Context, Draft, Pins
 from permafrost.align.tool_order import is_built_in
 from permafrost.dialects import rawjson
 from permafrost.dialects.history import History
@@ -19,6 +21,8 @@ from permafrost.dialects.parts import (
 )
 from permafrost.dialects.prompt import Prompt
 from permafrost.providers import Model
+
+_GONE = "These tools are no longer available; do not call them"
 
 
 @dataclass
@@ -115,7 +119,7 @@ def repair(
     for tool in found.returned:
         del withdrawn[tool.name]
     paragraphs = [
-        *notes.about_names("These tools are no longer available; do not call them", found.removed),
+        *notes.about_names(_GONE, found.removed),
         *notes.about_names("These tools are available again", found.returned),
         *notes.about_schemas(
             "The earlier descriptions of these tools no longer hold. They now read",
@@ -126,11 +130,33 @@ def repair(
     inlined = added.inlined.union(tool.name for tool in inline)
     gone = tuple(tool.json.decode() for tool in withdrawn.values())
     names = tuple(tool.name for tool in introduced)
-    return Repair(list(declared.values()), paragraphs, names, Additions(added.notes, inlined, gone))
+    added = replace(added, inlined=inlined, withdrawn=gone)
+    return Repair(list(declared.values()), paragraphs, names, added)
+
+
+def keep_passing(draft: Draft, context: Context) -> Draft:
+    """A new head declares a passing tool that this key lately had, so that both heads end alike."""
+    prompt, recent = draft.prompt, parse_tools(context.recent_tools)
+    missing = [tool for tool in recent if tool.json not in prompt.tools.spellings]
+    asking = next((n for n, turn in enumerate(prompt.opening) if turn.role == "user"), None)
+    if asking is None or not missing or not prompt.tools.spellings < recent.spellings:
+        return draft
+    if not _refuses_unknown_calls(context) or "shared_head" not in context.plan.steps:
+        return draft
+    note = text_block(notes.note_text(notes.about_names(_GONE, missing)))
+    opening = list(prompt.opening)
+    opening[asking] = opening[asking].with_blocks([*opening[asking].blocks, note])
+    added = replace(draft.added, withdrawn=tuple(tool.json.decode() for tool in missing))
+    return replace(draft.edited(tools=recent, opening=opening), added=added)
+
+
+def _refuses_unknown_calls(context: Context) -> bool:
+    """Only Claude Code is known to. A side request that has fewer tools must not get them back."""
+    return context.client.is_claude_code and not context.client.side_request
 
 
 def _obstacle(found: Difference, context: Context) -> Break | None:
-    plan, client = context.plan, context.client
+    plan = context.plan
     for was, now in found.changed:
         if not ("pins" in plan.steps and _can_be_noted(was, now, context)):
             return _changed(was, now)
@@ -138,9 +164,7 @@ def _obstacle(found: Difference, context: Context) -> Break | None:
         return found.as_break()
     if "late_tools" not in plan.steps and (found.added or found.returned or found.removed):
         return found.as_break()
-    # A side request that was given fewer tools on purpose must not get them back.
-    # Only Claude Code is known to answer a call to a tool that has gone with an error.
-    if found.removed and (found.mostly_gone or client.side_request or not client.is_claude_code):
+    if found.removed and (found.mostly_gone or not _refuses_unknown_calls(context)):
         return _removed(found.removed)
     return None
 

@@ -10,10 +10,10 @@ import msgspec
 
 from permafrost.align import wording
 from permafrost.align.changes import Change, Line
-from permafrost.align.state import Note, Places
+from permafrost.align.state import Additions, Cut, Note, Places
 from permafrost.dialects import rawjson
 from permafrost.dialects.history import History
-from permafrost.dialects.parts import Block, Tool, Turn, text_block
+from permafrost.dialects.parts import Block, Tool, Turn, text_block, text_of, with_text
 
 _LEAD = "Update to this conversation's context, added by the Permafrost proxy."
 _CITED = 80  # characters from each end of a long line that only gives the place
@@ -106,9 +106,11 @@ def newest_place(history: History, places: Places, already_sent: int) -> int:
     return next((n for n in uncached if roles[places.at(n)[0]] == ord("u")), len(places))
 
 
-def inserted(history: History, places: Places, notes: Sequence[Note]) -> History:
-    after: dict[int, dict[int, list[Note]]] = defaultdict(lambda: defaultdict(list))
-    for note in notes:
+def inserted(history: History, places: Places, added: Additions) -> History:
+    """With the notes, and without the text that has gone to the head."""
+    after: dict[int, dict[int, list[Note | Cut]]] = defaultdict(lambda: defaultdict(list))
+    edits: list[Note | Cut] = [*added.cuts, *added.notes]
+    for note in edits:
         turn, block = places.at(note.position)
         after[turn][block].append(note)
     for number, within in after.items():
@@ -116,21 +118,31 @@ def inserted(history: History, places: Places, notes: Sequence[Note]) -> History
     return history
 
 
-def _with_notes(after: dict[int, list[Note]], turn: Turn) -> Iterator[Turn]:
+def _with_notes(after: dict[int, list[Note | Cut]], turn: Turn) -> Iterator[Turn]:
     """The turn, cut where a note of another role stands inside it."""
     parts: list[tuple[str, Block]] = []
     for number, block in enumerate(turn.blocks):
         parts.append((turn.role, block))
         for note in after.get(number, ()):
+            if isinstance(note, Cut):
+                parts[-1:] = [(turn.role, left) for left in _left_of(block, note)]
+                continue
             if note.text:
                 parts.append(("user", text_block(note.text)))
             parts += [("addition", _addition(name)) for name in note.tools]
     for number, (role, group) in enumerate(groupby(parts, key=lambda part: part[0])):
         blocks = [block for _, block in group]
-        if number == 0:
+        if number == 0 and role == turn.role:
             yield turn.with_blocks(blocks)
         else:
             yield Turn.new("system" if role == "addition" else role, blocks)
+
+
+def _left_of(block: Block, cut: Cut) -> list[Block]:
+    text = text_of(block)
+    for start, end in reversed(cut.spans):
+        text = text[:start] + text[end:]
+    return [with_text(block, text.lstrip("\n"))] if text.strip() else []
 
 
 def _addition(name: str) -> Block:

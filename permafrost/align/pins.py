@@ -6,11 +6,11 @@ from os.path import commonprefix
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align import changes, credit, late_tools, notes, wording
+from permafrost.align import changes, credit, late_tools, loads, notes, wording
 from permafrost.align.head import TASK_SLOT, Head, task_of, with_head
-from permafrost.align.state import Additions, Break, Context, Note, Pins, tools_hidden
+from permafrost.align.state import Additions, Break, Context, Load, Note, Pins, Places, tools_hidden
 from permafrost.dialects import rawjson
-from permafrost.dialects.parts import Tools, is_text, parse_turns, results_of, text_of
+from permafrost.dialects.parts import Tools, is_text, parse_tools, parse_turns, results_of, text_of
 from permafrost.dialects.prompt import Prompt
 from permafrost.providers.steps import StepName
 
@@ -18,6 +18,7 @@ MAX_NOTES = 128  # a clock adds one on every turn
 
 _NOT_STORED = wording.NOT_STORED.encode()
 _HITS_PER_MISS = 10  # by price
+_LATER_TURNS = 0.5  # twenty more turns, at a fortieth of the price
 _SMALL_NOTES = 1000  # bytes, which are not worth a break in the prompt
 
 
@@ -27,6 +28,8 @@ class Carried(Struct, frozen=True):
     prompt: Prompt
     sent: Head
     additions: Additions
+    places: Places
+    loads: tuple[Load, ...]
     by: frozenset[StepName] = frozenset()
     lines_noted: int = 0
     noted: frozenset[credit.Source] = frozenset()
@@ -42,6 +45,13 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     if isinstance(changed, Break):
         return changed
 
+    restored = loads.Restoring(prompt.history, context.places)
+    for load in parent.loads or () if "late_tools" in context.plan.steps else ():
+        restored.put_back(load)
+    sent_loads = loads.found_in(restored.history, restored.places)
+    if _loads_differ(parent, sent_loads, restored.lost, prompt.tools):
+        return Break("history_edited", "a result that loaded tools")
+
     if parent.sent.opening.count(_NOT_STORED) > told.opening.count(_NOT_STORED):
         return Break("instruction_changed", changes.UNKNOWN_OPENING.source)
     if any(change.gone and not change.revalued for change in changed):
@@ -53,6 +63,8 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         )
         if isinstance(changed, Break):
             return changed
+    prompt = replace(prompt, history=restored.history)
+    context = replace(context, places=restored.places)
     sent, added = parent.sent, parent.added()
     paragraphs = [notes.about_text(change) for change in changed]
     by: set[StepName] = {"pins"} if changed else set()
@@ -65,6 +77,8 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         sent = replace(sent, tools=Tools(repair.declared).json)
         added = repair.additions
         paragraphs += repair.paragraphs
+        if restored.emptied & parent.references:
+            paragraphs.append(f"The result that loaded them now reads: {loads.REMOVED}")
         introduced = repair.introduced
         if repair.paragraphs or introduced:
             by.add("pins" if found.changed else "late_tools")
@@ -76,21 +90,35 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
             )
         new = [*_notes(prompt, told, paragraphs, introduced, parent, context)]
         added = replace(added, notes=(*added.notes, *new))
-        if too_many := _too_many(added.notes, new, parent.told, told, prompt):
+        if too_many := _too_many(added.notes, new, parent, told, changed, prompt):
             return Break("rewrite_dropped", too_many)
 
     history = late_tools.without_references(prompt.history, added.inlined)
-    history = notes.inserted(history, context.places, added.notes)
+    history = notes.inserted(history, context.places, added)
     lines = sum(len(change.gone) + len(change.new) for change in changed)
     noted = credit.of_rules(change.rule for change in changed if not change.revalued)
     noted |= {credit.CHANGED_VALUE for change in changed if change.revalued}
-    return Carried(
-        replace(with_head(prompt, sent), history=history), sent, added, frozenset(by), lines, noted
-    )
+    prompt = replace(with_head(prompt, sent), history=history)
+    return Carried(prompt, sent, added, context.places, sent_loads, frozenset(by), lines, noted)
+
+
+def _loads_differ(parent: Pins, now: Sequence[Load], lost: set[str], tools: Tools) -> bool:
+    """A reference is put back only for a tool that the model knows, and will be told has gone."""
+    if lost:
+        known = parent.added().inlined.union(tool.name for tool in parse_tools(parent.sent.tools))
+        if not lost <= known.difference(tool.name for tool in tools):
+            return True
+    earlier = tuple(load for load in now if load.position <= parent.position)
+    return parent.loads is not None and earlier != parent.loads
 
 
 def _too_many(
-    kept: Sequence[Note], new: Sequence[Note], was: Head, now: Head, prompt: Prompt
+    kept: Sequence[Note],
+    new: Sequence[Note],
+    parent: Pins,
+    now: Head,
+    changed: Sequence[changes.Change],
+    prompt: Prompt,
 ) -> str | None:
     """Why the miss is the better buy. Old notes are paid for again, as hits, on every turn."""
     size, history = sum(len(note.text) for note in kept), prompt.history.size()
@@ -98,16 +126,25 @@ def _too_many(
         return "notes would have been over half of the prompt"
     if len(kept) > MAX_NOTES:
         return f"there would have been over {MAX_NOTES} notes"
-    cost = sum(len(note.text) for note in new) + size // _HITS_PER_MISS
-    if cost > max(_SMALL_NOTES, history) and cost > history + _from_the_change(was, now):
+    said = sum(len(note.text) for note in new)
+    # By this much, every later prompt is longer than it would be under the client's own head.
+    surplus = max(0, said - (now.size - parent.told.size))
+    cost = said + size // _HITS_PER_MISS + int(surplus * _LATER_TURNS)
+    if cost > max(_SMALL_NOTES, history) and cost > history + _missed(parent, now, changed):
         return "notes would have cost more than the miss"
     return None
 
 
-def _from_the_change(was: Head, now: Head) -> int:
-    """The bytes of the head that would miss."""
+def _missed(parent: Pins, now: Head, changed: Sequence[changes.Change]) -> int:
+    """The bytes of the head that a rebase would miss."""
+    was = parent.told
     old, new = (b"".join([head.system, head.tools, head.opening]) for head in (was, now))
-    return len(new) - len(commonprefix([old, new]))  # noqa: RUF071 (these are not paths)
+    hit = len(commonprefix([old, new]))  # noqa: RUF071 (these are not paths)
+    # Text that a shared head takes out of the system prompt costs neither that nor the tools.
+    lifted = all(change.rule.moves_from == "system" for change in changed)
+    if lifted and was.tools == now.tools and parent.sent.system != was.system:
+        hit = max(hit, len(parent.sent.system) + len(parent.sent.tools))
+    return len(new) - hit
 
 
 def _text_changes(was: Head, now: Head, context: Context) -> list[changes.Change] | Break:

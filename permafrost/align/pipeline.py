@@ -11,7 +11,10 @@ from permafrost.align import (
     cache_control,
     cache_key,
     for_templates,
+    late_tools,
     lifetime,
+    loads,
+    notes,
     pins,
     private,
     shared_head,
@@ -45,6 +48,7 @@ HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
 )
 # These run only when a head is made, since a pinned head has been through them.
 NEW_HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
+    ("late_tools", late_tools.keep_passing),
     ("shared_head", shared_head.share),
     ("private", private.mark),
 )
@@ -87,9 +91,10 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         except Exception as error:
             draft = replace(draft, failed={**draft.failed, "pins": Fault.of(error)})
             outcome = Break("rewrite_dropped", "the pinned head could not be used")
-    suspects = draft.applied
+    suspects, places = draft.applied, context.places
     if parent and isinstance(outcome, pins.Carried) and context.plan.steps & _KEEP_THE_HEAD:
         sent, additions, marked = outcome.sent, outcome.additions.encode(), parent.marked
+        places, sent_loads = outcome.places, outcome.loads
         counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}
         draft = replace(
             draft,
@@ -108,7 +113,9 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
             for name, step in NEW_HEAD_STEPS:
                 draft = _run(name, step, draft, context)
         suspects = draft.applied
-        sent, additions, marked = head_of(draft.prompt), NO_ADDITIONS, "private" in draft.applied
+        sent, marked = head_of(draft.prompt), "private" in draft.applied
+        additions, sent_loads = draft.added.encode(), loads.found_in(prompt.history, places)
+        draft = draft.edited(history=notes.inserted(draft.prompt.history, places, draft.added))
     before = draft.applied
     for name, step in LAST_STEPS:
         draft = _run(name, step, draft, context)
@@ -120,13 +127,14 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         told,
         sent,
         context.model.name,
-        len(context.places),
+        len(places),
         loaded and loaded.intersection(tool.name for tool in prompt.tools),
         tools_hidden(prompt),
         sticky_beta.worth_keeping(draft.betas),
         additions,
         marked,
         rules=context.rules.stored,
+        loads=sent_loads,
     )
     broke = outcome if isinstance(outcome, Break) else None
     return Aligned(draft, state, broke, suspects - _NEVER_SUSPECTED)
@@ -136,9 +144,8 @@ def as_the_client_sent(state: Pins, head: Head, suspend: Collection[StepName]) -
     """Pins for a request that went unaligned, so that the next one extends it."""
     # That request held its nudges, and dropping them from here on would be one more break.
     plan = state.plan.without([*suspend, "todo_reminder"])
-    return replace(
-        state, plan=plan, told=head, sent=head, betas=(), additions=NO_ADDITIONS, marked=False
-    )
+    state = replace(state, plan=plan, told=head, sent=head, betas=(), marked=False)
+    return replace(state, additions=NO_ADDITIONS, loads=None)
 
 
 def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:

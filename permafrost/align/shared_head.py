@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from permafrost.align import ordering, wording
+from permafrost.align import gathering, ordering, wording
 from permafrost.align.head import billing_blocks, is_context, run_on
 from permafrost.align.lifting import Lifter
 from permafrost.align.pieces import Piece, Place, cut_texts, joined
@@ -53,6 +53,8 @@ def share(draft: Draft, context: Context) -> Draft:
     blocks = len(prompt.system) + sum(len(turn.blocks) for turn in prompt.opening)
     if first is None or blocks > _MAX_BLOCKS:
         return draft
+    prompt, cuts = gathering.gathered(prompt, context.places, context.rules)
+    draft = replace(draft, prompt=prompt, added=replace(draft.added, cuts=cuts))
     return _shared(draft, first, finder_for(prompt, context))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, get_args
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from permafrost.align.credit import Source
 from permafrost.align.head import Head
@@ -71,15 +71,33 @@ class Note(msgspec.Struct, frozen=True):
     tools: tuple[str, ...] = ()
 
 
+class Cut(msgspec.Struct, frozen=True):
+    """Spans of the text at `position` that the head has in its place."""
+
+    position: int
+    spans: tuple[tuple[int, int], ...]
+
+
+class Load(msgspec.Struct, frozen=True):
+    """A result that refers to `tools`, or the client's fixed `text` that follows one."""
+
+    position: int
+    tools: tuple[str, ...]
+    text: str
+
+
 class Additions(msgspec.Struct, frozen=True):
     """`inlined` names the tools given as text; `withdrawn` defines those that have gone."""
 
     notes: tuple[Note, ...] = ()
     inlined: frozenset[str] = frozenset()
     withdrawn: tuple[str, ...] = ()
+    cuts: tuple[Cut, ...] = ()
 
     def encode(self) -> bytes:
-        return msgspec.json.encode(self, order="deterministic")
+        """Stored pins are compared by their bytes, and most have no `cuts`."""
+        fields = {k: v for k, v in asdict(self).items() if v or k != "cuts"}
+        return msgspec.json.encode(fields, order="deterministic")
 
 
 NO_ADDITIONS = Additions().encode()
@@ -101,6 +119,7 @@ class Pins(msgspec.Struct, frozen=True):
     additions: bytes = NO_ADDITIONS  # encoded, to be stored once like the parts of a head
     marked: bool = False  # `sent` has the developer's marker
     rules: bytes = b""  # as `Rules.stored`: those that the lineage was born with
+    loads: tuple[Load, ...] | None = None  # as they were sent; None if they were not looked for
 
     def added(self) -> Additions:
         return _decode_additions(self.additions)
@@ -137,6 +156,14 @@ class Places:
     def add(self, turn: int, block: int) -> None:
         self._places.append(turn << 32 | block)
 
+    def with_one_after(self, position: int) -> "Places":
+        """As they are once a block has been put into the same turn, behind that one."""
+        (turn, _), longer = self.at(position), Places(self)
+        longer._places.insert(position, self._places[position - 1])
+        for index in range(position, longer.before(turn + 1)):
+            longer._places[index] += 1
+        return longer
+
     def at(self, position: int) -> tuple[int, int]:
         return divmod(self._places[position - 1], 1 << 32)
 
@@ -167,6 +194,7 @@ class Context(msgspec.Struct, frozen=True):
     sorts_tools: bool = True
     confines_calls: bool = False
     tool_form: ToolForm = "auto"  # what `late_tools: auto` stands for at present
+    recent_tools: bytes = b"[]"  # this key's lately, if they had only a passing tool more
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -182,6 +210,7 @@ class Draft(msgspec.Struct, frozen=True):
     counts: dict[str, int] = {}
     shared_blocks: int = 0
     acted: frozenset[Source] = frozenset()  # on its history
+    added: Additions = Additions()  # by a new head
 
     def edited(self, **parts: object) -> "Draft":
         """With these parts of the prompt replaced."""

@@ -3,8 +3,10 @@
 from collections import Counter
 
 from msgspec import Raw
+from xxhash import xxh3_128_digest
 
 from permafrost.align.state import Context, Draft
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import MARKER, Tool, Tools, parse_tools, unmarked
 
 # Claude Code's main agent has these however it is launched.
@@ -23,12 +25,21 @@ _ALWAYS_THERE = frozenset(
         "Write",
     }
 )
-_COME_AND_GO = frozenset({"WaitForMcpServers", "ListMcpResourcesTool", "ReadMcpResourceTool"})
+_PASSING = frozenset({"WaitForMcpServers"})  # whether a session has it is a matter of timing
+_COME_AND_GO = _PASSING | {"ListMcpResourcesTool", "ReadMcpResourceTool"}
 
 
 def is_built_in(tool: Tool) -> bool:
     """Whether the tool is the client's own, and there from a conversation's start to its end."""
     return _tier(tool) < 2
+
+
+@memoised(len)
+def kit_of(array: bytes) -> tuple[bytes, bool]:
+    """A digest of the tools in any order, without the passing ones, and whether there are any."""
+    tools = parse_tools(array)
+    lasting = sorted(tool.json for tool in tools if tool.name not in _PASSING)
+    return xxh3_128_digest(b"\0".join([b"kit", *lasting])), len(lasting) < len(tools)
 
 
 def order(draft: Draft, context: Context) -> Draft:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from typing import Any
 from uuid import NAMESPACE_OID, uuid5
 
 from permafrost.dialects.usage import Usage
@@ -20,6 +21,7 @@ from permafrost.emulator.render import render, render_answered
 from permafrost.providers import DEEPSEEK
 
 CONTEXT_TOKENS = 1_048_576
+_REASONING_MISSING = "The `reasoning_content` in the thinking mode must be passed back to the API."
 
 
 class Provider(BaseProvider):
@@ -51,6 +53,8 @@ class Provider(BaseProvider):
             limit = f"This model's maximum context length is {self._context_tokens} tokens."
             raise Rejected(400, f"{limit} However, you requested {size} tokens.")
         request = json.loads(call.body)
+        if call.dialect == "chat" and _lacks_reasoning(request):
+            raise Rejected(400, _REASONING_MISSING)
         signed = {"signature": str(uuid5(NAMESPACE_OID, call.id))}
         content = [
             block | signed if block["type"] == "thinking" and "signature" not in block else block
@@ -74,3 +78,12 @@ class Provider(BaseProvider):
 
     def count(self, call: Call) -> int:
         return len(render(json.dumps({"max_tokens": 1, **call.parsed()}).encode()).tokens)
+
+
+def _lacks_reasoning(request: dict[str, Any]) -> bool:
+    """DeepSeek documents this for every earlier reply. Its renderer checks only the latest."""
+    thinking = (request.get("thinking") or {}).get("type") != "disabled"
+    if not (request.get("tools") and thinking and request.get("reasoning_effort") != "none"):
+        return False
+    replies = (message for message in request["messages"] if message["role"] == "assistant")
+    return any(reply.get("reasoning_content") is None for reply in replies)

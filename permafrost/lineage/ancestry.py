@@ -8,6 +8,9 @@ looks for a handle at each link of its own, the longest first.
 A chain with a tool-call id in it is unique, and is its own handle. Two conversations can share a
 chain without one ("hi", "go on"), so its handles also cover the opening, or the session and agent.
 With no session, one of them leaves out what changes in an opening as time goes by.
+
+From the first result that loads a tool, a second chain runs beside it, blind to the references that
+a client takes out when the tool has gone.
 """
 
 import re
@@ -17,7 +20,7 @@ from collections.abc import Iterator
 import msgspec
 from xxhash import xxh3_128, xxh3_128_digest, xxh32_intdigest
 
-from permafrost.align import listings, volatile, wording
+from permafrost.align import listings, loads, volatile, wording
 from permafrost.align.head import Head, task_of
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.state import Places
@@ -48,6 +51,7 @@ class Trail(msgspec.Struct, frozen=True):
     unique: bool  # it has a tool-call id in it
     places: Places
     turns: Numbers
+    blind: xxh3_128 | None = None
 
 
 class Ancestry(msgspec.Struct, frozen=True):
@@ -115,22 +119,29 @@ def trace(
         scopes.append(digest(scopes[0], head.tools))
         if not (trail and trail.root == root and trail.unique):
             scopes.append(_at_any_time(head.system, head.opening))
-    places, turns, left = Places(), array("I"), None
+    places, turns, left, blind = Places(), array("I"), None, None
     if trail and trail.root == root:
         chain, scopes = trail.chain.copy(), [] if trail.unique else scopes
         places, turns = Places(trail.places), trail.turns[:]
+        blind = trail.blind and trail.blind.copy()
 
     def handles() -> tuple[bytes, ...]:
-        return tuple(digest(chain.digest(), s) for s in scopes) if scopes else (chain.digest(),)
+        if scopes:
+            return tuple(digest(chain.digest(), s) for s in scopes)
+        return (chain.digest(), blind.digest()) if blind else (chain.digest(),)
 
     first, links = len(places), [handles()]
     for number in range(len(turns), len(prompt.history)):
         if number == pause_at:
-            left = Trail(root, chain.copy(), not scopes, Places(places), turns[:])
+            copy = blind and blind.copy()
+            left = Trail(root, chain.copy(), not scopes, Places(places), turns[:], copy)
         turn = prompt.history[number]
         speaker = turn.role.encode() + (_sorted(turn.extras) if len(turn.fields) > 2 else b"")
-        spellings = [spelling(block) for block in turn.blocks]
-        turns.append(xxh32_intdigest(b"\0".join([speaker, *spellings])))
+        spellings = lasting = [spelling(block) for block in turn.blocks]
+        if unloaded := loads.blind(turn):
+            blind = blind or chain.copy()
+            lasting = [spelling(block) if block else b"" for block in unloaded]
+        turns.append(xxh32_intdigest(b"\0".join([speaker, *filter(None, lasting)])))
         nudged = NUDGE_HINT in turn.json
         for place, block in enumerate(turn.blocks):
             if nudged and without_nudge(turn, block, _SKIPPED) is None:
@@ -139,6 +150,8 @@ def trace(
                 scopes = []
             chain.update(b"\1%b\0" % speaker)
             chain.update(spellings[place])
+            if blind and lasting[place]:
+                blind.update(b"\1%b\0%b" % (speaker, lasting[place]))
             links.append(handles())
             places.add(number, place)
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)

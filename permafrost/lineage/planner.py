@@ -102,6 +102,7 @@ def plan_request(
         sorts_tools=settings.profile.sorts_tools,
         confines_calls=settings.profile.confines_calls,
         tool_form=settings.profile.tool_form if settings.plan.late_tools == "auto" else "auto",
+        recent_tools=_recent_tools(family, settings, now),
     )
     aligned = pipeline.align(prompt, request.head, context)
     broke = aligned.broke
@@ -164,6 +165,17 @@ def plan_request(
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
     )
+
+
+def _recent_tools(family: Relatives, settings: PlanSettings, now: float) -> bytes:
+    """Only while the provider may still have the head that declared them."""
+    other = family.better_equipped
+    if not other or (other.pins.model, other.served_by) != (
+        settings.model.name,
+        settings.served_by,
+    ):
+        return b"[]"
+    return other.pins.told.tools if now - other.at < settings.profile.cache_life_s else b"[]"
 
 
 def _credit(draft: Draft, pins: Pins, context: Context, is_new: bool) -> Credit:
@@ -236,7 +248,7 @@ def _written(prompt: Prompt, body: Body, plan: Plan, fence: Fence) -> bytes:
 def _binding(snapshot: Snapshot) -> tuple[object, ...]:
     """All that the bytes of later requests depend on."""
     pins = snapshot.pins
-    tools = pins.references, pins.tools_hidden
+    tools = pins.references, pins.tools_hidden, pins.loads or ()
     return pins.texts(), pins.plan, pins.betas, pins.model, tools, snapshot.foreign_thinking or ()
 
 
@@ -250,7 +262,7 @@ def _unpinned_break(
         request.client,
         settings.scope,
         Places(),
-        replace(earlier.pins, additions=NO_ADDITIONS),
+        replace(earlier.pins, additions=NO_ADDITIONS, loads=None),
         rules=settings.rules,
         sorts_tools=settings.profile.sorts_tools,
     )

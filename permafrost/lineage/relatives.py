@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from permafrost.align.head import Head
+from permafrost.align.tool_order import kit_of
 from permafrost.dialects.parts import parse_tools
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.request import ParsedRequest
@@ -21,6 +22,7 @@ class Relatives(Struct, frozen=True):
     parent: Snapshot | None = None
     predecessor: Snapshot | None = None
     latest: Snapshot | None = None  # of the same conversation, if that is not the parent
+    better_equipped: Snapshot | None = None  # it had the same tools, and a passing one too
 
 
 def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Relatives:
@@ -42,8 +44,9 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     same_task = under(ancestry.root)
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
     latest = None if latest is parent else latest
+    equipped = None if parent and ancestry.turns else next(iter(under(kit_of(head.tools)[0])), None)
     if _is_next_turn(ancestry, parent):
-        return Relatives(parent, parent, latest)
+        return Relatives(parent, parent, latest, equipped)
 
     # The model's turns that follow the parent were answers to requests that are not ancestors.
     known = len(parent.turns) if parent else 0
@@ -51,7 +54,7 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     if parent is None and not ancestry.compacted:  # even the task may have been edited, or dropped
         same_task = [*same_task, *under(ancestry.thread)]
     relatives = (snapshot for snapshot in same_task if later.intersection(snapshot.turns[known:]))
-    return Relatives(parent, next(relatives, parent), latest)
+    return Relatives(parent, next(relatives, parent), latest, equipped)
 
 
 def is_complete(ancestry: Ancestry, parent: Snapshot | None) -> bool:

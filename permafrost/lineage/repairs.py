@@ -6,11 +6,13 @@ A turn is mended in the same way in every request, so each request still extends
 import re
 from collections.abc import Iterator
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from permafrost.align.state import Places
 from permafrost.dialects import rawjson
-from permafrost.dialects.history import History
+from permafrost.dialects.chat import CHAT
+from permafrost.dialects.history import History, Spelt
 from permafrost.dialects.parts import Block, Turn
 from permafrost.dialects.prompt import Prompt
 from permafrost.lineage.request import ParsedRequest
@@ -21,6 +23,8 @@ _DEEPSEEKS_SIGNATURE = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # In a history's roles: from a turn of the model to the last of the next batch of outputs, if any.
 _ROUND = re.compile(rb"a[^t]*+(?:[^at]*+t)*+")
 _MESSAGE = re.compile(rb"[^at]")
+_REPLY = re.compile(rb"a")
+_REASONING = re.compile(rb'"reasoning_content"\s*:\s*("?)')
 
 
 def foreign_thinking(
@@ -53,6 +57,8 @@ def repaired(
     history = prompt.history.edited(turns, _without_thinking)
     if profile.outputs_follow_calls and prompt.dialect == "responses":
         history = _outputs_first(history)
+    if profile.needs_reasoning and prompt.dialect == "chat" and prompt.tools:
+        history = history if CHAT.effort(prompt.fields) == "none" else _with_reasoning(history)
     return prompt if history is prompt.history else replace(prompt, history=history)
 
 
@@ -67,6 +73,34 @@ def _is_deepseeks(block: Block) -> bool:
 def _without_thinking(turn: Turn) -> list[Turn]:
     blocks = [block for block in turn.blocks if not _is_thinking(block)]
     return [turn.with_blocks(blocks)] if blocks else []
+
+
+def _with_reasoning(history: History) -> History:
+    """Each reply that has no `reasoning_content` gets an empty one, which adds no token."""
+    first, patched, parsed = len(history.indexed.roles), dict(history.patched), []
+    for number in (reply.start() for reply in _REPLY.finditer(history.roles)):
+        if number >= first or number in history.edits or number in patched:
+            parsed.append(number)
+        elif not (found := _REASONING.search(json := history.between(number, number + 1))):
+            patched[number] = Spelt(_reasoned(bytes(json)), 0)
+        elif not found[1]:
+            parsed.append(number)
+    history = history if patched == history.patched else replace(history, patched=patched)
+    return history.edited(parsed, lambda turn: [_mended_reply(turn)])
+
+
+def _reasoned(json: bytes) -> bytes:
+    return json.removesuffix(b"}") + b',"reasoning_content":""}'
+
+
+def _mended_reply(turn: Turn) -> Turn:
+    if turn.role != "assistant" or rawjson.is_given(turn.fields, "reasoning_content"):
+        return turn
+    json = turn.json if turn.foreign else bytes(CHAT.respell(turn))
+    if "reasoning_content" not in turn.fields:
+        return CHAT.turn(Raw(_reasoned(json)))
+    fields = {**rawjson.split_object(json), "reasoning_content": rawjson.raw("")}
+    return CHAT.turn(Raw(rawjson.join_object(fields)))
 
 
 def _outputs_first(history: History) -> History:

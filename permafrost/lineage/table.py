@@ -6,6 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from permafrost.align.tool_order import kit_of
 from permafrost.lineage.snapshot import Snapshot
 
 # Of the snapshots under one handle, or with one task, only the newest few are worth comparing.
@@ -30,7 +31,7 @@ class Table:
         snapshot = replace(snapshot, pins=snapshot.pins.map_texts(self._hold))
         self._remove(snapshot.key, snapshot.id)
         self._snapshots[snapshot.key, snapshot.id] = snapshot
-        for name in (snapshot.root, snapshot.thread, *snapshot.handles):
+        for name in _names(snapshot):
             self._index.setdefault((snapshot.key, name), {})[snapshot.id] = snapshot
         self.size += _own_size(snapshot)
         while self.size > self._max_bytes:
@@ -47,7 +48,7 @@ class Table:
         return (snapshot.key, snapshot.id) in self._snapshots
 
     def under(self, key: str, name: bytes) -> list[Snapshot]:
-        """The newest snapshots under a handle, or with a root or a thread."""
+        """The newest snapshots under a handle, or with a root, a thread or a kit of tools."""
         return list(islice(reversed(self._index.get((key, name), {}).values()), PER_HANDLE))
 
     def of_key(self, key: str) -> Iterable[Snapshot]:
@@ -76,7 +77,7 @@ class Table:
         if snapshot is None:
             return
         self.size -= _own_size(snapshot)
-        for name in (snapshot.root, snapshot.thread, *snapshot.handles):
+        for name in _names(snapshot):
             del self._index[key, name][snapshot_id]
             if not self._index[key, name]:
                 del self._index[key, name]
@@ -87,8 +88,14 @@ class Table:
                 self.size -= len(text)
 
 
+def _names(snapshot: Snapshot) -> list[bytes]:
+    kit, has_passing_tools = kit_of(snapshot.pins.told.tools)
+    return [snapshot.root, snapshot.thread, *snapshot.handles, *[kit] * has_passing_tools]
+
+
 def _own_size(snapshot: Snapshot) -> int:
     names = [*snapshot.pins.references, *snapshot.pins.betas]
+    names += [name for load in snapshot.pins.loads or () for name in (load.text, *load.tools)]
     return (
         _SNAPSHOT_BYTES + 4 * len(snapshot.turns) + _ITEM_BYTES * len(names) + sum(map(len, names))
     )

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from permafrost.align.head import Head
+from permafrost.align.gathering import gathered
+from permafrost.align.head import Head, head_of
 from permafrost.align.observed import observe
 from permafrost.align.rules import Rules
 from permafrost.dialects.memo import memoised
@@ -45,7 +46,10 @@ def sighting_of(request: ParsedRequest, settings: PlanSettings, now: float) -> S
     scope = settings.scope
     group, developer = scope.id_of(settings.plan.share or "org"), scope.id_of("developer")
     teacher = Teacher(scope.secret, group, developer, settings.key, settings.model.name)
-    return _sighting(request.head, settings.rules, teacher, now - now % 3600)
+    prompt, cuts = gathered(request.prompt, request.ancestry.places, settings.rules)
+    return _sighting(
+        head_of(prompt) if cuts else request.head, settings.rules, teacher, now - now % 3600
+    )
 
 
 @memoised(lambda head, *_: 4 * head.size)

@@ -89,6 +89,7 @@ class Facts(CacheFacts):
     keeps_state: bool = True  # what one call stores, another can name by its id
     splits_by_user: bool = False  # the request's user id selects a cache
     outputs_follow_calls: bool = False  # it refuses a message between a call and its output
+    needs_reasoning: bool = False  # with tools, it refuses a Chat reply with no reasoning_content
     has_chat_template: bool = False  # which may hoist, drop or refuse a late system turn
     confines_calls: bool = False  # the model can call only the tools that are declared
     must_ask_usage: bool = False  # in a Chat stream

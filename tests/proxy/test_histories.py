@@ -212,3 +212,25 @@ async def test_a_tool_in_the_input_cannot_name_what_another_stored(rig, kind, to
     talk = Talk("responses", GPT, key=await rig.issue(), fields={"input": given})
     reply = await (await talk.send(rig)).reply()
     assert (reply.status, len(rig.upstream.answers)) == (404, 0)
+
+
+@pytest.mark.parametrize("spelling", [{}, {"reasoning_content": None}], ids=["absent", "null"])
+@ensureDeferred
+async def test_a_chat_reply_that_comes_back_without_its_reasoning_is_not_refused(rig, spelling):
+    provider, talk, last = serve(rig, "deepseek"), Talk("chat", "deepseek-flash"), ""
+    for step in range(5):
+        talk.advance()
+        if step != 1:
+            del talk.history[-2]["reasoning_content"]
+            talk.history[-2] |= spelling
+        assert (await (await talk.send(rig)).reply()).status == 200
+        answer = rig.upstream.answers[-1]
+        assert answer.prompt.startswith(last)
+        last = answer.prompt
+    replies = [turn for turn in answer.request["messages"] if turn["role"] == "assistant"]
+    assert [turn["reasoning_content"] for turn in replies] == ["", "Read it.", "", "", ""]
+
+    talk.advance()  # the latest call has its reasoning, and the earlier ones still lack it
+    talk.history.append({"role": "user", "content": "Go on."})
+    with pytest.raises(Rejected, match="must be passed back"):
+        provider.begin(Call(talk.body(), 0, dialect="chat"))

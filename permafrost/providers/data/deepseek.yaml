@@ -11,6 +11,7 @@ balance_path: /user/balance
 keeps_state: false
 splits_by_user: true
 outputs_follow_calls: true
+needs_reasoning: true
 default_effort: high
 efforts: {medium: high, xhigh: high, minimal: low, ultra: max}
 
