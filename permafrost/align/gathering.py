@@ -42,8 +42,8 @@ def gathered(prompt: Prompt, places: Places, rules: Rules) -> tuple[Prompt, tupl
         return prompt, ()
     reminders, sections, cuts = list[Block](), list[str](), list[Cut]()
     for (position, role, _), pieces in zip(attached, cut[len(own) :], strict=True):
-        if role == "system" and (spans := tuple(_known_spans(pieces))):
-            sections += [piece.text for piece in pieces if _is_known(piece)]
+        if role == "system" and (spans := tuple(_spans_of_lists(pieces))):
+            sections += [piece.text for piece in pieces if _moves(piece)]
             cuts.append(Cut(position, spans))
         elif role == "user" and _is_all_known(pieces):
             reminders.append(text_block(joined(pieces)))
@@ -73,7 +73,7 @@ def _first_context(prompt: Prompt, places: Places) -> list[_Attached]:
 
 
 def _has_a_list(texts: Sequence[Sequence[Piece]]) -> bool:
-    return any(piece.kind == "list" for pieces in texts for piece in pieces)
+    return any(_moves(piece) for pieces in texts for piece in pieces)
 
 
 def _is_known(piece: Piece) -> bool:
@@ -84,11 +84,15 @@ def _is_all_known(pieces: Sequence[Piece]) -> bool:
     return all(_is_known(piece) or wording.is_only_wrapping(piece.text) for piece in pieces)
 
 
-def _known_spans(pieces: Sequence[Piece]) -> Iterator[tuple[int, int]]:
+def _moves(piece: Piece) -> bool:
+    return piece.kind == "list" and bool(piece.rule and piece.rule.moves_from == "opening")
+
+
+def _spans_of_lists(pieces: Sequence[Piece]) -> Iterator[tuple[int, int]]:
     """Each with the line ends before it."""
     at = said_until = 0
     for piece in pieces:
-        if _is_known(piece):
+        if _moves(piece):
             yield said_until, at + len(piece.text)
             said_until = at + len(piece.text)
         elif piece.text.strip("\n"):

@@ -6,9 +6,19 @@ from os.path import commonprefix
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align import changes, credit, late_tools, loads, notes, wording
+from permafrost.align import changes, credit, late_tools, loads, notes, own_calls, wording
 from permafrost.align.head import TASK_SLOT, Head, task_of, with_head
-from permafrost.align.state import Additions, Break, Context, Load, Note, Pins, Places, tools_hidden
+from permafrost.align.state import (
+    Additions,
+    Break,
+    Context,
+    Load,
+    Note,
+    Pins,
+    Places,
+    Reordered,
+    tools_hidden,
+)
 from permafrost.dialects import rawjson
 from permafrost.dialects.parts import Tools, is_text, parse_tools, parse_turns, results_of, text_of
 from permafrost.dialects.prompt import Prompt
@@ -19,6 +29,7 @@ MAX_NOTES = 128  # a clock adds one on every turn
 _NOT_STORED = wording.NOT_STORED.encode()
 _HITS_PER_MISS = 10  # by price
 _LATER_TURNS = 0.5  # twenty more turns, at a fortieth of the price
+_PART_OF_A_UNIT = 4000  # bytes ahead of the change, which a rebase would lose too
 _SMALL_NOTES = 1000  # bytes, which are not worth a break in the prompt
 
 
@@ -30,6 +41,7 @@ class Carried(Struct, frozen=True):
     additions: Additions
     places: Places
     loads: tuple[Load, ...]
+    reordered: tuple[Reordered, ...]
     by: frozenset[StepName] = frozenset()
     lines_noted: int = 0
     noted: frozenset[credit.Source] = frozenset()
@@ -93,13 +105,19 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         if too_many := _too_many(added.notes, new, parent, told, changed, prompt):
             return Break("rewrite_dropped", too_many)
 
-    history = late_tools.without_references(prompt.history, added.inlined)
+    calls = own_calls.reordered(prompt.history, context.places, parent)
+    calls = calls if "pins" in context.plan.steps else ()
+    by |= {"pins"} if calls != parent.reordered else set()
+    history = own_calls.as_written(prompt.history, context.places, calls)
+    history = late_tools.without_references(history, added.inlined)
     history = notes.inserted(history, context.places, added)
     lines = sum(len(change.gone) + len(change.new) for change in changed)
     noted = credit.of_rules(change.rule for change in changed if not change.revalued)
     noted |= {credit.CHANGED_VALUE for change in changed if change.revalued}
     prompt = replace(with_head(prompt, sent), history=history)
-    return Carried(prompt, sent, added, context.places, sent_loads, frozenset(by), lines, noted)
+    return Carried(
+        prompt, sent, added, context.places, sent_loads, calls, frozenset(by), lines, noted
+    )
 
 
 def _loads_differ(parent: Pins, now: Sequence[Load], lost: set[str], tools: Tools) -> bool:
@@ -128,7 +146,7 @@ def _too_many(
         return f"there would have been over {MAX_NOTES} notes"
     said = sum(len(note.text) for note in new)
     # By this much, every later prompt is longer than it would be under the client's own head.
-    surplus = max(0, said - (now.size - parent.told.size))
+    surplus = max(0, said - (now.size - parent.told.size) - _PART_OF_A_UNIT)
     cost = said + size // _HITS_PER_MISS + int(surplus * _LATER_TURNS)
     if cost > max(_SMALL_NOTES, history) and cost > history + _missed(parent, now, changed):
         return "notes would have cost more than the miss"

@@ -94,7 +94,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
     suspects, places = draft.applied, context.places
     if parent and isinstance(outcome, pins.Carried) and context.plan.steps & _KEEP_THE_HEAD:
         sent, additions, marked = outcome.sent, outcome.additions.encode(), parent.marked
-        places, sent_loads = outcome.places, outcome.loads
+        places, sent_loads, reordered = outcome.places, outcome.loads, outcome.reordered
         counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}
         draft = replace(
             draft,
@@ -113,7 +113,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
             for name, step in NEW_HEAD_STEPS:
                 draft = _run(name, step, draft, context)
         suspects = draft.applied
-        sent, marked = head_of(draft.prompt), "private" in draft.applied
+        sent, marked, reordered = head_of(draft.prompt), "private" in draft.applied, ()
         additions, sent_loads = draft.added.encode(), loads.found_in(prompt.history, places)
         draft = draft.edited(history=notes.inserted(draft.prompt.history, places, draft.added))
     before = draft.applied
@@ -135,6 +135,7 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
         marked,
         rules=context.rules.stored,
         loads=sent_loads,
+        reordered=reordered,
     )
     broke = outcome if isinstance(outcome, Break) else None
     return Aligned(draft, state, broke, suspects - _NEVER_SUSPECTED)
@@ -145,7 +146,7 @@ def as_the_client_sent(state: Pins, head: Head, suspend: Collection[StepName]) -
     # That request held its nudges, and dropping them from here on would be one more break.
     plan = state.plan.without([*suspend, "todo_reminder"])
     state = replace(state, plan=plan, told=head, sent=head, betas=(), marked=False)
-    return replace(state, additions=NO_ADDITIONS, loads=None)
+    return replace(state, additions=NO_ADDITIONS, loads=None, reordered=())
 
 
 def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:

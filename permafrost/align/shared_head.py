@@ -135,7 +135,7 @@ class _Head:
 
     def first_message(self) -> tuple[list[Block], int]:
         """Its blocks ahead of the task, and how many of them are shared."""
-        parts = sorted(self.parts, key=lambda part: part.rank)
+        parts = _in_one_wrapper(sorted(self.parts, key=lambda part: part.rank))
         sent = self.files_sent + [name for part in parts for name in ordering.headings(part.pieces)]
         shared = [
             _with(p.block, self.lifter.lifted(p.pieces)) for p in parts if p.rank < Rank.OWN_FILES
@@ -222,6 +222,17 @@ def _reminder(rank: Rank, said: Piece | str) -> Part:
     piece = Piece("prose", said) if isinstance(said, str) else said
     ends = Piece("prose", f"{wording.OPEN}\n"), Piece("prose", f"\n{wording.CLOSE}")
     return Part(rank, [ends[0], piece, ends[1]])
+
+
+def _in_one_wrapper(parts: Sequence[Part]) -> list[Part]:
+    """Shared neighbours that have no block of the client's need only one pair of tags."""
+    done: list[Part] = []
+    for part in parts:
+        if done and done[-1].block is part.block is None and part.rank < Rank.OWN_FILES:
+            pieces = [*done.pop().pieces[:-1], Piece("prose", "\n\n"), *part.pieces[1:]]
+            part = part._replace(pieces=pieces)
+        done.append(part)
+    return done
 
 
 def _inside(pieces: Sequence[Piece], opens: int, closes: int) -> list[Piece]:

@@ -14,6 +14,7 @@ from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import rawjson
+from permafrost.dialects.calls import Order
 from permafrost.dialects.client import Client
 from permafrost.dialects.fault import Fault
 from permafrost.dialects.history import Numbers
@@ -86,6 +87,13 @@ class Load(msgspec.Struct, frozen=True):
     text: str
 
 
+class Reordered(msgspec.Struct, frozen=True):
+    """A tool call whose arguments are sent in the order in which the model wrote them."""
+
+    position: int
+    order: Order
+
+
 class Additions(msgspec.Struct, frozen=True):
     """`inlined` names the tools given as text; `withdrawn` defines those that have gone."""
 
@@ -120,6 +128,8 @@ class Pins(msgspec.Struct, frozen=True):
     marked: bool = False  # `sent` has the developer's marker
     rules: bytes = b""  # as `Rules.stored`: those that the lineage was born with
     loads: tuple[Load, ...] | None = None  # as they were sent; None if they were not looked for
+    reordered: tuple[Reordered, ...] = ()
+    wrote: tuple[Order, ...] = ()  # the calls in the reply, once that has come
 
     def added(self) -> Additions:
         return _decode_additions(self.additions)

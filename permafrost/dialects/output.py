@@ -2,6 +2,7 @@
 
 import re
 
+from permafrost.dialects.calls import Calls
 from permafrost.dialects.names import DialectName
 
 _BYTES_PER_TOKEN = 4
@@ -23,7 +24,8 @@ _TEXT: dict[DialectName, re.Pattern[bytes]] = {
 
 
 class OutputText:
-    def __init__(self, dialect: DialectName) -> None:
+    def __init__(self, dialect: DialectName, calls: Calls) -> None:
+        self._calls = calls
         self._pattern = _TEXT[dialect]
         self._waiting = bytearray()
         self._bytes = 0
@@ -31,7 +33,7 @@ class OutputText:
     def add(self, lines: bytes) -> None:
         self._waiting += lines
         if len(self._waiting) > _BATCH:
-            self._measure()
+            self.measure()
 
     def add_long(self, ends: bytes, size: int) -> None:
         """For a line of which only the ends were kept. Text that runs on is taken to fill it."""
@@ -42,11 +44,12 @@ class OutputText:
         self.add(ends + b"\n")
 
     def tokens(self) -> int:
-        self._measure()
+        self.measure()
         return self._bytes // _BYTES_PER_TOKEN
 
-    def _measure(self) -> None:
+    def measure(self) -> None:
         text = b" ".join(found := self._pattern.findall(self._waiting))
+        self._calls.read_lines(self._waiting)
         self._waiting.clear()
         # An escape stands for fewer bytes than it takes.
         escapes = text.count(b"\\") - text.count(b"\\\\") + 2 * text.count(b"\\u")

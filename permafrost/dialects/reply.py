@@ -9,6 +9,7 @@ import json
 import re
 from typing import Any
 
+from permafrost.dialects.calls import Calls
 from permafrost.dialects.dialect import Dialect, Progress, is_count, read_timings
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.output import OutputText
@@ -46,6 +47,7 @@ class Scanner(Progress):
         self._dialect = dialect
         self._partial = _Ends(dialect.window)
         self._output = 0
+        self.calls = Calls()
 
     @property
     def begun(self) -> bool:
@@ -71,7 +73,7 @@ class Scanner(Progress):
 class StreamScanner(Scanner):
     def __init__(self, dialect: Dialect = MESSAGES) -> None:
         super().__init__(dialect)
-        self._text = OutputText(dialect.name)
+        self._text = OutputText(dialect.name, self.calls)
 
     def output_seen(self) -> int:
         """An event that carries output has at least one token."""
@@ -103,6 +105,7 @@ class StreamScanner(Scanner):
 
     def close(self) -> None:
         self.feed(b"\n")
+        self._text.measure()
         self.complete |= self.finished
 
     def _scan_partial(self) -> None:
@@ -166,6 +169,7 @@ class WholeScanner(Scanner):
         for part in reply if isinstance(reply, list) else [reply]:
             if part and isinstance(part, dict):
                 self.complete = True
+                self.calls.read_blocks(part.get("content"))
                 self._dialect.read_whole(part, self)
 
 

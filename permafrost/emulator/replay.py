@@ -9,6 +9,7 @@ from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import bodies, client
+from permafrost.dialects.calls import Calls
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.trace import Record
 from permafrost.dialects.usage import Usage
@@ -20,6 +21,7 @@ from permafrost.ledger.totals import Charge, RunningTotals
 from permafrost.lineage import relatives, teaching
 from permafrost.lineage.planner import PlanSettings, as_it_came
 from permafrost.lineage.request import parse
+from permafrost.lineage.snapshot import with_reply
 from permafrost.lineage.table import Table
 from permafrost.providers import DEEPSEEK
 from permafrost.providers.bill import bill_for
@@ -102,6 +104,8 @@ class Replay:
         charge = Charge(key, caller.session, answer.usage, False, bill, DEEPSEEK, planned)
         entry, verdict = self.by_key.book(charge, record.t)
         if verdict:
-            self.table.add(verdict.snapshot)
+            calls = Calls()
+            calls.read_blocks(record.reply)
+            self.table.add(with_reply(verdict.snapshot, calls))
         self.totals.add(answer.usage, entry.cost)
         return answer, verdict

@@ -113,7 +113,8 @@ def plan_request(
     fence = settings.fence(request.body, plan, pins.marked)
     if parent and (plan.mode, plan.steps) != (born.mode, born.steps):
         pins = pipeline.as_the_client_sent(replace(pins, plan=born), request.head, ())
-        if parent.pins.sent != parent.pins.told or parent.pins.additions != NO_ADDITIONS:
+        was = parent.pins
+        if was.sent != was.told or was.additions != NO_ADDITIONS or was.reordered:
             broke = Break("rewrite_dropped", "the mode was switched off in mid-conversation")
 
     effort = _effort(request.body, prompt, settings.profile)
@@ -248,7 +249,7 @@ def _written(prompt: Prompt, body: Body, plan: Plan, fence: Fence) -> bytes:
 def _binding(snapshot: Snapshot) -> tuple[object, ...]:
     """All that the bytes of later requests depend on."""
     pins = snapshot.pins
-    tools = pins.references, pins.tools_hidden, pins.loads or ()
+    tools = pins.references, pins.tools_hidden, pins.loads or (), pins.reordered
     return pins.texts(), pins.plan, pins.betas, pins.model, tools, snapshot.foreign_thinking or ()
 
 
@@ -262,7 +263,7 @@ def _unpinned_break(
         request.client,
         settings.scope,
         Places(),
-        replace(earlier.pins, additions=NO_ADDITIONS, loads=None),
+        replace(earlier.pins, additions=NO_ADDITIONS, loads=None, reordered=(), wrote=()),
         rules=settings.rules,
         sorts_tools=settings.profile.sorts_tools,
     )

@@ -1,8 +1,10 @@
 """What is remembered of one request: hashes of its turns, its pins, and the hit it promises."""
 
 import msgspec
+from msgspec.structs import replace
 
 from permafrost.align.state import Break, Pins
+from permafrost.dialects.calls import Calls
 from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.lineage.ancestry import digest
@@ -45,6 +47,12 @@ class Snapshot(msgspec.Struct, frozen=True):
     tokens_per_byte: float = 0.0  # of the head, measured on the lineage's first answer
     foreign_thinking: tuple[int, ...] | None = None  # positions; None if it was not looked for
     answered_elsewhere: bool = False  # by a fallback at another provider
+
+
+def with_reply(snapshot: Snapshot, calls: Calls) -> Snapshot:
+    if not (calls.orders and "pins" in snapshot.pins.plan.steps):
+        return snapshot
+    return replace(snapshot, pins=replace(snapshot.pins, wrote=tuple(calls.orders)))
 
 
 def anchor_of(snapshot: Snapshot) -> str:

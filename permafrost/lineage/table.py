@@ -23,6 +23,7 @@ class Table:
         self.size = 0
         self._snapshots: OrderedDict[tuple[str, bytes], Snapshot] = OrderedDict()
         self._index: dict[tuple[str, bytes], dict[bytes, Snapshot]] = {}
+        self._kits: dict[tuple[str, bytes], bytes] = {}  # of those that have a passing tool
         self._texts: dict[bytes, bytes] = {}
         self._users: Counter[bytes] = Counter()
 
@@ -31,7 +32,10 @@ class Table:
         snapshot = replace(snapshot, pins=snapshot.pins.map_texts(self._hold))
         self._remove(snapshot.key, snapshot.id)
         self._snapshots[snapshot.key, snapshot.id] = snapshot
-        for name in _names(snapshot):
+        kit, has_passing_tools = kit_of(snapshot.pins.told.tools)
+        if has_passing_tools:
+            self._kits[snapshot.key, snapshot.id] = kit
+        for name in self._names(snapshot):
             self._index.setdefault((snapshot.key, name), {})[snapshot.id] = snapshot
         self.size += _own_size(snapshot)
         while self.size > self._max_bytes:
@@ -64,6 +68,10 @@ class Table:
         for snapshot in [v for v in self._snapshots.values() if v.at < now - self._retention_s]:
             self._remove(snapshot.key, snapshot.id)
 
+    def _names(self, snapshot: Snapshot) -> list[bytes]:
+        kit = self._kits.get((snapshot.key, snapshot.id))
+        return [snapshot.root, snapshot.thread, *snapshot.handles, *filter(None, [kit])]
+
     def _hold(self, text: bytes) -> bytes:
         if text not in self._texts:
             self._texts[text] = text
@@ -77,10 +85,11 @@ class Table:
         if snapshot is None:
             return
         self.size -= _own_size(snapshot)
-        for name in _names(snapshot):
+        for name in self._names(snapshot):
             del self._index[key, name][snapshot_id]
             if not self._index[key, name]:
                 del self._index[key, name]
+        self._kits.pop((key, snapshot_id), None)
         for text in snapshot.pins.texts():
             self._users[text] -= 1
             if not self._users[text]:
@@ -88,14 +97,9 @@ class Table:
                 self.size -= len(text)
 
 
-def _names(snapshot: Snapshot) -> list[bytes]:
-    kit, has_passing_tools = kit_of(snapshot.pins.told.tools)
-    return [snapshot.root, snapshot.thread, *snapshot.handles, *[kit] * has_passing_tools]
-
-
 def _own_size(snapshot: Snapshot) -> int:
     names = [*snapshot.pins.references, *snapshot.pins.betas]
     names += [name for load in snapshot.pins.loads or () for name in (load.text, *load.tools)]
-    return (
-        _SNAPSHOT_BYTES + 4 * len(snapshot.turns) + _ITEM_BYTES * len(names) + sum(map(len, names))
-    )
+    orders = [*snapshot.pins.wrote, *(call.order for call in snapshot.pins.reordered)]
+    items = len(names) + sum(map(len, orders))
+    return _SNAPSHOT_BYTES + 4 * len(snapshot.turns) + _ITEM_BYTES * items + sum(map(len, names))

@@ -18,6 +18,7 @@ from permafrost.lineage.planned import PlannedRequest, diverted, rebased
 from permafrost.lineage.planner import PlanSettings
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest, parse
+from permafrost.lineage.snapshot import with_reply
 from permafrost.lineage.trial import draw_for
 from permafrost.proxy.read import Read, unless_it_fails
 from permafrost.state.executors import Executor, Executors
@@ -197,7 +198,9 @@ class Planning:
 
     def _remember(self, settlement: Settlement) -> None:
         if settlement.snapshot and (planned := settlement.results[-1].planned):
-            self.lineages.remember(settlement.snapshot, urgent=planned.pins_are_new)
+            snapshot, scanner = settlement.snapshot, settlement.ending.scanner
+            snapshot = with_reply(snapshot, scanner.calls) if scanner else snapshot
+            self.lineages.remember(snapshot, urgent=planned.pins_are_new)
 
 
 def _when_settled(cleanup: Cleanup, tell: Callable[[bool], None]) -> None:

@@ -8,6 +8,7 @@ from permafrost.align.loads import REMOVED
 from permafrost.align.wording import reminder
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.cache import CacheRule
+from tests.support.loading import as_tools_allow, load_tools
 from tests.support.offline import FLASH, PRO, Bench, fork, session
 
 GONE = "These tools are no longer available; do not call them: "
@@ -40,6 +41,7 @@ def test_context_behind_the_kept_turns_hits_as_a_new_conversations_does(model):
     for once in (agent.workspace.rules[-1], "- triage: ", "Today's date", "Git user", "A job has"):
         assert prompt.count(once) == 1
     assert prompt.index("Kept.") < prompt.index("cart.py was read") < prompt.index("A job has")
+    assert prompt.index("A job has") < prompt.index(agent.workspace.environment())
     assert b"cart.py" not in b"".join(bench.verdict.snapshot.pins.texts())
 
     agent.tools.pop()
@@ -58,28 +60,6 @@ def test_context_does_not_overtake_earlier_context():
     )
     prompt = Bench().step(agent, edit=edit).prompt
     assert prompt.index(correction) < prompt.index("- triage: ")
-
-
-def load_tools(agent, tools, sibling):
-    call = {"type": "tool_use", "id": f"load_{agent.requests}", "name": "Skill", "input": {}}
-    references = [{"type": "tool_reference", "tool_name": one["name"]} for one in tools]
-    result = {"type": "tool_result", "tool_use_id": call["id"], "content": references}
-    agent.tools += [one | {"defer_loading": True} for one in tools]
-    agent.history += [
-        {"role": "assistant", "content": [call]},
-        {"role": "user", "content": [result, *[text("Tool loaded.")] * sibling]},
-    ]
-
-
-def as_tools_allow(body):
-    """The client takes out the references to tools that it lacks."""
-    names = {one["name"] for one in body["tools"]}
-    for turn in body["messages"]:
-        result = turn["content"][0]
-        if isinstance(result.get("content"), list):
-            result["content"] = [one for one in result["content"] if one["tool_name"] in names]
-            if not result["content"]:
-                turn["content"] = [result | {"content": [text(REMOVED)]}]
 
 
 @pytest.mark.parametrize(
@@ -158,3 +138,8 @@ def test_a_staged_status_costs_no_more_than_going_direct(files, reads):
     assert sizes["aggressive"].miss < sizes["off"].miss
     assert sizes["aggressive"].prompt < sizes["off"].prompt + 600
     assert bench.extended == (files == 20)
+
+
+def test_the_lists_that_move_share_one_wrapper():
+    prompt = Bench().step(session()).prompt
+    assert "system-reminder" not in prompt[prompt.index("- explore: ") : prompt.index("- triage: ")]

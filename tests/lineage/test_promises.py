@@ -34,6 +34,7 @@ from permafrost.learning.lessons import InMemory
 from permafrost.lineage.table import Table
 from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
+from tests.support.loading import as_tools_allow, load_tools
 from tests.support.offline import FLASH, PRO, Bench, fork, session
 from tests.support.prompts import NUDGE
 
@@ -48,6 +49,7 @@ OURS = re.compile(
     r"</?system-reminder>|In full, as if .*|At the end of the instructions:|.*<\w+ \d>.*"
     r"|<!-- cache scope \w+ -->"
 )
+LATE_LIST = "Available agent types for the Agent tool:\n- scout: Looks around."
 
 
 def texts(request):
@@ -58,7 +60,10 @@ def texts(request):
         if words and not words.startswith(BILLING):
             yield from FENCE.split(words)
         if block["type"] not in ("text", "tool_addition"):
-            yield json.dumps({k: block[k] for k in block if k not in ("cache_control", "content")})
+            yield json.dumps(
+                {k: block[k] for k in block if k not in ("cache_control", "content")},
+                sort_keys=True,
+            )
 
 
 def believed_lines(request):
@@ -128,14 +133,19 @@ class World:
         agent._launch()
         return agent
 
-    def request(self, branch, lines):
+    def request(self, branch, lines, more=None):
         agent = branch.agent
+        if getattr(agent, "lists_come_late", False):
+            agent._system_turn = "Begin."
         asked = agent.body()
         history, length = deepcopy(agent.history), len(agent.history)
         self.proxied.replay.table.opening = head_of(
             bodies.read(json.dumps(asked).encode()).prompt
         ).opening
-        answer = self.proxied.step(agent, lines)
+        record = agent.step(self.proxied.now, lines)
+        if more:
+            record.reply[-1]["input"] |= more
+        answer = self.proxied.send(record.body, dict(record.headers), record.reply)
         self.store.save(self.proxied.verdict.snapshot)
         if not lines:
             agent.say("Next.")
@@ -196,6 +206,22 @@ class World:
                 agent.history.append({"role": "system", "content": [text(NUDGE)]})
             case "hook" if agent.history:
                 agent.history.append({"role": "system", "content": [text(f"Hook {n}.")]})
+            case "passing tool":
+                lasting = [t for t in agent.tools if t["name"] != "WaitForMcpServers"]
+                comes = lasting == agent.tools
+                agent.tools = lasting + [tool("WaitForMcpServers")] * comes
+                branch.may_miss |= comes and not self.can_add_tools
+            case "reorder":
+                self.request(branch, 4, more={"limit": n})
+                call = agent.history[-2]["content"][-1]
+                call["input"] = dict(reversed(call["input"].items()))
+            case "compact":
+                agent.compact()
+                agent.task += f" {n}"
+                agent.history = [{"role": "assistant", "content": [text(f"Kept {n}.")]}]
+                agent.say("Carry on.")
+                agent.history.append({"role": "system", "content": [text(LATE_LIST)]})
+                agent.lists_come_late, branch.sent = True, []
             case "fork":
                 twin = fork(agent, name=f"fork{n}", requests=1000 * n)
                 # With no tool call in it, a history is recognised only by its opening or session.
@@ -233,7 +259,7 @@ ACTIONS = [
     *["talk"] * 2,
     *("dirty", "commit", "tomorrow", "move", "skill", "add rule", "delete rule"),
     *("add tools", "add tools", "remove tools", "change tool", "nudge", "hook"),
-    *("fork", "rewind", "edit", "restart"),
+    *("fork", "rewind", "edit", "restart", "reorder", "compact", "passing tool"),
 ]
 
 
@@ -280,6 +306,34 @@ def test_an_ordinary_conversation_is_never_worse_than_direct_but_for_its_wrapper
     # The last part-filled grain of each prompt misses, and its size shifts with the wrappers.
     assert totals[1].miss <= totals[0].miss + 200 + 127 * (len(reads) - 1)
     assert totals[1].prompt <= totals[0].prompt + (200 if mode == "aggressive" else 0) * len(reads)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 100)) // 14))
+def test_they_hold_while_the_client_takes_references_out_and_puts_them_back(seed, tmp_path):
+    chance, store = Random(seed), stores_for(Config(state_dir=tmp_path)).lineages
+    bench, own = Bench(late_tools="inline"), [tool(name, 60) for name in ("Bash", "Skill")]
+    agent = session(model=chance.choice([FLASH, PRO]), layout="legacy", tools=list(own))
+    loaded, last = [], ""
+    for turn in range(10):
+        body = deepcopy(agent.body())
+        as_tools_allow(body)
+        answer = bench.step(agent, 4, as_tools_allow)
+        store.save(bench.verdict.snapshot)
+        assert believed_tools(answer.prompt) == believed_tools(
+            render(json.dumps(body).encode()).text
+        )
+        assert answer.prompt.startswith(last)
+        last = answer.prompt.removesuffix(CUE)
+
+        if chance.random() < 0.4:
+            load_tools(agent, server_tools(f"server{turn}", 2), seed % 2)
+            loaded += agent.tools[-2:]
+        else:
+            agent.tools = own + [one for one in loaded if chance.random() < 0.4]
+            agent.workspace.date = f"2027-01-{turn + 1:02}"
+            agent.resume("Go on.")
+            bench.replay.table = Reloaded(store, bench.verdict.snapshot.root)
+    store.close()
 
 
 REWORDINGS = {

@@ -234,3 +234,30 @@ async def test_a_chat_reply_that_comes_back_without_its_reasoning_is_not_refused
     talk.history.append({"role": "user", "content": "Go on."})
     with pytest.raises(Rejected, match="must be passed back"):
         provider.begin(Call(talk.body(), 0, dialect="chat"))
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@ensureDeferred
+async def test_a_call_comes_back_in_the_order_that_the_model_wrote(rig, streamed):
+    def call(number, **arguments):
+        return [{"type": "tool_use", "id": f"call_{number}", "name": "read", "input": arguments}]
+
+    provider, talk = serve(rig, "deepseek"), Talk("messages", "deepseek-flash", streamed=streamed)
+    wrote = {"target": 'a "long" line\n' * 400, "limit": 1}
+    reordered = dict(reversed(wrote.items()))
+    returned = [reordered, wrote, reordered | {"default": False}, reordered, wrote]
+    for number, arguments in enumerate(returned):
+        provider.script = lambda request, number=number: call(number, **wrote)
+        assert (await (await talk.send(rig)).reply()).status == 200
+        result = {"type": "tool_result", "tool_use_id": f"call_{number}", "content": "ok"}
+        talk.history += [
+            {"role": "assistant", "content": call(number, **arguments)},
+            {"role": "user", "content": [result]},
+        ]
+        if number == 3:
+            await rig.stop()
+            rig.start_from_file()
+    answers = list(rig.upstream.answers)
+    assert all(later.prompt.startswith(earlier.prompt) for earlier, later in pairwise(answers))
+    assert [answer.usage.miss < 200 for answer in answers[1:]] == [True, True, False, True]
+    assert answers[-1].request["messages"][5]["content"][0]["input"] == returned[2]
