@@ -27,10 +27,12 @@ from permafrost.align.rules import SHIPPED, configured
 from permafrost.align.wording import NOT_STORED, reminder
 from permafrost.config.schema import Config
 from permafrost.dialects import bodies
+from permafrost.dialects.client import identify
 from permafrost.dialects.messages import BILLING
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.render import render
 from permafrost.learning.lessons import InMemory
+from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
 from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
@@ -139,9 +141,9 @@ class World:
             agent._system_turn = "Begin."
         asked = agent.body()
         history, length = deepcopy(agent.history), len(agent.history)
-        self.proxied.replay.table.opening = head_of(
-            bodies.read(json.dumps(asked).encode()).prompt
-        ).opening
+        body, table = bodies.read(json.dumps(asked).encode()), self.proxied.replay.table
+        parsed = parse(body, identify({}, body.prompt))
+        table.opening, table.root = parsed.head.opening, parsed.ancestry.root
         record = agent.step(self.proxied.now, lines)
         if more:
             record.reply[-1]["input"] |= more
@@ -166,7 +168,8 @@ class World:
             ]
             at = len(commonprefix([last, answer.prompt]))  # noqa: RUF071
             parting = last[at - 200 : at + 200], answer.prompt[at - 200 : at + 200]
-            assert any(map(answer.prompt.startswith, [last, *twins])), parting
+            why = f"{self.proxied.verdict.miss} {parting}"
+            assert any(map(answer.prompt.startswith, [last, *twins])), why
         prompt = answer.prompt.removesuffix(CUE)
         self.everything.append((history, prompt))
         branch.sent.append((length, prompt))
