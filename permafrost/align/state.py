@@ -27,6 +27,7 @@ from permafrost.providers.steps import StepName
 Cause = Literal[
     "cold_start",
     "compaction",
+    "changing_tail",
     "unshared_line",
     "unshared_tools",
     "unshared_context",
@@ -37,6 +38,8 @@ Cause = Literal[
     "instruction_changed",
     "fact_changed",
     "history_edited",
+    "resent_text",
+    "moving_tail",
     "model_changed",
     "effort_changed",
     "client_version_changed",

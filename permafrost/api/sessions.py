@@ -8,6 +8,7 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.align.state import CAUSES
 from permafrost.dialects.refusal import Refusal
 from permafrost.doctor.advice import EXPECTED, advice
+from permafrost.doctor.clients import kind_of
 from permafrost.ledger.rows import Row, dollars, label, tokens_in
 from permafrost.ledger.totals import RunningTotals
 from permafrost.state.accounts import Accounts
@@ -85,6 +86,6 @@ def _turn(row: Row, finding: dict[str, Any], mode: str) -> dict[str, Any]:
         "avoidable": cause is not None and cause not in EXPECTED,
         "avoidable_tokens": row.avoidable_tokens,
         "avoidable_usd": dollars(row.avoidable_cost),
-        "advice": cause and advice(cause, mode),
+        "advice": cause and advice(cause, mode, kind_of(row.client)),
         **{name: finding.get(name) for name in ("where", "was", "now")},
     }

@@ -67,6 +67,8 @@ def show_findings(report: dict[str, Any]) -> None:
         )
     avoidable = {cause["cause"] for cause in report["causes"] if cause["avoidable"]}
     misses = [miss for miss in report["misses"] if miss["cause"] in avoidable]
+    resent = [miss for miss in misses if miss["cause"] == "resent_text"]
+    misses = [miss for miss in misses if miss not in resent[:-1]]  # the table below tells of all
     if len(misses) > MISSES_SHOWN:
         say(f"The latest {MISSES_SHOWN}; `--format json` has more.\n", "dim")
     for miss in misses[-MISSES_SHOWN:]:
@@ -81,8 +83,30 @@ def show_findings(report: dict[str, Any]) -> None:
                 excerpt = miss[name].replace("\n", "\\n")
                 say(f"{name}:   {excerpt}", colour, 2)
         say()
+    for block in report.get("resent", ()):
+        show_block(block, priced)
     for sentence in report["advice"]:
         say(sentence)
+
+
+def show_block(block: dict[str, Any], priced: bool) -> None:
+    size = f"{counted(block['bytes'], 'byte')}, about {counted(block['tokens'], 'token')}"
+    say(f"Sent again as new in {counted(block['requests'], 'request')}: a block of {size}", "bold")
+    say("excerpt: " + block["excerpt"].replace("\n", "\\n"), indent=2)
+    say(f"earlier copies: {block['earlier_copies']}", indent=2)
+    table(
+        ["Section", "Changed", "Bytes", "Repeated tokens", *["Cost a request"] * priced],
+        (
+            [
+                section["title"],
+                "never" if section["never_changed"] else "yes",
+                f"{section['bytes']:,}",
+                f"{section['repeated_tokens']:,}",
+                *[dollars(section["missed_usd_per_request"])] * priced,
+            ]
+            for section in block["sections"]
+        ),
+    )
 
 
 def show_notes(lineages: list[dict[str, Any]]) -> None:

@@ -1,9 +1,10 @@
 """What to do about each cause of a miss."""
 
 from permafrost.align.state import Cause
+from permafrost.doctor.clients import OTHER, Kind
 
-# These follow from starting a conversation, and are no sign of a fault.
-EXPECTED: frozenset[Cause] = frozenset({"cold_start", "compaction"})
+# These follow from having something new to say, and are no sign of a fault.
+EXPECTED: frozenset[Cause] = frozenset({"cold_start", "compaction", "changing_tail"})
 # A first request has missed text that a warm head held.
 UNSHARED: frozenset[Cause] = frozenset(
     {"unshared_line", "unshared_tools", "unshared_context", "unshared_release"}
@@ -12,13 +13,13 @@ UNSHARED: frozenset[Cause] = frozenset(
 _ADVICE: dict[Cause, str] = {
     "cold_start": "Nothing: a new conversation pays once for whatever no earlier one has sent.",
     "compaction": "Nothing: the summary is new text. Compacting less often pays for it less often.",
+    "changing_tail": "Nothing: text that changes on every turn is cheapest at the prompt's end.",
     "unshared_line": (
-        "Make that line the same in every conversation, or move it into the first user message. "
-        "An output style or an appended system prompt is best shared by the whole team."
+        "Make that line the same in every conversation, or move it into the first user message."
     ),
     "unshared_tools": (
         "Use the same tools and MCP servers as your team and your other conversations, in the "
-        "same order. A project's .mcp.json gives everyone the same servers."
+        "same order."
     ),
     "unshared_context": (
         "A personal instruction file, skill or agent, or another version of the team's, stands "
@@ -29,17 +30,25 @@ _ADVICE: dict[Cause, str] = {
         "once. If it goes on, have the team use one release."
     ),
     "tool_added": (
-        "Connect MCP servers before the first prompt. On deepseek-v4-pro, set "
-        "ENABLE_TOOL_SEARCH=false, or have the operator run `permafrost probe --apply`."
+        "Have every tool and MCP server in place before the first prompt, or have the operator "
+        "run `permafrost probe --apply`."
     ),
     "tool_removed": "Keep a conversation's tools until it ends, or change them in a new one.",
     "tool_changed": "Keep each tool's schema and description the same until the conversation ends.",
     "instruction_changed": (
-        "Edit the system prompt, or delete from CLAUDE.md, between conversations; "
+        "Edit the system prompt, or delete from {instructions}, between conversations; "
         "or say it in a message instead."
     ),
     "fact_changed": "Send a new date, directory or git status in a message, not in the head.",
     "history_edited": "Only append to a conversation: all after an edited message is billed again.",
+    "resent_text": (
+        "Put the sections that never change in `system`, once. Send only what changes, as a short "
+        "tail. Leaving each copy in the history saves nothing, since each is billed as new."
+    ),
+    "moving_tail": (
+        "Put the tail after the newest message on every request, with the cache marker ahead of "
+        "it if the provider takes one. Or leave so short a tail in the history once it is sent."
+    ),
     "model_changed": "Each model has its own cache. Switch models in a new conversation.",
     "effort_changed": "Effort is the first thing in the prompt. Change it in a new conversation.",
     "client_version_changed": "Finish long conversations before upgrading the client.",
@@ -55,9 +64,31 @@ _ADVICE: dict[Cause, str] = {
 _REPAIRABLE: frozenset[Cause] = frozenset(
     {"fact_changed", "tool_added", "tool_removed", "unshared_line", "unshared_context"}
 )
+# For the user of a ready-made client, who cannot change how it builds its prompts.
+_NOT_YOURS = "If no setting, hook or plugin of yours does it, tell the makers of {name}."
+_FOR_A_USER: dict[Cause, str] = {
+    "unshared_line": (
+        "Make that line the same in every conversation. What you add to the system prompt is best "
+        "shared by the whole team."
+    ),
+    "fact_changed": "Start a new conversation rather than resume one after the project changed.",
+    "history_edited": f"All after an edited message is billed again. {_NOT_YOURS}",
+    "resent_text": (
+        "Move the sections that never change into {instructions}, and have whatever adds the block "
+        f"send only what changes. {_NOT_YOURS}"
+    ),
+    "moving_tail": f"Text is taken off an earlier message, which then misses. {_NOT_YOURS}",
+    "no_marker": (
+        "The provider caches only up to a marker. See that prompt caching is on in {name}. If it "
+        "sends no marker at all, `mode: safe` adds them."
+    ),
+}
 
 
-def advice(cause: Cause, mode: str) -> str:
+def advice(cause: Cause, mode: str, client: Kind) -> str:
+    plain = _ADVICE[cause] if client is OTHER else _FOR_A_USER.get(cause, _ADVICE[cause])
+    said = plain.format(name=client.name, instructions=client.instructions)
+    said = f"{said} {client.tips.get(cause, '')}".rstrip()
     if cause in _REPAIRABLE and mode != "aggressive":
-        return f"`mode: aggressive` repairs most of these. Or else: {_ADVICE[cause]}"
-    return _ADVICE[cause]
+        return f"`mode: aggressive` repairs most of these. Or else: {said}"
+    return said

@@ -1,14 +1,16 @@
 """The doctor's file on one key: its misses by cause, the latest of them, and what to do."""
 
 from collections import defaultdict, deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any
 
 from permafrost.align.state import Break, Cause
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED, UNSHARED, advice
-from permafrost.doctor.patterns import REPEATS, Patterns
+from permafrost.doctor.clients import Kind, kind_of
+from permafrost.doctor.patterns import REPEATS, Alarm, Patterns
+from permafrost.doctor.resending import Blocks
 from permafrost.doctor.verdict import Verdict
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
@@ -20,6 +22,8 @@ MAX_PREFIX_CHANGES = 20
 COLD_HEAD = 2560  # tokens. A warm head may miss up to DeepSeek's interval between stored prefixes.
 
 _PREFIX_UNCHANGED = EXPECTED | UNSHARED | {"lapsed_while_idle", "provider_miss", "no_marker"}
+_PREFIX_UNCHANGED |= {"resent_text"}
+_OF_THE_HISTORY = ("history_edited", "moving_tail")
 
 
 @dataclass
@@ -27,7 +31,7 @@ class _Total:
     requests: int = 0
     tokens: int = 0
     cost: Decimal = Decimal(0)
-    mode: str = ""
+    advice: dict[Kind, str] = field(default_factory=dict)  # for each client that had the miss
 
 
 def changed_prefix(verdict: Verdict) -> bool:
@@ -44,6 +48,8 @@ class Diagnoses:
         self._findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)
         self._last: dict[str, Any] | None = None
         self._patterns = Patterns()
+        self._blocks = Blocks()
+        self._clients: set[Kind] = set()
         self._volatile: dict[str, int] = {}
         self._cold_heads = _Total()  # that no finding explains
         self._had_relative = False
@@ -53,10 +59,15 @@ class Diagnoses:
         self._requests += 1
         self._unknown += usage.unknown > 0
         expectation, miss, snapshot = planned.expectation, verdict.miss, verdict.snapshot
+        client = kind_of(snapshot.product)
+        self._clients.add(client)
+        if verdict.resent:
+            self._blocks.saw(client.name, verdict.resent)
         if planned.new_head:
             self._volatile = planned.new_head.volatile
         if expectation.promise:
-            self._patterns.saw_turn(expectation.tail_moved)
+            lost = miss is not None and miss.reason.cause in _OF_THE_HISTORY
+            self._patterns.saw_turn(expectation.tail_moved and lost)
             lapsed = miss and miss.reason.cause == "lapsed_while_idle"
             if not (expectation.suspect or lapsed or usage.unknown):
                 self._patterns.saw_unchanged_prefix(verdict.promised, usage.hit)
@@ -64,7 +75,7 @@ class Diagnoses:
         if miss is None:
             return
         cause = miss.reason.cause
-        if cause not in EXPECTED:
+        if cause not in (*EXPECTED, *_OF_THE_HISTORY, "resent_text"):
             self._patterns.saw_miss(miss.reason)
         if miss.of_head >= COLD_HEAD:
             self._cold_heads.requests += 1
@@ -75,7 +86,7 @@ class Diagnoses:
         total.requests += 1
         total.tokens += miss.tokens
         total.cost += verdict.missed_usd
-        total.mode = planned.mode
+        total.advice[client] = advice(cause, planned.mode, client)
         (self._expected if cause in EXPECTED else self._findings).append(
             {
                 "request": self._requests,
@@ -95,7 +106,7 @@ class Diagnoses:
                 "to": anchor_of(snapshot),
                 "diverged_at_byte": miss.reason.at_byte,
                 "volatile_found": self._volatile,
-                "advice": advice(cause, planned.mode),
+                "advice": total.advice[client],
             }
         )
 
@@ -105,12 +116,15 @@ class Diagnoses:
 
     def report(self) -> dict[str, Any]:
         totals = sorted(self._totals.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
-        alarms = list(self._patterns.alarms())
+        alarms = [Alarm("resent_text", said) for said in self._blocks.described(costly=True)]
+        alarms += self._patterns.alarms()
         sentences = [alarm.message for alarm in alarms] + [
-            f"{cause.replace('_', ' ').capitalize()}: {advice(cause, total.mode)}"
+            f"{cause.replace('_', ' ').capitalize()}: {said}"
             for cause, total in totals
             if cause not in EXPECTED
+            for said in dict.fromkeys(total.advice.values())
         ]
+        sentences += self._blocks.described(costly=False)
         if self._had_relative or self._cold_heads.requests >= REPEATS:
             sentences.append(self._about_cold_heads())
         if self._unknown:
@@ -118,6 +132,8 @@ class Diagnoses:
             sentences.append(f"No miss can be judged for {requests} with no cached count.")
         if not sentences:
             quiet = "All is stable: each request hit what the one before it had sent."
+            if "changing_tail" in self._totals:
+                quiet = "All is stable: only the end of each prompt changes, and it repeats little."
             sentences = [quiet if self._requests else "This key has had no answered request yet."]
         changes = [f for f in self._findings if f["cause"] not in _PREFIX_UNCHANGED]
         return {
@@ -134,6 +150,8 @@ class Diagnoses:
                 for cause, total in totals
             ],
             "misses": sorted([*self._expected, *self._findings], key=lambda f: f["request"]),
+            "resent": self._blocks.report(),
+            "clients": sorted(client.name for client in self._clients),
             "alarms": [asdict(alarm) for alarm in alarms],
             "advice": sentences,
             "prefix_changes": changes[-MAX_PREFIX_CHANGES:],

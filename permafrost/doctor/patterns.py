@@ -39,6 +39,7 @@ class Patterns:
                 return
 
     def saw_turn(self, tail_moved: bool) -> None:
+        """A tail counts only if moving it lost more than a tail must."""
         self._tails.append(tail_moved)
 
     def saw_unchanged_prefix(self, promised: int, hit: int) -> None:
@@ -57,8 +58,8 @@ class Patterns:
         if sum(self._tails) >= REPEATS:
             yield Alarm(
                 "moving_tail",
-                "Text is appended to the newest message and taken away on the next turn, so the "
-                "end of each prompt is billed twice. Leave it in the history once it is sent.",
+                "On turn after turn, the client takes text off the end of its last prompt, and "
+                "what stood ahead of that text is billed again.",
             )
         promised, hit = (sum(pair[n] for pair in self._kept) for n in (0, 1))
         if len(self._kept) >= REPEATS and hit < promised / 5:

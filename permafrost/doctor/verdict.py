@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from permafrost.align.state import Break
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.cold_start import Start, explain
+from permafrost.doctor.resending import Priced, density_of, priced
 from permafrost.doctor.savings import Shadow
 from permafrost.doctor.stretches import bytes_behind_the_task, stretches
 from permafrost.doctor.warm_heads import WarmHeads
@@ -20,6 +21,9 @@ from permafrost.settings.spelling import counted
 
 # A miss on an unchanged prefix is put down to eviction only after a pause this long.
 IDLE_S = 300
+_TAIL_SLACK = 2048  # tokens ahead of a tail, which may lie past the last unit that was stored
+# What it is taken for when a block leaves a turn; and the rest, when it leaves the opening.
+_EDITS = ("history_edited", "instruction_changed", "fact_changed")
 
 
 class Miss(Struct, frozen=True):
@@ -40,6 +44,7 @@ class Verdict(Struct, frozen=True):
     missed_usd: Decimal
     proxy_saved_usd: Decimal
     saved_tokens: int = 0  # that would have missed going direct, less those that did
+    resent: Priced | None = None
 
 
 def judge(
@@ -58,6 +63,8 @@ def judge(
     if usage.unknown:
         return Verdict(snapshot, promised, None, Decimal(0), Decimal(0))
     miss = _diagnose(expectation, promised, usage, planned.snapshot.at, profile)
+    resent = priced(planned, usage, rates)
+    miss = _with_turnover(miss, planned, usage, resent)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"
     direct = shadow.direct_usage(
@@ -67,8 +74,46 @@ def judge(
         direct = replace(usage, hit=0, miss=usage.prompt, write=0)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)
     tokens = (direct.prompt - direct.hit) - (usage.prompt - usage.hit)
-    lost = rates.penalty(miss.tokens if miss else 0)
-    return Verdict(snapshot, promised, miss, lost, saved, tokens)
+    lost = rates.overpaid(usage, miss.tokens) if miss else Decimal(0)
+    return Verdict(snapshot, promised, miss, lost, saved, tokens, resent)
+
+
+def _with_turnover(
+    miss: Miss | None, planned: PlannedRequest, usage: Usage, resent: Priced | None
+) -> Miss | None:
+    """Tells a tail from any other edit, and counts the text that was sent again as new."""
+    turnover, promise = planned.turnover, planned.expectation.promise
+    behind = 0  # tokens of the history that missed because of the tail, and need not have
+    edits = _EDITS if turnover.in_the_opening else _EDITS[:1]
+    if miss and promise and turnover.taken and miss.reason.cause in edits:
+        behind = max(0, miss.tokens - round(turnover.taken * density_of(planned, usage)))
+        where = miss.reason.where if miss.reason.cause == "history_edited" else "the opening"
+        was = f"(it had {counted(turnover.taken, 'more byte')}, which the client took off)"
+        tail = Break("moving_tail", where, was, turnover.excerpt or miss.reason.now)
+        if turnover.at_the_end and (usage.hit > promise.hit or behind <= _TAIL_SLACK):
+            tail, behind = replace(tail, cause="changing_tail"), 0
+        elif (idle := planned.snapshot.at - promise.at) >= IDLE_S and not usage.hit:
+            return Miss(_lapse(idle), miss.tokens)
+        miss = Miss(tail, behind or miss.tokens)
+    elif miss and miss.reason.cause == "history_edited" and turnover.excerpt:
+        return replace(miss, reason=replace(miss.reason, now=turnover.excerpt))
+    elif miss and miss.reason.cause != "cold_start":
+        return miss
+    if not (resent and resent.lost):
+        return miss
+    block = resent.resent
+    was = "taken off" if block.taken_off else "still in the history"
+    reason = Break(
+        "resent_text",
+        f"a block of {counted(block.size, 'byte')}, in message {block.message}",
+        f"({block.repeated:,} of those bytes, in an earlier copy that is {was})",
+        block.excerpt,
+    )
+    return Miss(reason, min(resent.lost + behind, usage.prompt - usage.hit))
+
+
+def _lapse(idle: float) -> Break:
+    return Break("lapsed_while_idle", f"after a pause of {counted(round(idle / 60), 'minute')}")
 
 
 def _with_warm_heads(
@@ -118,9 +163,7 @@ def _diagnose(
         return None
     idle = sent_at - promise.at
     if idle >= IDLE_S:
-        reason = Break(
-            "lapsed_while_idle", f"after a pause of {counted(round(idle / 60), 'minute')}"
-        )
+        reason = _lapse(idle)
     elif idle < profile.write_delay_s:
         reason = Break("provider_miss", f"{idle:.1f} s after the last turn, maybe before its write")
     else:

@@ -88,6 +88,12 @@ class Ancestry(msgspec.Struct, frozen=True):
         """How many replies begin in those turns. In Responses, one reply is several turns."""
         return len(_REPLY.findall(self.roles, start, len(self.roles) if end is None else end))
 
+    def edited_since(self, earlier: Numbers) -> int | None:
+        """The first of those turns that differs although the model has answered it."""
+        answered = min(len(earlier), self.last_reply + 1)
+        was, now = earlier[:answered], self.turns[:answered]
+        return None if was == now else next(n for n in range(answered) if was[n] != now[n])
+
     def handles_after(self, position: int) -> Iterator[tuple[int, tuple[bytes, ...]]]:
         """The links to search that are longer than `position`, longest first."""
         last = len(self.places)

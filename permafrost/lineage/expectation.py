@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.align.state import Break
-from permafrost.lineage.relatives import Relatives, edited_turn
+from permafrost.lineage.edited import edit_of_a_turn, edit_of_the_task
+from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.snapshot import Promise, Snapshot, anchor_of
 
@@ -45,7 +46,7 @@ def expect(
         return Expectation(None, compaction if line.compacted else None)
 
     promise = earlier.promise
-    edited = edited_turn(line, earlier) if answered else None
+    edited = line.edited_since(earlier.turns) if answered else None
     if earlier is not family.parent or not answered:  # it is not what the pins were set against
         same = earlier.pins.sent == pins.sent
         broke = None if same else break_from(earlier) or broke
@@ -61,9 +62,9 @@ def expect(
         )
     tail_moved = False
     if broke is None and earlier.root != line.root:
-        broke = Break("history_edited", "message 1")
+        broke = edit_of_the_task(request, earlier)
     elif broke is None and edited is not None:
-        broke = Break("history_edited", f"message {len(request.prompt.opening) + edited + 1}")
+        broke = edit_of_a_turn(request, earlier, edited)
         tail_moved = not line.replies(edited + 1, len(earlier.turns))
     repeated = (line.turns, pins.additions) == (earlier.turns, earlier.pins.additions)
     if not (broke or repeated or line.last_reply >= len(earlier.turns)):

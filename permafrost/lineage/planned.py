@@ -13,6 +13,7 @@ from permafrost.dialects.fault import Fault
 from permafrost.dialects.usage import Usage
 from permafrost.lineage.expectation import SLACK, Expectation
 from permafrost.lineage.prefixes import Marks
+from permafrost.lineage.resent import Turnover
 from permafrost.lineage.shapes import Shapes
 from permafrost.lineage.snapshot import Promise, Snapshot
 from permafrost.lineage.trial import Trial
@@ -26,7 +27,7 @@ class NewHead(Struct, frozen=True):
 
 
 class PlannedRequest(Struct, frozen=True):
-    """It holds no turn of the conversation."""
+    """It holds no turn of the conversation, but for the excerpts in `turnover`."""
 
     snapshot: Snapshot
     mode: str
@@ -44,6 +45,7 @@ class PlannedRequest(Struct, frozen=True):
     new_head: NewHead | None  # None if it goes on under its parent's
     credit: Credit = NO_CREDIT
     trial: Trial | None = None  # if its conversation is in an arm of a holdout
+    turnover: Turnover = Turnover()
 
 
 def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedRequest:

@@ -23,7 +23,7 @@ from permafrost.dialects.chat import CHAT
 from permafrost.dialects.client import Client
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
-from permafrost.lineage import ancestry, repairs
+from permafrost.lineage import ancestry, repairs, resent
 from permafrost.lineage.expectation import expect
 from permafrost.lineage.planned import NewHead, PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
@@ -120,7 +120,9 @@ def plan_request(
     effort = _effort(request.body, prompt, settings.profile)
     setting = f"{fence.user_id or fence.marker} {settings.model.name} {effort}"
     own_cache = f"{settings.scope.developer} {settings.served_by} {settings.model.name} {effort}"
-    before = parent.shape if parent else Shape()
+    earlier = family.predecessor if prompt.history else None
+    newest, turnover = resent.compare(request, earlier, draft.prompt)
+    before = earlier.shape if earlier else Shape()
     shapes = measure(prompt, request.head, draft.prompt, pins.sent, setting, settings.model, before)
     foreign = repairs.foreign_thinking(request, family.parent, settings.profile, settings.is_guest)
     snapshot = Snapshot(
@@ -141,6 +143,7 @@ def plan_request(
         shape=shapes.now,
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
         foreign_thinking=foreign,
+        newest=newest,
     )
     expectation = expect(
         request, family, snapshot, broke, partial(_unpinned_break, request, settings)
@@ -165,6 +168,7 @@ def plan_request(
         new_head=_new_head(pins, context) if broke or not parent else None,
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
+        turnover=turnover,
     )
 
 

@@ -9,6 +9,7 @@ from permafrost.align.tool_order import kit_of
 from permafrost.dialects.parts import parse_tools
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.request import ParsedRequest
+from permafrost.lineage.resent import first_of
 from permafrost.lineage.snapshot import Snapshot
 
 
@@ -54,7 +55,8 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     if parent is None and not ancestry.compacted:  # even the task may have been edited, or dropped
         same_task = [*same_task, *under(ancestry.thread)]
     relatives = (snapshot for snapshot in same_task if later.intersection(snapshot.turns[known:]))
-    return Relatives(parent, next(relatives, parent), latest, equipped)
+    predecessor = next(relatives, parent) or first_of(request, same_task)
+    return Relatives(parent, predecessor, latest, equipped)
 
 
 def is_complete(ancestry: Ancestry, parent: Snapshot | None) -> bool:
@@ -90,10 +92,3 @@ def _is_next_turn(ancestry: Ancestry, parent: Snapshot | None) -> bool:
     if parent is None:
         return ancestry.last_reply < 0
     return ancestry.replies(len(parent.turns)) <= 1
-
-
-def edited_turn(ancestry: Ancestry, earlier: Snapshot) -> int | None:
-    """The first message of the earlier history that differs although the model has answered it."""
-    answered = min(len(earlier.turns), ancestry.last_reply + 1)
-    was, now = earlier.turns[:answered], ancestry.turns[:answered]
-    return None if was == now else next(n for n in range(answered) if was[n] != now[n])

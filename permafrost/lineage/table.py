@@ -102,4 +102,5 @@ def _own_size(snapshot: Snapshot) -> int:
     names += [name for load in snapshot.pins.loads or () for name in (load.text, *load.tools)]
     orders = [*snapshot.pins.wrote, *(call.order for call in snapshot.pins.reordered)]
     items = len(names) + sum(map(len, orders))
-    return _SNAPSHOT_BYTES + 4 * len(snapshot.turns) + _ITEM_BYTES * items + sum(map(len, names))
+    hashes = 4 * len(snapshot.turns) + snapshot.newest.held_bytes
+    return _SNAPSHOT_BYTES + hashes + _ITEM_BYTES * items + sum(map(len, names))

@@ -75,6 +75,19 @@ class Rates(Struct, frozen=True):
         """What it costs to miss these tokens, and store them again, rather than hit them."""
         return tokens * (max(self.miss, self.write) - self.hit) / _MILLION
 
+    def overpaid(self, usage: Usage, tokens: int) -> Decimal:
+        """How much less the request would have cost, had the first `tokens` that it missed hit."""
+        written = min(tokens, usage.write)
+        missed = min(tokens - written, usage.miss)
+        better = replace(
+            usage,
+            hit=usage.hit + written + missed,
+            miss=usage.miss - missed,
+            write=usage.write - written,
+            long_write=max(0, usage.long_write - written),
+        )
+        return self.cost(usage) - self.cost(better)
+
     def storage_cost(self, tokens: int, seconds: float) -> Decimal:
         return round(tokens * (self.storage or 0) * Decimal(seconds) / 3600 / _MILLION, 12)
 

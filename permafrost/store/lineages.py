@@ -189,7 +189,11 @@ class LineageStore:
 
 
 def _without_excerpts(snapshot: Snapshot) -> Snapshot:
-    """Those of an instruction or of unknown text may be of an attachment or a hook's output."""
+    """Those of an instruction or of unknown text may be of an attachment or a hook's output.
+
+    Hashes of a turn's single lines could be guessed, so they are left out too.
+    """
+    snapshot = replace(snapshot, newest=replace(snapshot.newest, copy=None))
     pending = snapshot.promise.pending
     if not (
         pending and (pending.cause == "instruction_changed" or pending.where in UNKNOWN_SOURCES)

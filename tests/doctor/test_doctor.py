@@ -180,7 +180,7 @@ def test_a_client_with_no_session_and_a_changing_system_prompt_is_still_diagnose
 
 
 @pytest.mark.parametrize("mode", ["off", "aggressive"])
-def test_a_tail_that_moves_each_turn_is_spotted(mode):
+def test_a_short_tail_that_moves_each_turn_raises_no_alarm(mode):
     bench, agent = Bench(mode), session()
 
     def tail(body):
@@ -189,8 +189,8 @@ def test_a_tail_that_moves_each_turn_is_spotted(mode):
 
     for _ in range(6):
         bench.step(agent, edit=tail)
-    assert bench.cause == "history_edited"
-    assert alarms(bench) == ["moving_tail"]
+    assert [cause for cause in bench.report()["causes"] if cause["avoidable"]] == []
+    assert alarms(bench) == []
 
 
 def test_an_upstream_that_hardly_caches_is_spotted():
