@@ -54,7 +54,7 @@ from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
 from permafrost.state.ownership import Ownership
-from permafrost.state.recorder import Recorder
+from permafrost.state.recorder import MAX_WAITING, Recorder
 from permafrost.state.spooler import Spooler
 from permafrost.state.worker import Worker
 from permafrost.store.recordings import Recordings
@@ -152,7 +152,7 @@ def build(
     recordings = Recordings(folder / "recordings", kept.retention_s)
     findings = StoredFindings(accounts, clock)
     live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
-    recorder = Recorder(recordings, worker("recorder", 16), clock, metrics)
+    recorder = Recorder(recordings, worker("recorder", MAX_WAITING), clock, metrics)
     executors = Executors(
         Executor(worker("parser", config.limits.connections)),
         Executor(worker("slow parser", config.limits.connections)),

@@ -7,6 +7,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.api.admin import key_id_in, source_of
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.trace import losses
 from permafrost.doctor.edits import edits
 from permafrost.state.accounts import Accounts
 from permafrost.state.executors import Executor
@@ -33,7 +34,11 @@ class StoredText:
         return {
             "notes": {b"GET": self.notes},
             "forget": {b"POST": self.forget},
-            "record": {b"POST": self.start_recording, b"DELETE": self.stop_recording},
+            "record": {
+                b"GET": self.recording_state,
+                b"POST": self.start_recording,
+                b"DELETE": self.stop_recording,
+            },
             "recording": {b"GET": self.recording},
         }
 
@@ -70,20 +75,22 @@ class StoredText:
         if not self.accounts.config.recording:
             raise Refusal(403, "Recording is off. The operator can set `recording: true`.")
         self.recorder.start(request.label.key)
-        await self._recording_state(request)
+        await self.recording_state(request)
 
     async def stop_recording(self, request: Request) -> None:
         self.recorder.stop(request.label.key)
-        await self._recording_state(request)
+        await self.recording_state(request)
 
     async def recording(self, request: Request) -> None:
         data = await self.recorder.read(request.label.key)
         if not data:
-            raise Refusal(409, "Nothing has been recorded for this key.")
+            lost = "".join(f" {line}" for line in losses(self.recorder.lost(request.label.key)))
+            raise Refusal(409, f"Nothing has been recorded for this key.{lost}")
         request.hold(len(data))
         request.answer(200, data, "application/x-xz")
 
-    async def _recording_state(self, request: Request) -> None:
+    async def recording_state(self, request: Request) -> None:
         key, recorder = request.label.key, self.recorder
         size = await recorder.size(key)
-        request.answer_json({"key": key, "recording": recorder.is_on(key), "bytes": size})
+        state = {"key": key, "recording": recorder.is_on(key), "bytes": size}
+        request.answer_json(state | {"lost": recorder.lost(key)})

@@ -3,7 +3,7 @@
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 import click
 
@@ -14,21 +14,26 @@ from permafrost.cli.output import (
     format_option,
     need_emulator,
     print_json,
+    printable,
     progress,
     say,
     table,
 )
 from permafrost.config.schema import Config
 from permafrost.dialects import trace
-from permafrost.settings.reader import ConfigError, read_file
+from permafrost.settings.reader import ConfigError, read_file, suggestion
 from permafrost.settings.spelling import counted
-
-if TYPE_CHECKING:
-    from permafrost.emulator.replay import Replay
 
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+config_option = click.option(
+    "--config",
+    "config_file",
+    type=_FILE,
+    help="Take providers, prices and settings such as late_tools from it.",
+)
 
 
 class BadInput(click.ClickException):
@@ -43,8 +48,13 @@ class BadInput(click.ClickException):
     default="off",
     help="The mode to diagnose and hold to the thresholds. The default, off, is going direct.",
 )
+@config_option
 @click.option(
-    "--config", "config_file", type=_FILE, help="Take settings such as late_tools from it."
+    "--provider",
+    default="",
+    type=str.lower,
+    metavar="NAME",
+    help="Use this provider's cache rule and prices, whichever the requests went to.",
 )
 @click.option(
     "--max-avoidable-tokens",
@@ -63,6 +73,7 @@ def analyze(
     file: Path,
     mode: Mode,
     config_file: Path | None,
+    provider: str,
     max_avoidable_tokens: int | None,
     min_hit_rate: float | None,
     form: str,
@@ -72,20 +83,26 @@ def analyze(
     FILE is a trace: JSON Lines, plain or .xz, as `permafrost record` writes it.
     """
     need_emulator()
+    from permafrost.emulator.accounts import Upstreams
+    from permafrost.emulator.analysis import Analysis
+
     try:
-        config = read_file(Config, config_file, os.environ) if config_file else Config()
-        replays = _replay(file, config)
+        config = read_config(config_file, provider)
+        analysis = Analysis(config, Upstreams(config, provider).of, time.time(), mode, MODES)
+        for record in progress(trace.read(file), "Replaying"):
+            analysis.add(record)
     except (ConfigError, trace.TraceError) as error:
         raise BadInput(str(error)) from None
-    report = _report(replays, mode)
+    report = analysis.report()
     if not report["modes"][mode]["requests"]:
-        raise BadInput(f"{file} holds no answered Messages request that DeepSeek would accept.")
+        lines = [f"{file} holds no request that can be analysed.", *left_out(report)]
+        raise BadInput(printable("\n".join(lines)))
 
     failures = []
     if max_avoidable_tokens is not None and report["avoidable_tokens"] > max_avoidable_tokens:
         missed = counted(report["avoidable_tokens"], "avoidable token")
         failures.append(f"{missed} missed; the limit is {max_avoidable_tokens:,}.")
-    if min_hit_rate is not None and (rate := replays[mode].totals.usage.hit_rate) < min_hit_rate:
+    if min_hit_rate is not None and (rate := analysis.chosen.totals.usage.hit_rate) < min_hit_rate:
         failures.append(f"The hit rate is {rate:.2%}; the minimum is {min_hit_rate:.2%}.")
     if form == "json":
         print_json({**report, "failures": failures})
@@ -95,44 +112,30 @@ def analyze(
         raise click.ClickException(" ".join(failures))
 
 
-def _replay(file: Path, config: Config) -> dict[Mode, "Replay"]:
-    from permafrost.emulator.cache import CacheRule
-    from permafrost.emulator.provider import Provider
-    from permafrost.emulator.replay import Replay
-
-    now = time.time()
-    replays = {
-        m: Replay(config.plan(m), Provider(CacheRule()), now, config.rules_in_force) for m in MODES
-    }
-    for record in progress(trace.read(file), "Replaying"):
-        if record.is_answered_message:
-            for replay in replays.values():
-                replay.play(record)
-    return replays
+def read_config(file: Path | None, provider: str = "") -> Config:
+    """Raises ConfigError, also if the config does not know the provider."""
+    config = read_file(Config, file, os.environ) if file else Config()
+    if provider and provider not in (known := config.upstream.known):
+        raise ConfigError(f"--provider cannot be {provider!r}. {suggestion(provider, known)}")
+    return config
 
 
-def _report(replays: dict[Mode, "Replay"], mode: Mode) -> dict[str, Any]:
-    direct, chosen = replays["off"].totals.cost, replays[mode]
-    keys = [{"key": key, **chosen.by_key.of(key).diagnoses.report()} for key in chosen.keys]
-    causes = [cause for key in keys for cause in key["causes"]]
-    return {
-        "emulated": True,
-        "mode": mode,
-        "rejected_requests": chosen.rejected,
-        "avoidable_tokens": sum(cause["missed_tokens"] for cause in causes if cause["avoidable"]),
-        "modes": {
-            name: {
-                **replay.totals.report(),
-                "saved_usd": float(round(direct - replay.totals.cost, 6)),
-            }
-            for name, replay in replays.items()
-        },
-        "keys": keys,
-    }
+def left_out(report: dict[str, Any]) -> list[str]:
+    return [
+        *(f"Skipped {counted(s['requests'], 'request')}. {s['reason']}" for s in report["skipped"]),
+        *trace.losses(report["lost"]),
+    ]
 
 
 def _show(report: dict[str, Any]) -> None:
-    say("Measured on the emulator, at off-peak prices, with no write delay or eviction.", "dim")
+    say("Measured on the emulator, at today's off-peak prices, with no write delay.", "dim")
+    for each in report["providers"]:
+        requests, unpriced = counted(each["requests"], "request"), each["unpriced_requests"]
+        say(f"{requests} by the cache rule and prices of {each['provider']}.")
+        if unpriced:
+            say(f"No price is known for {unpriced:,} of them. --config can give one.", "yellow", 2)
+    for line in left_out(report):
+        say(line, "yellow")
     table(
         ["Mode", "Hit rate", "Missed per request", "Cost", "Saved"],
         (
@@ -146,8 +149,6 @@ def _show(report: dict[str, Any]) -> None:
             for name, totals in report["modes"].items()
         ),
     )
-    if rejected := report["rejected_requests"]:
-        say(f"This leaves out {counted(rejected, 'request')} that DeepSeek would refuse.\n")
     for key in report["keys"]:
         show_findings(key | {"mode": report["mode"]})
         say()

@@ -7,6 +7,7 @@ import click
 
 from permafrost.cli.network import fetch, fetch_json
 from permafrost.cli.output import format_option, save, say, show
+from permafrost.dialects.trace import losses
 from permafrost.settings.spelling import counted
 
 
@@ -51,8 +52,11 @@ def download(file: Path) -> None:
     data = fetch("GET", "recording")
     save(file, data)
     say(f"Saved {counted(len(data), 'byte')} to {file}.")
+    for line in losses(fetch_json("GET", "record")["lost"]):
+        say(line)
 
 
 def _show(state: dict[str, Any], form: str) -> None:
     word, size = "on" if state["recording"] else "off", counted(state["bytes"], "byte")
-    show(form, state, f"Recording is {word} for key {state['key']}, with {size} kept.")
+    text = f"Recording is {word} for key {state['key']}, with {size} kept."
+    show(form, state, "\n".join([text, *losses(state["lost"])]))

@@ -2,21 +2,31 @@
 
 import json
 import lzma
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from permafrost.dialects.targets import Target, target_of
+from permafrost.settings.spelling import counted
+
 MAX_LINE_BYTES = 256 * 1024 * 1024
+
+# Whatever stands ahead of these is the provider's root.
+_CALL = re.compile(r"/(?:messages|chat/completions|responses|models/[^/]+:\w+)$")
 
 
 class TraceError(Exception):
     pass
 
 
-class Record(msgspec.Struct, frozen=True):
-    """`reply` holds content blocks, or None where the request failed or generated nothing."""
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`reply` holds content blocks as Messages has them, or None where the request failed.
+
+    A record with `lost` is no request. It says how many the recorder left out, for each reason.
+    """
 
     t: float
     method: str
@@ -24,13 +34,26 @@ class Record(msgspec.Struct, frozen=True):
     headers: list[tuple[str, str]]
     body: str
     reply: list[dict[str, Any]] | None
+    provider: str = ""
+    upstream: str = ""
+    cache: str = ""
+    model: str = ""  # that it went to, which the operator may have forced
+    id: str = ""  # of the reply, which a later request may name
+    lost: dict[str, int] = {}
 
     @property
-    def is_answered_message(self) -> bool:
-        return bool(self.reply) and self.path.partition("?")[0].rstrip("/").endswith("/messages")
+    def target(self) -> Target | None:
+        """None unless it is a call to a model."""
+        found = _CALL.search(self.path.partition("?")[0].rstrip("/"))
+        target = target_of(f"/v1{found[0]}") if found else None
+        return target if target and target.spends else None
 
     def line(self) -> bytes:
-        return json.dumps(msgspec.structs.asdict(self)).encode() + b"\n"
+        return json.dumps(msgspec.to_builtins(self)).encode() + b"\n"
+
+
+def losses(lost: dict[str, int]) -> list[str]:
+    return [f"Not recorded: {counted(n, 'request')}, because {why}." for why, n in lost.items()]
 
 
 def read(path: Path) -> Iterator[Record]:
@@ -46,24 +69,3 @@ def read(path: Path) -> Iterator[Record]:
         raise TraceError(f"{path}, line {number}: not {expected}: {error}") from None
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise TraceError(f"cannot read {path}: {error}") from None
-
-
-def content_of(reply: bytes, streamed: bool) -> list[dict[str, Any]]:
-    """The content blocks of a whole Messages reply."""
-    if not streamed:
-        return list(json.loads(reply)["content"])
-    blocks: dict[int, dict[str, Any]] = {}
-    pieces: dict[tuple[int, str], list[str]] = {}
-    for line in reply.splitlines():
-        event = json.loads(line[5:]) if line.startswith(b"data:") else {}
-        if event.get("type") == "content_block_start":
-            blocks[event["index"]] = event["content_block"]
-        elif event.get("type") == "content_block_delta":
-            for name in event["delta"].keys() & {"text", "thinking", "signature", "partial_json"}:
-                pieces.setdefault((event["index"], name), []).append(event["delta"][name])
-    for (index, name), parts in pieces.items():
-        if name == "partial_json":
-            blocks[index]["input"] = json.loads("".join(parts) or "{}")
-        else:
-            blocks[index][name] = blocks[index].get(name, "") + "".join(parts)
-    return list(blocks.values())

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from permafrost.dialects.names import DialectName
@@ -84,6 +84,7 @@ class BaseProvider(ABC):
     profile: Profile
     other_key_headers: tuple[str, ...] = ()
     extends_chat = False  # with its reasoning, and with counts of its own that always come
+    takes_any_model = False
 
     def __init__(self, script: Script = acknowledge) -> None:
         self.script = script
@@ -100,8 +101,9 @@ class BaseProvider(ABC):
     def count(self, call: Call) -> int:
         raise Rejected(404, "Not Found")
 
-    def answer(self, body: bytes, now: float) -> Answer:
-        answer = self.begin(Call(body, now))
+    def answer(self, body: bytes, now: float, **more: Any) -> Answer:
+        """`more` is the rest of the Call."""
+        answer = self.begin(Call(body, now, **more))
         answer.store(now)
         return answer
 
@@ -117,6 +119,8 @@ class BaseProvider(ABC):
         return {"object": "list", "data": listed}
 
     def known(self, name: object) -> Model:
-        if (model := self.profile.model(str(name))) is OTHER:
+        if (model := self.profile.model(str(name))) is not OTHER:
+            return model
+        if not self.takes_any_model:
             raise Rejected(404, "The model does not exist.")
-        return model
+        return replace(OTHER, name=str(name), routed_by_key=True)

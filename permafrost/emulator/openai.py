@@ -7,7 +7,16 @@ An older one stores every prefix for nothing, and hits in multiples of 128 token
 from cachetools import LRUCache
 
 from permafrost.dialects.usage import Usage
-from permafrost.emulator.base import Answer, BaseProvider, Call, Json, Rejected, Script, acknowledge
+from permafrost.emulator.base import (
+    Answer,
+    BaseProvider,
+    Call,
+    Content,
+    Json,
+    Rejected,
+    Script,
+    acknowledge,
+)
 from permafrost.emulator.pieces import Pieces, output_tokens
 from permafrost.emulator.wire_responses import items_of
 from permafrost.providers import OPENAI
@@ -17,20 +26,45 @@ _LOOKBACK = 20
 _UNREAD = ("id", "status", "type", "annotations", "logprobs", "prompt_cache_breakpoint")
 
 
+class StoredResponses:
+    def __init__(self) -> None:
+        self._responses: LRUCache[str, list[Json]] = LRUCache(1000)
+        self._items: LRUCache[str, Json] = LRUCache(10_000)
+
+    def whole(self, request: Json) -> Json:
+        """With all that it names by an id."""
+        given, name = request.get("input") or [], request.get("previous_response_id")
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        try:
+            items = [
+                self._items[i["id"]] if i.get("type") == "item_reference" else i for i in items
+            ]
+            return request | {"input": [*(self._responses[name] if name else []), *items]}
+        except KeyError:
+            raise Rejected(404, "A response or item that it names was not found.") from None
+        except (TypeError, AttributeError):
+            raise Rejected(400, "The request does not fit the schema.") from None
+
+    def keep(self, request: Json, content: Content, name: str) -> None:
+        if request.get("store") is not False:
+            output = items_of(content, name)
+            self._responses[name] = request["input"] + output
+            self._items.update({item["id"]: item for item in output})
+
+
 class OpenAI(BaseProvider):
     profile = OPENAI
 
     def __init__(self, script: Script = acknowledge) -> None:
         super().__init__(script)
         self._used_at: LRUCache[int, float] = LRUCache(500_000)
-        self._responses: LRUCache[str, list[Json]] = LRUCache(1000)
-        self._items: LRUCache[str, Json] = LRUCache(10_000)
+        self._stored = StoredResponses()
 
     def begin(self, call: Call) -> Answer:
         request = call.parsed()
         model = self.known(request.get("model"))
         if call.dialect == "responses":
-            request = request | {"input": self._input(request)}
+            request = self._stored.whole(request)
         elif request.get("stream_options") and not request.get("stream"):
             raise Rejected(400, "stream_options is only allowed when stream is enabled.")
         free = model.routed_by_key
@@ -52,24 +86,11 @@ class OpenAI(BaseProvider):
             self._used_at.update({pieces.hashes[end]: at for end in kept})
 
         content = self.script(request)
-        if call.dialect == "responses" and request.get("store") is not False:
-            output = items_of(content, call.id)
-            self._responses[call.id] = request["input"] + output
-            self._items.update({item["id"]: item for item in output})
+        if call.dialect == "responses":
+            self._stored.keep(request, content, call.id)
         usage = Usage(hit, pieces.size - hit - write, write, output_tokens(content))
         self.billed += usage
         return Answer(request, model.name, pieces.text, content, usage, store)
-
-    def _input(self, request: Json) -> list[Json]:
-        given, name = request.get("input") or [], request.get("previous_response_id")
-        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
-        try:
-            items = [
-                self._items[i["id"]] if i.get("type") == "item_reference" else i for i in items
-            ]
-            return [*(self._responses[name] if name else []), *items]
-        except KeyError as error:
-            raise Rejected(404, f"{error} was not found.") from None
 
 
 def _pieces(scope: object, request: Json) -> Pieces:

@@ -4,18 +4,22 @@ import hashlib
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
+from urllib.parse import parse_qs
+
+from msgspec.structs import replace
 
 from permafrost.align.plan import Plan
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.scope import CacheScope
 from permafrost.dialects import bodies, client
+from permafrost.dialects.bodies import Body
 from permafrost.dialects.calls import Calls
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.dialects.trace import Record
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.verdict import Verdict
-from permafrost.emulator.base import Answer, Rejected
-from permafrost.emulator.provider import Provider
+from permafrost.emulator.base import Answer, BaseProvider, Rejected
 from permafrost.learning.lessons import InMemory
 from permafrost.ledger.totals import Charge, RunningTotals
 from permafrost.lineage import relatives, teaching
@@ -23,10 +27,13 @@ from permafrost.lineage.planner import PlanSettings, as_it_came
 from permafrost.lineage.request import parse
 from permafrost.lineage.snapshot import with_reply
 from permafrost.lineage.table import Table
-from permafrost.providers import DEEPSEEK
+from permafrost.providers import Profile
 from permafrost.providers.bill import bill_for
+from permafrost.warmth.marker_history import MarkerHistory
 
 MAX_REMEMBERED_BYTES = 1024**3
+
+_KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
 
 
 @dataclass
@@ -45,19 +52,37 @@ class Totals:
             "requests": self.requests,
             "cache_hit_tokens": self.usage.hit,
             "cache_miss_tokens": self.usage.miss,
+            "cache_write_tokens": self.usage.write,
             "output_tokens": self.usage.output,
             "hit_rate": round(self.usage.hit_rate, 4),
-            "missed_per_request": round(self.usage.miss / max(1, self.requests)),
+            "missed_per_request": round(
+                (self.usage.miss + self.usage.write) / max(1, self.requests)
+            ),
             "cost_usd": float(round(self.cost, 6)),
         }
 
 
-class Replay:
+@dataclass(frozen=True)
+class Place:
+    """Where a request goes. It is aligned for `profile`, and priced as `account` would."""
+
+    plan: Plan
+    account: BaseProvider
+    profile: Profile
+    served_by: str = ""
+
+
+@dataclass(frozen=True)
+class Played:
+    answer: Answer
+    verdict: Verdict | None
+    unpriced: bool
+
+
+class Player:
     """A trace's times may count from its own start, so all is priced at `priced_at`, off-peak."""
 
-    def __init__(
-        self, plan: Plan, provider: Provider, priced_at: float, rules: Rules = SHIPPED
-    ) -> None:
+    def __init__(self, priced_at: float, rules: Rules = SHIPPED) -> None:
         self.rules = rules
         self.table = Table(MAX_REMEMBERED_BYTES, retention_s=float("inf"))
         self.lessons = InMemory()
@@ -65,47 +90,79 @@ class Replay:
         self.by_key = RunningTotals()
         self.keys: dict[str, None] = {}
         self.rejected = 0
-        self.aligned_for = DEEPSEEK  # the emulator and the prices are DeepSeek's in any case
-        self._plan = plan
-        self._provider = provider
+        self._markers = MarkerHistory()
         self._priced_at = priced_at
 
-    def play(self, record: Record) -> tuple[Answer, Verdict | None] | None:
-        """None if the provider would refuse the request."""
-        try:
-            return self._play(record)
-        except (Rejected, Refusal):
-            self.rejected += 1
-            return None
-
-    def _play(self, record: Record) -> tuple[Answer, Verdict | None]:
+    def play_at(self, place: Place, record: Record) -> Played:
+        """Raises Rejected or Refusal."""
         headers = {name.lower(): value for name, value in record.headers}
-        secret = headers.get("authorization") or headers.get("x-api-key") or ""
-        key = hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
-
-        body = bodies.read(record.body.encode(errors="replace"))
-        caller, model = client.identify(headers, body.prompt), self.aligned_for.model(body.model)
+        key, target, profile = _key_of(record, headers), record.target or TO_MESSAGES, place.profile
+        body = bodies.read(record.body.encode(errors="replace"), target)
+        if record.model not in ("", body.model):
+            body = bodies.for_model(body, record.model)
+        caller, model = client.identify(headers, body.prompt), profile.model(body.model)
         settings = PlanSettings(
-            key, CacheScope(b"", key), self._plan, self.aligned_for, model, rules=self.rules
+            key, CacheScope(b"", key), place.plan, profile, model, place.served_by, rules=self.rules
         )
         if request := parse(body, caller):
             family = relatives.find(request, partial(self.table.under, key))
+            if profile.cache == "ephemeral":
+                scope = f"{key} {place.served_by} {body.model}"
+                marking = self._markers.advise(scope, request, family, record.t)
+                settings = replace(settings, marking=marking)
             outgoing, planned = teaching.plan_and_learn(
                 self.lessons, request, family, settings, record.t
             )
         else:
             outgoing, planned = as_it_came(body, caller, settings), None
-        self._provider.script = lambda request: record.reply or []
-        answer = self._provider.answer(outgoing.body, record.t)
+        answer = _answer(place.account, outgoing.body, record, body)
 
         self.keys[key] = None
         self.by_key.accept(key)
-        bill = bill_for(DEEPSEEK, body.model, answer.usage, self._priced_at, off_peak=True)
-        charge = Charge(key, caller.session, answer.usage, False, bill, DEEPSEEK, planned)
+        biller = place.account.profile
+        bill = bill_for(biller, body.model, answer.usage, self._priced_at, off_peak=True)
+        charge = Charge(key, caller.session, answer.usage, False, bill, biller, planned)
         entry, verdict = self.by_key.book(charge, record.t)
         if verdict:
             calls = Calls()
             calls.read_blocks(record.reply)
             self.table.add(with_reply(verdict.snapshot, calls))
         self.totals.add(answer.usage, entry.cost)
-        return answer, verdict
+        return Played(answer, verdict, bill.unpriced and not biller.self_hosted)
+
+
+class Replay(Player):
+    """Plays all to one account."""
+
+    def __init__(
+        self, plan: Plan, provider: BaseProvider, priced_at: float, rules: Rules = SHIPPED
+    ) -> None:
+        super().__init__(priced_at, rules)
+        self.aligned_for = provider.profile
+        self._plan = plan
+        self._provider = provider
+
+    def play(self, record: Record) -> tuple[Answer, Verdict | None] | None:
+        """None if the provider would refuse the request."""
+        try:
+            played = self.play_at(Place(self._plan, self._provider, self.aligned_for), record)
+        except (Rejected, Refusal):
+            self.rejected += 1
+            return None
+        return played.answer, played.verdict
+
+
+def _key_of(record: Record, headers: dict[str, str]) -> str:
+    in_query = parse_qs(record.path.partition("?")[2]).get("key", [])
+    secret = next(filter(None, [*map(headers.get, _KEY_HEADERS), *in_query]), "")
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
+
+
+def _answer(account: BaseProvider, data: bytes, record: Record, body: Body) -> Answer:
+    account.script = lambda request: record.reply or []
+    try:
+        return account.answer(
+            data, record.t, dialect=body.dialect.name, model=body.model, id=record.id or "emulated"
+        )
+    except (ValueError, LookupError, TypeError, AttributeError):  # a trace may be made by hand
+        raise Rejected(400, "The request or its reply does not fit the schema.") from None

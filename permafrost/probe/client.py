@@ -14,7 +14,7 @@ from twisted.web.http_headers import Headers
 from twisted.web.iweb import IResponse
 
 from permafrost.config.schema import Timeouts
-from permafrost.dialects import trace
+from permafrost.dialects.content import said_in
 from permafrost.dialects.reply import StreamScanner
 from permafrost.dialects.targets import Target, target_of
 from permafrost.dialects.usage import Usage
@@ -191,7 +191,7 @@ class ProbeClient:
             raise ProbeStopped(f"the reply was not a whole stream with usage in it: {said}")
         try:
             is_read = self.requests.dialect == "messages" and not exchange.close_early
-            content = trace.content_of(bytes(exchange.kept), streamed=True) if is_read else []
+            content = said_in(bytes(exchange.kept), streamed=True)[1] if is_read else []
         except (ValueError, KeyError, AttributeError):
             raise ProbeStopped("the reply's events could not be read") from None
         first = self.clock.seconds() if begun_at is None else begun_at

@@ -74,14 +74,20 @@ class Sender:
 
     def _capture(self, planned: Planned, cleanup: Cleanup) -> Capture | None:
         incoming, key = planned.read.admitted.incoming, planned.read.admitted.caller.key
-        if incoming.target.route != "messages" or not self.recorder.is_on(key):
+        if not (incoming.target.spends and self.recorder.is_on(key)):
             return None
         sent = headers.as_text(incoming.http.requestHeaders)
-        capture = Capture(incoming.started, incoming.target.path, sent, planned.read.data)
+        model, data = planned.read.intake.body.model, planned.read.data
+        capture = Capture(incoming.started, incoming.target, model, sent, data)
 
         def keep(settlement: Settlement) -> None:
-            if settlement.ending.outcome == "ok" and not incoming.is_forgotten():
-                self.recorder.keep(key, capture)
+            if incoming.is_forgotten():
+                return
+            if settlement.ending.outcome == "ok":
+                to = settlement.results[-1].attempt.to
+                self.recorder.keep(key, capture, to.name, to.upstream)
+            else:
+                self.recorder.leave_out(key, "no whole reply came")
 
         cleanup.notify(keep)
         return capture

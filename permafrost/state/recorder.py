@@ -1,21 +1,26 @@
 """Records a key's requests and replies, when that key asks and the operator allows."""
 
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 from twisted.internet import defer
 from twisted.internet.interfaces import IReactorTime
 from twisted.logger import LogLevel
 from twisted.python.failure import Failure
 
-from permafrost.dialects import trace
+from permafrost.dialects import content
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import Target
+from permafrost.dialects.trace import Record
+from permafrost.providers.settings import Upstream
 from permafrost.state.worker import Backlog, Worker
 from permafrost.store.interface import StoreError
-from permafrost.store.recordings import Dumps, Recordings
+from permafrost.store.recordings import Dumps, Recordings, packed
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
 
@@ -24,10 +29,15 @@ T = TypeVar("T")
 DURATION_S = 24 * 3600
 MAX_KEYS = 1000
 MAX_REPLY_BYTES = 16 * 1024 * 1024
+MAX_WAITING_BYTES = 256 * 1024 * 1024  # that are still to be written
+MAX_WAITING = 10_000
 WAIT_S = 30
 
 # Any other header could hold a secret.
-_KEPT_HEADERS = ("user-agent", "content-type", "anthropic-", "x-claude-", "x-session-id", "x-app")
+_KEPT_HEADERS = (
+    *("user-agent", "content-type", "anthropic-", "x-claude-", "x-app"),
+    *("x-session-id", "session-id", "thread-id"),
+)
 
 
 @dataclass
@@ -35,7 +45,8 @@ class Capture:
     """One exchange, as it is being recorded."""
 
     at: float
-    path: str
+    target: Target
+    model: str
     headers: dict[str, str]
     body: bytes
     reply: bytearray = field(default_factory=bytearray)
@@ -44,6 +55,26 @@ class Capture:
     def add(self, data: bytes, streamed: bool) -> None:
         self.streamed = streamed
         self.reply += data[: MAX_REPLY_BYTES - len(self.reply)]
+
+    def record(self, key: str, name: str, upstream: Upstream) -> Record:
+        """The path has no query, where Gemini's key may be."""
+        headers = [pair for pair in self.headers.items() if pair[0].startswith(_KEPT_HEADERS)]
+        said: content.Said = "", []
+        with suppress(*content.UNREADABLE):  # the prompt is what matters
+            said = content.said_in(bytes(self.reply), self.streamed, self.target.dialect.name)
+        return Record(
+            self.at,
+            "POST",
+            self.target.path,
+            [*headers, ("authorization", f"Bearer {key}")],
+            self.body.decode(errors="replace"),
+            said[1],
+            provider=upstream.provider,
+            upstream=name,
+            cache=upstream.profile.cache,
+            model=self.model,
+            id=str(said[0] or ""),
+        )
 
 
 class Recorder:
@@ -56,6 +87,8 @@ class Recorder:
         self._clock = clock
         self._metrics = metrics
         self._active: TTLCache[str, bool] = TTLCache(MAX_KEYS, DURATION_S, clock.seconds)
+        self._lost: LRUCache[str, Counter[str]] = LRUCache(MAX_KEYS)
+        self._waiting_bytes = 0
 
     def is_on(self, key: str) -> bool:
         return key in self._active
@@ -66,39 +99,63 @@ class Recorder:
     def stop(self, key: str) -> None:
         self._active.pop(key, None)
 
-    def keep(self, key: str, capture: Capture) -> None:
-        def write() -> None:
-            headers = [
-                pair for pair in capture.headers.items() if pair[0].startswith(_KEPT_HEADERS)
-            ]
-            headers.append(("authorization", f"Bearer {key}"))
-            reply = trace.content_of(bytes(capture.reply), capture.streamed)
-            record = trace.Record(
-                capture.at, "POST", capture.path, headers, capture.body.decode(), reply
-            )
-            self._files.append(key, record)
+    def keep(self, key: str, capture: Capture, name: str, upstream: Upstream) -> None:
+        """`name` is that of the upstream that answered."""
 
-        self._worker.run(write).addErrback(self._lost, key)
+        def write() -> None:
+            self._files.append(key, capture.record(key, name, upstream))
+
+        written = self._queue(write, len(capture.body) + len(capture.reply))
+        written.addErrback(lambda failure: self.leave_out(key, self._failed(failure, key)))
+
+    def leave_out(self, key: str, reason: str) -> None:
+        self._lost.setdefault(key, Counter())[reason] += 1
+
+    def lost(self, key: str) -> dict[str, int]:
+        """How many of the key's requests were not recorded, for each reason."""
+        return dict(self._lost.get(key) or {})
 
     def dump(self, folder: Path, key: str, anchor: str, body: bytes) -> None:
-        saved = self._worker.run(lambda: self._dumps.save(folder.expanduser(), anchor, body))
-        saved.addErrback(self._lost, key)
+        saved = self._queue(lambda: self._dumps.save(folder.expanduser(), anchor, body), len(body))
+        saved.addErrback(self._failed, key)
 
-    def _lost(self, failure: Failure, key: str) -> None:
+    def _queue(self, write: Callable[[], None], size: int) -> defer.Deferred[None]:
+        def done(result: T) -> T:
+            self._waiting_bytes -= size
+            return result
+
+        if self._waiting_bytes and self._waiting_bytes + size > MAX_WAITING_BYTES:
+            return defer.fail(Backlog())
+        self._waiting_bytes += size
+        return self._worker.run(write).addBoth(done)
+
+    def _failed(self, failure: Failure, key: str) -> str:
+        """Returns the reason, which names no path."""
+        error = failure.value
+        if isinstance(error, Backlog):
+            reason = "the disk could not keep up"
+        elif isinstance(error, OSError):
+            reason = f"the disk failed ({error.strerror})"
+        else:
+            reason = str(error) if isinstance(error, StoreError) else type(error).__name__
         self._metrics.store_errors.labels("record").inc()
-        known = failure.check(StoreError, OSError, Backlog)
-        reason = str(failure.value) if known else "a reply could not be read"
         log("record_lost", LogLevel.warn, key=key, reason=reason)
+        return reason
 
     async def size(self, key: str) -> int:
         return await self._run(lambda: self._files.size(key))
 
     async def read(self, key: str) -> bytes:
-        return await self._run(lambda: self._files.read(key))
+        """It ends with a count of what was lost, so that an analysis can say so."""
+        data = await self._run(lambda: self._files.read(key))
+        if data and (lost := self.lost(key)):
+            return data + packed(Record(self._clock.seconds(), "", "", [], "", None, lost=lost))
+        return data
 
     async def forget(self, key: str) -> None:
         self.stop(key)
         await self._run(lambda: self._files.delete(key))
+        self._lost.pop(key, None)
 
     async def sweep(self) -> None:
         now = self._clock.seconds()

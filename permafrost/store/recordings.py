@@ -12,6 +12,11 @@ MAX_TOTAL_BYTES = 1024 * 1024 * 1024  # of the recordings, and of the dumps
 MAX_DUMPS = 10_000
 
 
+def packed(record: Record) -> bytes:
+    """Each record is an xz stream of its own, so a file is whole after every one."""
+    return lzma.compress(record.line(), preset=0)
+
+
 class Recordings:
     """A file for each key."""
 
@@ -20,8 +25,7 @@ class Recordings:
         self._retention_s = retention_s
 
     def append(self, key: str, record: Record) -> None:
-        """Each record is an xz stream of its own, so the file is whole after every one."""
-        data = lzma.compress(record.line(), preset=0)
+        data = packed(record)
         self._folder.mkdir(mode=0o700, exist_ok=True)
         size = self.size(key)
         total = sum(path.stat().st_size for path in self._folder.iterdir())

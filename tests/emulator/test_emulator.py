@@ -7,7 +7,7 @@ import treq
 from pytest_twisted import ensureDeferred
 from twisted.web.client import ResponseFailed, ResponseNeverReceived
 
-from permafrost.dialects import trace
+from permafrost.dialects.content import said_in
 from permafrost.emulator import wire, wire_messages
 from permafrost.emulator.base import Rejected
 from permafrost.emulator.cache import Cache, CacheRule
@@ -86,7 +86,7 @@ def test_a_streamed_reply_assembles_to_the_whole_one():
     record = session().step(0)
     answer = Provider(CacheRule(), lambda request: record.reply).answer(record.body.encode(), 0)
     reply = wire.Reply(answer, "id", extends_chat=True)
-    assert trace.content_of(b"".join(wire_messages.stream(reply)), streamed=True) == record.reply
+    assert said_in(b"".join(wire_messages.stream(reply)), streamed=True)[1] == record.reply
     assert wire_messages.whole(reply)["content"] == record.reply
 
 

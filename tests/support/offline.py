@@ -28,9 +28,9 @@ def fork(original, **changes):
 
 
 class Recorder(Provider):
-    def answer(self, body, now):
+    def answer(self, body, now, **more):
         self.body = body
-        return super().answer(body, now)
+        return super().answer(body, now, **more)
 
 
 class Bench:

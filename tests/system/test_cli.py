@@ -87,7 +87,7 @@ def test_a_trace_as_people_save_it_gives_the_same_result(tmp_path, lines):
         (lambda data: b'{"t": 1}\n', "t.jsonl", "missing required field `method`"),
         (lambda data: lzma.compress(data)[:-99], "t.xz", "cannot read"),
         (lzma.compress, "t.jsonl", "must be named .xz"),
-        (lambda data: b"", "t.jsonl", "holds no answered Messages request"),
+        (lambda data: b"", "t.jsonl", "holds no request that can be analysed"),
     ],
 )
 def test_a_bad_trace_is_named_and_is_not_taken_for_a_threshold(
