@@ -11,7 +11,7 @@ ALTER TABLE ledger DROP COLUMN adjustment;
 ALTER TABLE ledger DROP COLUMN failed;
 ALTER TABLE ledger DROP COLUMN forecast_cost;
 ALTER TABLE ledger DROP COLUMN forecast_saved;
-ALTER TABLE ledger DROP COLUMN cold_cost;
+ALTER TABLE ledger DROP COLUMN likely_cost;
 ALTER TABLE ledger DROP COLUMN ideal_cost;
 ALTER TABLE ledger DROP COLUMN opening_cost;
 ALTER TABLE ledger DROP COLUMN conversations;

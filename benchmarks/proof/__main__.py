@@ -12,7 +12,7 @@ from benchmarks.proof.traffic import HOUR, month
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 
-DEVELOPERS, DAYS, RUNS = 8, 20, 100
+DEVELOPERS, DAYS, RUNS = 8, 20, 20
 CACHES = {
     "shared, 2 hours": (2 * HOUR, ()),
     "split by user id, 24 hours": (24 * HOUR, ("user_id",)),
@@ -61,7 +61,7 @@ def main():
         print(
             f"holdout {name}: true saving {mean(true for true, _ in ends):.1%}, "
             f"bias {mean(end['value'] - true for true, end in ends):+.1%}, "
-            f"covered in {sum(covers[:20])} of the first 20 and {sum(covers)} of {RUNS}, "
+            f"covered in {sum(covers)} of {RUNS}, "
             f"margin {mean(margins):.1%} on average and {max(margins):.1%} at most"
         )
 

@@ -62,10 +62,11 @@ def run(
         snapshot = table.add(answered(planned, usage, DEEPSEEK, now))
 
         row = Row(str(len(rows)), now, "final", key, key, "", "org", "deepseek", body.model)
-        trial = planned.trial or trial_of(request, family, Draw("control", "", 1), "")
-        row, own = in_trial(row, trial, usage, snapshot)
+        cache = f"{key} {model.name} {snapshot.effort}"
+        trial = planned.trial or trial_of(request, family, Draw("control", "", 1), cache)
+        likely, lost = carry_over.tokens(replace(planned, trial=trial), snapshot, usage, DEEPSEEK)
+        row, own = in_trial(row, trial, usage, snapshot, likely)
         row = billed(row, usage, DEEPSEEK, own=own)
-        lost = carry_over.tokens(planned, snapshot, usage, DEEPSEEK)
         row = replace(row, proxy_saved=-pico(DEEPSEEK.rates(model, now).penalty(lost)))
         if mode == "forecast":
             shadow = replace(settings, plan=aggressive)

@@ -1,4 +1,4 @@
-"""What a control misses only because its developer's earlier days were aligned.
+"""What a request in a holdout would hit going direct, and what a control loses to aligned days.
 
 Going direct, the first requests of a day can hit the head that the same developer sent the day
 before. A control cannot, which would flatter the saving. Only a developer's own heads are compared.
@@ -25,34 +25,42 @@ class CarryOver:
 
     def tokens(
         self, planned: PlannedRequest, answered: Snapshot, usage: Usage, profile: Profile
-    ) -> int:
-        """It has to be shown the requests of both arms."""
+    ) -> tuple[int, int]:
+        """The likely hit, which the request's own arm and hit have no part in, and the loss.
+
+        It has to be shown the requests of both arms.
+        """
         trial, where, now = planned.trial, answered.served_by, planned.snapshot.at
         if trial is None or usage.unknown or not planned.cache:
-            return 0
-        since, model = now - self._life(planned, usage, profile), profile.model(answered.pins.model)
+            return 0, 0
+        life = self._lives.get(where, profile.cache_life_s if profile.fixed_lifetime else math.inf)
+        since, model = now - life, profile.model(answered.pins.model)
+        self._learn_life(life, planned, usage, profile)
         # It goes on from its head in a way of its own.
         prefixes = array("Q", [*trial.head, int.from_bytes(answered.id[:8])])
         sizes = array("Q", range(STEP_BYTES, STEP_BYTES * (len(prefixes) + 1), STEP_BYTES))
         chain, size = Chain(prefixes, sizes, -1, True), round(sizes[-1] * answered.tokens_per_byte)
         direct = self._asked.reach(chain, since, profile, model).tokens
         self._asked.store(chain, size, 0, since, now)
+        shapes, promise = planned.shapes, planned.expectation.promise
+        is_kept = shapes.now.rendered == shapes.before.rendered and promise and promise.at > since
+        likely = trial.repeated if is_kept else direct * self._shares.get(where, True)
         if trial.draw.arm != "control":
-            return 0
+            return likely, 0
         own = self._sent.reach(chain, since, profile, model).tokens
         self._sent.store(chain, size, 0, since, now)
         if own and trial.opens and not answered.agent:
             self._shares[where] = usage.hit > 0
         shares = self._shares.get(where, True)  # in doubt, whatever makes the saving smaller
         is_lost = shares and direct > own and not (profile.cache == "ephemeral" and not usage.write)
-        return max(0, min(direct, usage.prompt) - usage.hit) if is_lost else 0
+        return likely, max(0, min(direct, usage.prompt) - usage.hit) if is_lost else 0
 
-    def _life(self, planned: PlannedRequest, usage: Usage, profile: Profile) -> float:
+    def _learn_life(
+        self, life: float, planned: PlannedRequest, usage: Usage, profile: Profile
+    ) -> None:
         """Unless it is fixed, it is taken to be endless until a pause has shown otherwise."""
         where, promise = planned.snapshot.served_by, planned.expectation.promise
-        life = self._lives.get(where, profile.cache_life_s if profile.fixed_lifetime else math.inf)
         pause = planned.snapshot.at - promise.at if promise else 0
         if promise and pause >= IDLE_S and not planned.expectation.suspect:
             has_lapsed = usage.hit < promise.tokens - profile.unit_interval
-            life = self._lives[where] = (min if has_lapsed else max)(life, pause)
-        return life
+            self._lives[where] = (min if has_lapsed else max)(life, pause)

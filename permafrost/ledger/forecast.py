@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from permafrost.dialects import bodies
 from permafrost.dialects.targets import Target
 from permafrost.dialects.usage import Usage
-from permafrost.doctor.shadow_cache import Chain, ShadowCache, chain_of
+from permafrost.doctor.shadow_cache import Chain, Reach, ShadowCache, chain_of
 from permafrost.doctor.verdict import IDLE_S
 from permafrost.learning.lessons import InMemory
 from permafrost.lineage import relatives, teaching
@@ -23,7 +23,11 @@ from permafrost.lineage.planner import PlanSettings
 from permafrost.lineage.request import ParsedRequest, parse
 from permafrost.lineage.table import Table
 from permafrost.providers import Model, Profile
+from permafrost.providers.facts import LONG_LIFETIME_S
 from permafrost.warmth.marker_history import MarkerHistory
+
+DAY_S = 86_400
+MAX_VOTES = 5
 
 
 class Sketch(Struct, frozen=True):
@@ -34,6 +38,7 @@ class Sketch(Struct, frozen=True):
     aligned: Chain
     profile: Profile
     model: Model
+    opens: bool  # a session
 
 
 class Forecaster:
@@ -46,6 +51,7 @@ class Forecaster:
         self._retention_s = retention_s
         self._direct, self._aligned = ShadowCache(), ShadowCache()
         self._lives: dict[str, float] = {}  # of each credential's cache
+        self._shares: dict[str, int] = {}  # votes on whether two sessions share it
 
     def sketch(
         self,
@@ -73,9 +79,9 @@ class Forecaster:
         if sent is None:
             return None
         direct = chain_of(request.prompt, cache, profile, model)
-        return Sketch(
-            planned, direct, chain_of(sent, planned.cache, profile, model), profile, model
-        )
+        aligned = chain_of(sent, planned.cache, profile, model)
+        opens = not (request.prompt.history or request.client.agent or request.ancestry.compacted)
+        return Sketch(planned, direct, aligned, profile, model, opens)
 
     def usage(self, sketch: Sketch, real: Usage, now: float) -> Usage:
         """The counts that the aligned request would have had. It is then remembered."""
@@ -108,18 +114,40 @@ class Forecaster:
         self._lessons.drop([lesson for lesson in self._lessons.all() if lesson.used_at < oldest])
 
     def _oldest_held(self, sketch: Sketch, real: Usage) -> float:
-        """By the provider's stated lifetime, until real hits and misses have shown another."""
+        """By the provider's stated lifetime, until real hits and misses have shown another.
+
+        Only a miss can show that a cache which lasts for hours does not last the night.
+        """
         snapshot, profile = sketch.planned.snapshot, sketch.profile
-        life = self._lives.get(snapshot.served_by, profile.cache_life_s)
+        life = profile.cache_life_s
+        is_known = "cache_life_s" in profile.stated or profile.lapsed_by_s > life
+        if life > LONG_LIFETIME_S and not is_known:
+            life = max(life, DAY_S)
+        life = self._lives.get(snapshot.served_by, life)
         ever = self._direct.reach(sketch.direct, -math.inf, profile, sketch.model)
         pause = snapshot.at - ever.used_at
         recent = self._direct.reach(sketch.direct, snapshot.at - life, profile, sketch.model)
         doubt = 2 * profile.grain
         if ever.tokens > recent.tokens + doubt and real.hit > (ever.tokens + recent.tokens) / 2:
             life = self._lives[snapshot.served_by] = pause + 1
-        elif pause >= IDLE_S and real.hit < recent.of_prompt - profile.unit_interval:
-            life = self._lives[snapshot.served_by] = min(life, pause)
+        elif self._has_lapsed(sketch, real, recent):
+            life = self._lives[snapshot.served_by] = snapshot.at - recent.used_at
         return snapshot.at - life
+
+    def _has_lapsed(self, sketch: Sketch, real: Usage, due: Reach) -> bool:
+        """Another session's head may miss only because the client's user id splits the cache."""
+        snapshot, interval = sketch.planned.snapshot, sketch.profile.unit_interval
+        where, pause = snapshot.served_by, snapshot.at - due.used_at
+        if due.of_prompt:
+            return pause >= IDLE_S and real.hit < due.of_prompt - interval
+        if not (due.tokens and sketch.opens):
+            return False
+        if pause < LONG_LIFETIME_S:
+            votes = self._shares.get(where, 0) + (1 if real.hit else -1)
+            self._shares[where] = max(-MAX_VOTES, min(MAX_VOTES, votes))
+            return False
+        has_missed = not real.hit or real.hit < due.tokens - interval
+        return has_missed and self._shares.get(where, 0) > 0
 
     def _hit(self, sketch: Sketch, real: Usage, added: int, since: float) -> int:
         profile, model = sketch.profile, sketch.model

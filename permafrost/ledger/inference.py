@@ -41,7 +41,8 @@ class Estimate(NamedTuple):
         """Half the width of the 95% interval."""
         squares = [error * error for error in self.errors]
         variance, fourth = sum(squares) + self.more, sum(s * s for s in squares)
-        return _student(variance**2 / fourth if fourth else math.inf) * math.sqrt(variance)
+        unseen = max(squares, default=0)  # a sample of a long tail usually lacks its worst
+        return _student(variance**2 / fourth if fourth else math.inf) * math.sqrt(variance + unseen)
 
     def minus(self, other: "Estimate") -> "Estimate":
         errors = [*self.errors, *other.errors]

@@ -20,14 +20,15 @@ class Basis(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `held` is a cache object's tokens and the seconds for which it was rented. `penalty` is how many
     picodollars more a million tokens cost if they miss, from which the savings were worked out.
-    In a holdout, `own` is the client's own prompt tokens, and how many the request before it had.
+    In a holdout, `own` is the client's own prompt tokens, how many the request before it had, and
+    how many were likely to hit going direct.
     """
 
     model: str
     usage: Usage
     held: tuple[int, float] | None = None
     penalty: int = 0
-    own: tuple[int, int] | None = None
+    own: tuple[int, int, int] | None = None
 
 
 decoded = msgspec.json.Decoder(Basis).decode
@@ -64,7 +65,7 @@ def billed(
     usage: Usage,
     profile: Profile,
     held: tuple[int, float] | None = None,
-    own: tuple[int, int] | None = None,
+    own: tuple[int, int, int] | None = None,
 ) -> Row:
     """A priced row for the ledger, which keeps what is needed to price it again."""
     rates = profile.rates(profile.model(row.model), row.at) or FREE
@@ -95,14 +96,19 @@ def with_forecast(row: Row, model: str, real: Usage, aligned: Usage, profile: Pr
 
 
 def _with_yardsticks(
-    row: Row, model: str, usage: Usage, profile: Profile, prompt: int, repeated: int
+    row: Row, model: str, usage: Usage, profile: Profile, prompt: int, repeated: int, likely: int
 ) -> Row:
     def cost(hit: int) -> int:
         counts = replace(_with_no_hit(usage), hit=hit, miss=prompt - hit, reported=None)
         return pico(bill_for(profile, model, counts, row.at).cost)
 
-    cold, ideal = cost(0), cost(min(repeated, prompt))
-    return replace(row, cold_cost=cold, ideal_cost=ideal, opening_cost=0 if repeated else cold)
+    ideal = cost(min(repeated, prompt))
+    return replace(
+        row,
+        likely_cost=cost(min(likely, prompt)),
+        ideal_cost=ideal,
+        opening_cost=0 if repeated else ideal,
+    )
 
 
 def _with_no_hit(usage: Usage) -> Usage:

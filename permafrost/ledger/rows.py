@@ -26,7 +26,7 @@ MONEY = (
     "adjustment",
     "forecast_cost",
     "forecast_saved",
-    "cold_cost",
+    "likely_cost",
     "ideal_cost",
     "opening_cost",
 )
@@ -46,10 +46,10 @@ class Row(msgspec.Struct, frozen=True):
     repricing added. `labels` comes from `labelled`, and `basis` is an encoded `Basis`, which rows
     from before schema 5 lack.
 
-    `forecast_cost` is the cost again, if the row has a forecast. The fields from `cold_cost` to
+    `forecast_cost` is the cost again, if the row has a forecast. The fields from `likely_cost` to
     `refused` are filled only in a holdout. Its three costs are of the client's own tokens, so that
-    the arm does not change them: if all missed, if all that the last request had hit, and if all
-    missed of a request that continues none.
+    the arm does not change them: with the hit that was likely going direct, with a hit on all that
+    the last request had, and that again only if the request continues none.
     """
 
     id: str
@@ -84,7 +84,7 @@ class Row(msgspec.Struct, frozen=True):
     adjustment: int = 0
     forecast_cost: int = 0
     forecast_saved: int = 0
-    cold_cost: int = 0
+    likely_cost: int = 0
     ideal_cost: int = 0
     opening_cost: int = 0
     conversations: int = 0

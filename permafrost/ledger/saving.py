@@ -26,7 +26,7 @@ MAX_SUMS = 200_000
 MIN_DAYS = 20  # developer-days in each arm
 
 _GROUPS = ("developer", "drawn", "holdout", "counts", "model")
-_YARDSTICKS = ("ideal_cost", "opening_cost", "cold_cost")
+_YARDSTICKS = ("likely_cost", "ideal_cost", "opening_cost")
 _MONEY = ("cost", "proxy_saved", *_YARDSTICKS)
 _COUNTS = ("requests", "failed", "refused", "conversations", "tool_calls", "tool_errors")
 _HARMS = {  # the events, and what they are out of

@@ -100,9 +100,12 @@ class RunningTotals:
             if gained := min(charge.gained, usage.hit):
                 saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
                 verdict = replace(verdict, proxy_saved_usd=saved)
-            if lost := self._carry_over.tokens(
+            likely, lost = self._carry_over.tokens(
                 charge.planned, verdict.snapshot, usage, charge.profile
-            ):
+            )
+            if likely:
+                verdict = replace(verdict, likely_hit=likely)
+            if lost:
                 verdict = replace(verdict, proxy_saved_usd=-rates.penalty(lost))
             self.credits.add(charge.planned.credit, verdict.saved_tokens)
             totals.diagnoses.record(charge.planned, verdict, usage, charge.row_id)

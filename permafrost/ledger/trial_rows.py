@@ -9,8 +9,8 @@ from permafrost.lineage.trial import Trial
 
 
 def in_trial(
-    row: Row, trial: Trial, usage: Usage, answered: Snapshot | None
-) -> tuple[Row, tuple[int, int] | None]:
+    row: Row, trial: Trial, usage: Usage, answered: Snapshot | None, likely_hit: int
+) -> tuple[Row, tuple[int, int, int] | None]:
     """The row with its arm, and the `own` to bill it with.
 
     `answered` is None unless the provider gave counts. A replay takes only its request's labels.
@@ -30,4 +30,4 @@ def in_trial(
     calls, errors = trial.tool_calls, trial.tool_errors
     row = replace(row, conversations=int(trial.opens), tool_calls=calls, tool_errors=errors)
     prompt = max(0, usage.prompt - answered.promise.added)
-    return row, None if is_guess else (prompt, trial.repeated)
+    return row, None if is_guess else (prompt, trial.repeated, likely_hit)

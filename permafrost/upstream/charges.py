@@ -141,5 +141,5 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
     if call.trial is None:
         return billed(row, usage, to.upstream.profile)
     answered = verdict.snapshot if verdict else None
-    row, own = in_trial(row, call.trial, usage, answered)
+    row, own = in_trial(row, call.trial, usage, answered, verdict.likely_hit if verdict else 0)
     return billed(row, usage, to.upstream.profile, own=own)

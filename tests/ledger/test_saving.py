@@ -32,7 +32,7 @@ def test_the_forecast_is_near_the_true_difference():
     assert sum(row.forecast_saved for row in direct) == pytest.approx(true, rel=0.15)
 
 
-@pytest.mark.parametrize("yardstick", ["cold_cost", "ideal_cost", "opening_cost"])
+@pytest.mark.parametrize("yardstick", ["likely_cost", "ideal_cost", "opening_cost"])
 def test_the_arm_does_not_move_a_yardstick(yardstick):
     direct, aligned = (sum(getattr(row, yardstick) for row in rows) for rows in both_ways())
     assert aligned == pytest.approx(direct, rel=0.01)
@@ -40,7 +40,7 @@ def test_the_arm_does_not_move_a_yardstick(yardstick):
 
 @pytest.mark.parametrize("has_effect", [True, False])
 def test_the_interval_covers_the_true_saving(has_effect):
-    played, fractions = redraws.developers_in(*both_ways()), [0.3] * 2 + [0.1] * 3
+    played, fractions = redraws.developers_in(*both_ways()), [0.3] * 2 + [0.1] * 2
     found = [redraws.trial(played, seed, fractions, has_effect=has_effect) for seed in range(20)]
     ends = [(true, report["saving"]) for true, report in found]
     assert sum(end["low"] <= true <= end["high"] for true, end in ends) >= 17
@@ -69,7 +69,7 @@ def test_a_control_is_not_charged_with_the_aligned_day_before_it(split_by):
 
 def sums(number, fraction=0.1, **more):
     names = {"developer": f"dev{number}", "drawn": "2027-01-04", "holdout": str(fraction)}
-    costs = dict.fromkeys(("cost", "ideal_cost", "cold_cost"), 10**12)
+    costs = dict.fromkeys(("cost", "ideal_cost", "likely_cost"), 10**12)
     return Counter({"requests": 100, "conversations": 10, **costs, **names, "counts": "", **more})
 
 
@@ -122,4 +122,4 @@ def test_a_rate_is_covered_when_its_events_come_in_clumps():
         found = inference.rate(units)
         return abs(found.value - 0.1) <= found.margin
 
-    assert 184 <= sum(covers(Random(seed)) for seed in range(200)) < 200
+    assert 186 <= sum(covers(Random(seed)) for seed in range(200)) < 200
