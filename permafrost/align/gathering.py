@@ -45,7 +45,7 @@ def gathered(prompt: Prompt, places: Places, rules: Rules) -> tuple[Prompt, tupl
         if role == "system" and (spans := tuple(_spans_of_lists(pieces))):
             sections += [piece.text for piece in pieces if _moves(piece)]
             cuts.append(Cut(position, spans))
-        elif role == "user" and _is_all_known(pieces):
+        elif role == "user" and _is_all_known(pieces) and any(map(_instructs, pieces)):
             reminders.append(text_block(joined(pieces)))
             cuts.append(Cut(position, ((0, len(joined(pieces))),)))
     opening = list(prompt.opening)
@@ -82,6 +82,11 @@ def _is_known(piece: Piece) -> bool:
 
 def _is_all_known(pieces: Sequence[Piece]) -> bool:
     return all(_is_known(piece) or wording.is_only_wrapping(piece.text) for piece in pieces)
+
+
+def _instructs(piece: Piece) -> bool:
+    """Facts alone, such as a git status, would only stand behind the marker."""
+    return bool(piece.rule and piece.rule.change in ("rules", "instruction"))
 
 
 def _moves(piece: Piece) -> bool:

@@ -40,7 +40,7 @@ def test_context_behind_the_kept_turns_hits_as_a_new_conversations_does(model):
     assert prompt.startswith(first[: first.index("In full, as if")])
     for once in (agent.workspace.rules[-1], "- triage: ", "Today's date", "Git user", "A job has"):
         assert prompt.count(once) == 1
-    assert prompt.index("Kept.") < prompt.index("cart.py was read") < prompt.index("A job has")
+    assert prompt.index("Kept.") < prompt.index("cart.py was read") < prompt.index("Git user")
     assert prompt.index("A job has") < prompt.index(agent.workspace.environment())
     assert b"cart.py" not in b"".join(bench.verdict.snapshot.pins.texts())
 
