@@ -37,7 +37,7 @@ def findings(context: click.Context, form: str) -> None:
         say("There are no findings. `permafrost probe --apply` stores one.")
     if report["probe"] == "auto":
         spent, cap = (dollars(Decimal(report[f"probe_{n}_usd"])) for n in ("spent", "monthly"))
-        say(f"The service asks by itself, and has used {spent} of {cap} in the last 30 days.")
+        say(f"The service asks by itself. In the last 30 days it spent at most {spent} of {cap}.")
 
 
 @findings.command()
