@@ -269,7 +269,7 @@ def cache() -> Json:
         )
         return f"{hit} / ({hit} + {miss} + {write} > 0)"
 
-    avoidable = f'{JOB}, cause!~"cold_start|compaction"'
+    avoidable = f'{JOB}, cause!~"cold_start|compaction|changing_tail"'
     drift = booked("booked_start_drift_tokens", JOB, "client")
     buckets = f'permafrost_first_token_seconds_bucket{{{JOB}, upstream=~"$upstream"}}'
     waits = f"sum by (le, cache) (rate({buckets}[$__rate_interval]))"

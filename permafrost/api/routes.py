@@ -8,8 +8,9 @@ from functools import partial
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects import targets
-from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.dialects.targets import Target
+from permafrost.doctor.clients import kind_of
 from permafrost.proxy.exchange import Proxy
 from permafrost.state.accounts import Accounts
 from permafrost.telemetry.logs import log
@@ -81,7 +82,11 @@ class Routes:
     def error_body(self, request: Request, refusal: Refusal) -> bytes:
         target = targets.target_of(path := _path_of(request), request.header_values)
         dialect = target.dialect if target else targets.dialect_near(path)
-        return dialect.error_body(refusal.status, refusal.message)
+        message = refusal.message
+        if isinstance(refusal, KeyWanted):
+            product = b"".join(request.header_values(b"user-agent")).decode("latin-1")
+            message += f" {kind_of(product).key_hint}"
+        return dialect.error_body(refusal.status, message)
 
     def _admit_admin(self, request: Request, route: str) -> Handler:
         request.label.route = "admin"

@@ -112,6 +112,16 @@ def defaults(model: str, stats: Mapping[str, Any]) -> dict[str, str]:
     return values | {"ENABLE_TOOL_SEARCH": str(tool_search_saves(model, stats)).lower()}
 
 
+def about_the_service(url: str, stats: Mapping[str, Any]) -> Iterator[Finding]:
+    """These hold for any client."""
+    if url.startswith("http:") and not is_loopback(url):
+        yield Finding(False, "The service is reached by plain HTTP. Ask the operator for TLS.")
+    if stats.get("prompts_are_dumped"):
+        yield Finding(
+            False, "The operator has set dump_dir, so whole prompts are saved on the box."
+        )
+
+
 def examine(
     url: str,
     environ: Mapping[str, str],
@@ -145,12 +155,7 @@ def examine(
             "A plain `claude` here sends your key and prompts to your HTTP proxy. Add "
             f"{urlsplit(url).hostname} to NO_PROXY, or start it with `permafrost wrap`.",
         )
-    if url.startswith("http:") and not is_loopback(url):
-        yield Finding(False, "The service is reached by plain HTTP. Ask the operator for TLS.")
-    if stats.get("prompts_are_dumped"):
-        yield Finding(
-            False, "The operator has set dump_dir, so whole prompts are saved on the box."
-        )
+    yield from about_the_service(url, stats)
     if env.get("CLAUDE_CODE_GATEWAY_HINT_HEADERS") != "1":
         yield Finding(
             False, "Set CLAUDE_CODE_GATEWAY_HINT_HEADERS=1, so that side requests are known."

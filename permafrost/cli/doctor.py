@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from permafrost.cli import claude_code, discovery
+from permafrost.cli import discovery, setup
 from permafrost.cli.claude_settings import read_settings
 from permafrost.cli.network import checked, fetch_json
 from permafrost.cli.output import dollars, format_option, print_json, say, table, warn
@@ -29,10 +29,11 @@ def doctor(notes: bool, form: str) -> None:
         report = fetch_json("GET", "notes" if notes else "doctor")
         stats = fetch_json("GET", "stats")
     except click.ClickException:
-        for finding in claude_code.examine(url, os.environ, settings, {}):
+        for finding in setup.examine(url, os.environ, settings, {}, []):
             warn(finding.message)
         raise
-    findings = list(claude_code.examine(url, os.environ, settings, stats))
+    seen = report.get("clients", [])
+    findings = list(setup.examine(url, os.environ, settings, stats, seen))
     if form == "json":
         print_json(report if notes else report | {"setup": findings})
     elif notes:
@@ -41,10 +42,9 @@ def doctor(notes: bool, form: str) -> None:
         say("Your set-up", "bold")
         for finding in findings:
             say(finding.message, "red" if finding.serious else "yellow", 2)
-        say(
-            f"Claude Code goes through {url}.\n" if not any(f.serious for f in findings) else "",
-            indent=2,
-        )
+        if not any(finding.serious for finding in findings):
+            say(setup.all_is_well(url, os.environ, settings, seen), indent=2)
+        say()
         show_findings(report)
 
 

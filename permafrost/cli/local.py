@@ -14,6 +14,7 @@ from permafrost.cli.keepalive import net_gain
 from permafrost.cli.network import UnverifiedService, checked, fetch_json, health, key_at
 from permafrost.cli.output import dollars, format_option, percent, print_json, say, warn
 from permafrost.cli.saving import forecast_line
+from permafrost.cli.setup import has_claude_code
 from permafrost.settings.spelling import counted
 
 
@@ -53,7 +54,10 @@ def up(port: int | None, if_routed: bool, print_url: bool, **flags: str | None) 
         say("The flags were not applied. Run `permafrost down` first.")
     elif not given:
         warn_of_unapplied(found)
-    say(f"Run Claude Code through it with `permafrost wrap`, and watch it at {url}/permafrost/")
+    how = "Give a client that address as its base URL"
+    if has_claude_code(os.environ):
+        how += ", or start Claude Code with `permafrost wrap`"
+    say(f"{how}. Watch it at {url}/permafrost/")
 
 
 def warn_of_unapplied(running: Mapping[str, str]) -> None:

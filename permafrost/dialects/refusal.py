@@ -16,3 +16,10 @@ class Refusal(Exception):
             return {"Retry-After": str(self.retry_after)}
         # Claude Code would otherwise retry a 401 in silence for three minutes.
         return {"X-Should-Retry": "false"} if self.status in (401, 402, 403) else {}
+
+
+class KeyWanted(Refusal):
+    """The caller is also told where their client takes its key from."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(401, message)

@@ -10,8 +10,9 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from permafrost.dialects.usage import Usage
-from permafrost.lineage.shapes import Outline, Shapes
-from permafrost.lineage.snapshot import Promise, Snapshot
+from permafrost.lineage.planned import PlannedRequest
+from permafrost.lineage.shapes import Outline
+from permafrost.lineage.snapshot import Snapshot
 from permafrost.providers import Profile
 
 MAX_PREFIXES = 100_000
@@ -26,15 +27,12 @@ class Shadow:
         self._left_at: LRUCache[tuple[str, int], int] = LRUCache(MAX_PREFIXES // 10)
 
     def direct_usage(
-        self,
-        shapes: Shapes,
-        snapshot: Snapshot,
-        promise: Promise | None,
-        kept: bool,
-        usage: Usage,
-        profile: Profile,
+        self, planned: PlannedRequest, snapshot: Snapshot, usage: Usage, profile: Profile
     ) -> Usage:
-        """`snapshot` has been answered; `kept` says that it was sent under its parent's head."""
+        """`snapshot` has been answered."""
+        shapes, promise = planned.shapes, planned.expectation.promise
+        suspect = planned.expectation.suspect
+        kept = not planned.head_is_new and (suspect is None or suspect.cause == "history_edited")
         prompt = max(0, usage.prompt - snapshot.promise.added)
         added_before = promise.added if promise else 0
         hit = (

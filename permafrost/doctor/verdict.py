@@ -67,10 +67,7 @@ def judge(
     resent = priced(planned, usage, rates)
     miss = _with_turnover(miss, planned, usage, resent)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
-    kept = expectation.suspect is None or expectation.suspect.cause == "history_edited"
-    direct = shadow.direct_usage(
-        planned.shapes, snapshot, expectation.promise, kept, usage, profile
-    )
+    direct = shadow.direct_usage(planned, snapshot, usage, profile)
     if "breakpoints" in planned.applied:  # with no marker, nothing is cached
         direct = replace(usage, hit=0, miss=usage.prompt, write=0)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)

@@ -13,7 +13,7 @@ from typing import Literal, get_args
 import msgspec
 from msgspec import Struct
 
-from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.providers.settings import Upstream
 from permafrost.tenants import keys, periods
 from permafrost.tenants.periods import Period
@@ -126,9 +126,7 @@ class Directory:
     def authenticate(self, presented: Sequence[bytes], now: float) -> str:
         """The key's id. An issued key counts wherever it stands, and is never forwarded."""
         if not presented:
-            raise Refusal(
-                401, "No API key was sent. Claude Code takes it from ANTHROPIC_AUTH_TOKEN."
-            )
+            raise KeyWanted("No API key was sent.")
         if self.is_admin(presented):
             raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
         issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]

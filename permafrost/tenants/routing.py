@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from xxhash import xxh3_64_intdigest
 
-from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.dialects.targets import Target
 from permafrost.providers import Profile
 from permafrost.providers.settings import Upstream
@@ -58,11 +58,10 @@ def upstream_for(
     if first.is_keyless or (are_common and has_keys_of_its_own(first)):
         return serving[0]
     foreign = min(" or ".join(sorted(each)) for each in shapes if vendor_at(first) not in each)
-    raise Refusal(
-        401,
+    raise KeyWanted(
         f"The request holds a key or login for {foreign}, so it was not sent to the upstream "
         f"{serving[0]}. Unset that key, and give the client one for that upstream or this "
-        "service. Claude Code takes it from ANTHROPIC_AUTH_TOKEN.",
+        "service."
     )
 
 

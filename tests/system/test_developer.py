@@ -103,7 +103,8 @@ def test_up_status_and_down_with_a_port_of_its_own(machine):
     assert (started.returncode, "mode safe" in started.stdout) == (0, True)
     assert "Already running" in machine("up").stdout
     base = f"http://127.0.0.1:{machine.port}"
-    post(base, headers={"authorization": "k", "x-session-id": "s"}).getresponse().read()
+    headers = {"authorization": "k", "x-session-id": "s", "user-agent": "claude-cli/2.1.358"}
+    post(base, headers=headers).getresponse().read()
     stats = json.loads(machine("status", "--format", "json", ANTHROPIC_API_KEY="k").stdout)
     assert stats["cost_usd"] == stats["cache_miss_tokens"] / 1000 > 0
     assert "cache hit rate  0.0%" in machine("status", ANTHROPIC_API_KEY="k").stdout
