@@ -55,6 +55,10 @@ class Shadow:
                 # A hit beyond the shadow's comes from before it began, and is not claimed.
                 unexplained = usage.hit - proxied > profile.unit_interval
                 hit = usage.hit - (proxied - direct) if unexplained else min(usage.hit, direct)
+        if promise and planned.rewritten and not suspect and (taken := planned.turnover.taken):
+            # Going direct, nothing could have hit past the text that the client took off.
+            left = promise.tokens - added_before - round(taken * snapshot.tokens_per_byte)
+            hit = min(hit, left)
         hit = max(0, min(hit, prompt))
         write = max(0, prompt - hit - usage.miss) if usage.write else 0
         return replace(usage, hit=hit, miss=prompt - hit - write, write=write)
