@@ -1,6 +1,7 @@
 """Advice names only what the caller's own client has."""
 
 import pytest
+from pytest_twisted import ensureDeferred
 
 from permafrost.align.state import CAUSES
 from permafrost.cli import setup
@@ -12,7 +13,13 @@ from tests.support.offline import Bench, session
 URL = "http://127.0.0.1:8787"
 # Each client's User-Agent, and words that are for its users.
 WORDS = {
-    "claude-cli/2.1.358": ["claude", "anthropic_", "enable_tool_search", ".mcp.json", "output style"],
+    "claude-cli/2.1.358": [
+        "claude",
+        "anthropic_",
+        "enable_tool_search",
+        ".mcp.json",
+        "output style",
+    ],
     "codex_exec/0.177.3": ["codex", "agents.md", "config.toml"],
     "GeminiCLI-tui/0.72.0": ["gemini"],
     "opencode/1.19.5": ["opencode", "agents.md"],
@@ -65,7 +72,9 @@ def test_before_any_request_claude_code_is_checked_only_if_it_is_there(installed
     assert ["plain `claude`" in finding.message for finding in found] == [True] * installed
 
 
+@ensureDeferred
 async def test_a_refused_key_is_asked_for_where_the_client_keeps_it(rig):
+    rig.start()
     for product, hint in (("GeminiCLI/0.72.0", "GEMINI_API_KEY"), ("curl/8", "its API key")):
         response = await rig.exchange(key=None, headers={"user-agent": product})
         message = response.json()["error"]["message"]

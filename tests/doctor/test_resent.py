@@ -141,7 +141,9 @@ def test_a_short_tail_is_at_fault_only_if_it_keeps_the_history_out_of_the_cache(
 
 ORDINARY = {
     "the same output again": lambda d, last: work(d, last, lambda n: NOTES),
-    "a log that is pasted twice": lambda d, last: talk(d, last, lambda n: [NOTES * (n % 3 < 2), "?"]),
+    "a log that is pasted twice": lambda d, last: talk(
+        d, last, lambda n: [NOTES * (n % 3 < 2), "?"]
+    ),
     "a short reminder": lambda d, last: talk(d, last, lambda n: [f"Ask {n}.", NOTES[:900]]),
     "long texts with the same short lines": lambda d, last: talk(
         d, last, lambda n: ["\n".join(f"def f{n}_{i}():\n    return None" for i in range(200))]
