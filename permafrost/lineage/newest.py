@@ -30,14 +30,14 @@ _CLOSING_TAG = re.compile(r"</[\w-]+>")
 class Copy(Struct, frozen=True):
     """Hashes of the pieces and sections of the text in the turns from `start` to the next reply.
 
-    It follows the reply `reply`. `repeats` counts the copies in a row that came before it.
+    It follows the reply `reply`. `in_a_row` counts it and the like copies that came just before.
     """
 
     start: int
     reply: int
     pieces: Numbers
     sections: Numbers
-    repeats: int = 0
+    in_a_row: int = 1
 
 
 class Newest(Struct, frozen=True):

@@ -32,7 +32,7 @@ from permafrost.lineage.snapshot import Snapshot
 
 WORTH_TELLING = 1024  # bytes. Less is a reminder.
 _LEAST_RUN = 96  # bytes in a row. Unrelated texts have short lines in common.
-_REPEATS_IF_LEFT = 2
+_COPIES_IF_LEFT = 3
 _MAX_SEARCHED = 256 * 1024  # bytes, since relatives are looked for on the reactor
 
 
@@ -107,8 +107,8 @@ def compare(
     if with_results or newest.own >= WORTH_TELLING:
         found = passages(_texts(prompt, turns, with_results))
         copy, resent = _against(request, sent, found, newest, before.copy)
-    elif copy and copy.repeats and newest.own == newest.size:  # a prompt that came without it
-        copy = replace(copy, repeats=0)
+    elif copy and copy.in_a_row and newest.own == newest.size:  # a prompt that came without it
+        copy = replace(copy, in_a_row=0)
     at_the_end = bool(taken)
     if resent and resent.taken_off and before.copy and is_edited(before.copy.start):
         taken, at_the_end = shrank or resent.size, before.copy.start == before.start
@@ -159,7 +159,7 @@ def _against(
     if last is None:
         return copy, None
     if last.reply == newest.reply:  # a retry, or a question on the side
-        return replace(copy, repeats=last.repeats), None
+        return replace(copy, in_a_row=last.in_a_row), None
     again = _in_runs(found, set(last.pieces))
     if _size(found, again) < WORTH_TELLING:
         return copy, None
@@ -167,10 +167,10 @@ def _against(
     def held_by(holder: Prompt, start: int) -> set[int]:
         return set(digests(passages(_texts(holder, span(holder, roles, start), True))))
 
-    copy = replace(copy, repeats=last.repeats + 1)
+    copy = replace(copy, in_a_row=last.in_a_row + 1)
     moved = again - held_by(prompt, last.start)
     taken_off = _size(found, moved) >= WORTH_TELLING
-    if not taken_off and copy.repeats < _REPEATS_IF_LEFT:
+    if not taken_off and copy.in_a_row < _COPIES_IF_LEFT:
         return copy, None
     again = moved if taken_off else again
     block = _block(found, again)

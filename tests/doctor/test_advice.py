@@ -76,6 +76,6 @@ def test_before_any_request_claude_code_is_checked_only_if_it_is_there(installed
 async def test_a_refused_key_is_asked_for_where_the_client_keeps_it(rig):
     rig.start()
     for product, hint in (("GeminiCLI/0.72.0", "GEMINI_API_KEY"), ("curl/8", "its API key")):
-        response = await rig.exchange(key=None, headers={"user-agent": product})
+        response = await (await rig.send(key=None, headers={"user-agent": product})).reply()
         message = response.json()["error"]["message"]
         assert (response.status, hint in message, "Claude" in message) == (401, True, False)
