@@ -97,7 +97,7 @@ class CacheCalls:
         parts = query.encode(), b"" if secret else headers.key_in(access.query)
         url = upstream.url_of("gemini", f"/v1beta/{path}").encode()
         url += b"?" + b"&".join(filter(None, parts)) if any(parts) else b""
-        sent = headers.for_upstream(access.headers, None, secret, upstream.profile)
+        sent = headers.for_upstream(access.headers, None, secret or None, upstream.profile)
 
         async def call() -> bytes:
             connector = setup.connectors[cached.upstream]

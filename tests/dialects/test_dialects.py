@@ -243,11 +243,8 @@ async def test_a_resume_keeps_the_head_and_says_what_changed_even_after_a_restar
     assert after.usage.hit >= before.usage.prompt - 256
     note = after.prompt[after.prompt.index("Go on.") :]
     assert "Test first." in note and "Sat" in note
-    assert ("c.py" in note, "b.py" in note, "<name>" in note) == (
-        layout is GEMINI_CLI,
-        False,
-        False,
-    )
+    assert ("c.py" in note, "<name>" in note) == (layout is GEMINI_CLI, False)
+    assert "\u2514\u2500\u2500\u2500b.py" not in note  # it is only drawn anew, and still there
     await rig.stop()
     rig.start_from_file()
     assert (await talk.step(rig)).usage.hit >= after.usage.prompt - 256
@@ -282,16 +279,14 @@ async def test_reminders_that_are_joined_to_the_task_are_pinned_and_the_task_is_
 
 @pytest.mark.parametrize(("provider", "dialect"), WITH_PINS)
 @ensureDeferred
-async def test_tools_keep_their_order_only_where_reasoning_is_not_bound_to_it(
-    rig, provider, dialect
-):
+async def test_tools_keep_their_first_order(rig, provider, dialect):
     serve(rig, provider)
     talk = Talk(dialect, MODELS[provider])
     first = await talk.step(rig)
     talk.tools.reverse()
     second = await talk.step(rig)
-    assert (first.request["tools"] == second.request["tools"]) == (provider != "openai")
-    assert (await rig.settled(2)).get("cause") == ("tool_changed" if provider == "openai" else None)
+    assert first.request["tools"] == second.request["tools"]
+    assert (await rig.settled(2)).get("cause") is None
 
 
 @ensureDeferred
