@@ -253,7 +253,13 @@ async def test_names_and_money_are_shown_only_for_a_token(rig):
         *("booked_usd", "booked_requests", "booked_tokens", "booked_proxy_saved_usd"),
         *("budget_limit_usd", "budget_spent_usd", "account_balance"),
         *("cost_usd", "saved_usd", "missed_usd", "proxy_saved_usd", "proxy_added_usd"),
-        *("keepalive_cost_usd", "keepalive_saved_usd"),
+        *(
+            "forecast_cost_usd",
+            "forecast_saved_usd",
+            "forecast_added_usd",
+            "keepalive_cost_usd",
+            "keepalive_saved_usd",
+        ),
     }
     assert sum(sample.value for sample in public["cache_hit_tokens"]) == 1280
     as_admin = (await rig.scrape_with(rig.token)).body.decode()
