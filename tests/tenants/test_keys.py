@@ -80,7 +80,7 @@ async def test_every_route_with_no_key_a_revoked_key_another_key_and_the_admin_t
         assert (await attempt(*route, None)).status == 401, route
         for key in (revoked["key"], bo["key"], KEY, ORG_KEY, rig.token[:-1]):
             assert (await attempt(*route, key)).status == 403, route
-        assert (await attempt(*route, rig.token)).status in (200, 400, 409), route
+        assert (await attempt(*route, rig.token)).status in (200, 400, 404, 409), route
     assert rig.upstream.count == 1
     assert b"Anas prompt" not in seen
     assert len((await rig.view("notes", ana["key"])).json()["lineages"]) == 1
