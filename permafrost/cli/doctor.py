@@ -102,7 +102,7 @@ def show_block(block: dict[str, Any], priced: bool) -> None:
                 "never" if section["never_changed"] else "yes",
                 f"{section['bytes']:,}",
                 f"{section['repeated_tokens']:,}",
-                *[dollars(section["missed_usd_per_request"])] * priced,
+                *[f"${section['missed_usd_per_request']:.6f}"] * priced,
             ]
             for section in block["sections"]
         ),

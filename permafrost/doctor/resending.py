@@ -100,7 +100,7 @@ class _Block:
         if not self.tokens:
             return f"{said} Nothing is left to save."
         tokens = counted(round(self.tokens / self.requests), "token")
-        price = f" (${cost:.4f})" * (cost >= Decimal("0.00005"))
+        price = f" (${cost:.6f})" * bool(cost)
         still = "still " * bool(self.repaired)
         return f"{said} It {still}costs {tokens}{price} a request."
 

@@ -2,13 +2,22 @@
 
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from permafrost.cli.doctor import show_findings
+from permafrost.dialects import bodies
+from permafrost.dialects.client import Client
+from permafrost.dialects.parts import text_block
+from permafrost.dialects.usage import Usage
+from permafrost.doctor.resending import Blocks, priced
 from permafrost.emulator.prose import sentences
 from permafrost.lineage import newest
+from permafrost.lineage.request import parse
+from permafrost.lineage.resent import compare
+from permafrost.providers.prices import FREE
 from permafrost.store.lineages import _without_excerpts
 from tests.support.scripted import (
     DIALECTS,
@@ -20,7 +29,7 @@ from tests.support.scripted import (
     tool_run,
     user,
 )
-from tests.support.tails import Attacher
+from tests.support.tails import Attacher, block, changing
 
 SYSTEM = sentences("system", 12000)
 NOTES = "\n".join(sentences(f"note {n}", 60) for n in range(30))
@@ -60,18 +69,39 @@ def test_of_the_three_ways_to_attach_context_only_the_split_one_passes(dialect, 
 @pytest.mark.parametrize("style", ["as_written", "in_history"])
 def test_the_doctor_gives_the_size_the_sections_and_their_cost(style, capsys):
     report = attacher("chat", style, own_message=False).report()
-    (block,) = report["resent"]
-    assert block["bytes"] == pytest.approx(len(Attacher().attached(4)), rel=0.01)
-    assert block["excerpt"].startswith("<context>\n## Memory\n- ")
-    changed = [s["title"] for s in block["sections"] if not s["never_changed"]]
+    (found,) = report["resent"]
+    assert found["bytes"] == pytest.approx(len(Attacher().attached(4)), rel=0.01)
+    assert found["excerpt"].startswith("<context>\n## Memory\n- ")
+    changed = [s["title"] for s in found["sections"] if not s["never_changed"]]
     assert changed == ["## Git state", "## Time"]
-    assert block["missed_tokens_per_request"] == pytest.approx(3400, rel=0.05)
-    costs = [section["missed_usd_per_request"] for section in block["sections"]]
+    assert found["missed_tokens_per_request"] == pytest.approx(3400, rel=0.05)
+    costs = [section["missed_usd_per_request"] for section in found["sections"]]
     assert sum(costs) == pytest.approx(3400 * 0.147e-6, rel=0.05)
     show_findings(report | {"key": "k", "mode": "off"})
     shown = capsys.readouterr().out
     assert ("## Conventions" in shown, "in `system`" in shown) == (True, True)
     assert "history edited" not in shown
+
+
+@pytest.mark.parametrize("lines_kept", [0, 30])
+def test_only_the_repeated_lines_that_are_still_sent_are_priced(lines_kept):
+    first, second = Attacher().records(2)
+    earlier = Run([first], "chat").verdicts[0].snapshot
+    request = parse(bodies.read(second.body.encode(), second.target), Client())
+    note = "\n".join(["Update:", *block(1).split("\n")[:lines_kept], *changing(1)])
+    history = request.prompt.history.edited(
+        [2], lambda turn: [turn.with_blocks([text_block(note)])]
+    )
+    _, turnover = compare(request, earlier, replace(request.prompt, history=history))
+    shapes = SimpleNamespace(sent_bytes=20_000)
+    planned = SimpleNamespace(turnover=turnover, rewritten=True, shapes=shapes)
+    blocks = Blocks()
+    blocks.saw("", priced(planned, Usage(hit=4000, miss=1000), FREE))
+    (said,) = blocks.described(costly=lines_kept > 0)
+    assert "Permafrost kept the first copy" in said
+    assert ("still costs" in said, "Nothing is left" in said) == (lines_kept > 0, not lines_kept)
+    lost = blocks.report()[0]["missed_tokens_per_request"]
+    assert lost == pytest.approx(len(note) / 4 * bool(lines_kept), rel=0.1)
 
 
 SPELLINGS = {
