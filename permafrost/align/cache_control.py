@@ -1,11 +1,21 @@
 """Strips cache markers. An automatic cache has no use for them, and they slide on every turn."""
 
+import re
+
 from msgspec.structs import replace
 
 from permafrost.align.state import Context, Draft
 from permafrost.dialects import rawjson
 from permafrost.dialects.parts import MARKER, MARKER_HINT, Turn, unmarked
 from permafrost.dialects.prompt import Prompt
+
+# In a string these quotes would be escaped, and a schema's property of that name has another type.
+_A_MARKER = re.compile(rb'"cache_control"\s*:\s*\{[^{}]{0,200}?"type"\s*:\s*"ephemeral"')
+
+
+def has_a_marker(body: bytes) -> bool:
+    """For a request that has been written."""
+    return _A_MARKER.search(body) is not None
 
 
 def markers_in(prompt: Prompt) -> int:

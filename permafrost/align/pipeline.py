@@ -92,7 +92,9 @@ def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
             draft = replace(draft, failed={**draft.failed, "pins": Fault.of(error)})
             outcome = Break("rewrite_dropped", "the pinned head could not be used")
     suspects, places = draft.applied, context.places
-    if parent and isinstance(outcome, pins.Carried) and context.plan.steps & _KEEP_THE_HEAD:
+    # A pinned head has no cache markers.
+    keeps_the_head = context.plan.steps & _KEEP_THE_HEAD and not context.plan.keeps_markers
+    if parent and isinstance(outcome, pins.Carried) and keeps_the_head:
         sent, additions, marked = outcome.sent, outcome.additions.encode(), parent.marked
         places, sent_loads, reordered = outcome.places, outcome.loads, outcome.reordered
         counts = {**draft.counts, "env_delta_lines": outcome.lines_noted}

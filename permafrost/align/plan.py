@@ -18,6 +18,14 @@ _ALLOWED: Mapping[Mode, tuple[StepName, ...]] = {
     "safe": STEP_NAMES[: STEP_NAMES.index("shared_head")],
     "aggressive": STEP_NAMES,
 }
+# These take markers out, or send other blocks than those that the client has marked.
+_LOSE_MARKERS: tuple[StepName, ...] = (
+    "cache_control",
+    "shared_head",
+    "todo_reminder",
+    "pins",
+    "late_tools",
+)
 
 
 class Draw(msgspec.Struct, frozen=True):
@@ -40,10 +48,14 @@ class Plan(msgspec.Struct, frozen=True):
     pin_instructions: bool = False
     share: Share | None = None
     draw: Draw | None = None
+    keeps_markers: bool = False
 
     @property
     def is_control(self) -> bool:
         return self.draw is not None and self.draw.arm == "control"
+
+    def keeping_markers(self) -> "Plan":
+        return msgspec.structs.replace(self.without(_LOSE_MARKERS), keeps_markers=True)
 
     def without(self, steps: Collection[StepName]) -> "Plan":
         return msgspec.structs.replace(self, steps=self.steps.difference(steps))

@@ -32,6 +32,7 @@ class Usage(Struct, frozen=True, omit_defaults=True):
     audio_hit: int = 0  # the part of that which hit
     reported: Decimal | None = None  # the dollars that the reply said the whole call cost
     unknown: int = 0  # may have hit or missed, for all that the reply said; priced as missed
+    marked: bool = False  # the request had cache markers, where that picks one of two caches
 
     @property
     def prompt(self) -> int:

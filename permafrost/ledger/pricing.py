@@ -68,7 +68,7 @@ def billed(
     own: tuple[int, int, int] | None = None,
 ) -> Row:
     """A priced row for the ledger, which keeps what is needed to price it again."""
-    rates = profile.rates(profile.model(row.model), row.at) or FREE
+    rates = (profile.rates(profile.model(row.model), row.at) or FREE).applying_to(usage)
     basis = Basis(label(row.model), usage, held, pico(rates.penalty(10**6)), own)
     new, rent = priced(row, usage, profile), pico(rates.storage_cost(*held)) if held else 0
     no_hit = _with_no_hit(usage)

@@ -81,6 +81,10 @@ def plan_request(
     parent = family.parent if prompt.history else None
     if parent and not parent.pins.plan.steps <= settings.profile.steps_for(prompt.dialect):
         parent = None  # it has moved to a provider that its steps do not suit
+    if _keeps_markers(request, parent, settings.profile):
+        settings = replace(settings, plan=settings.plan.keeping_markers())
+    if parent and parent.pins.plan.keeps_markers != settings.plan.keeps_markers:
+        parent = None  # it has moved to the provider's other cache
     is_off = settings.plan.mode == "off"
     draw = draw_for(request, family, None if is_off else settings.draw)
     born = parent.pins.plan if parent else settings.plan_in(draw, request.body)
@@ -99,7 +103,7 @@ def plan_request(
         rules=restored(parent.pins.rules) if parent else settings.rules,
         now=now,
         learned=settings.learned,
-        sorts_tools=settings.profile.sorts_tools,
+        sorts_tools=settings.profile.sorts_tools and not plan.keeps_markers,
         confines_calls=settings.profile.confines_calls,
         tool_form=settings.profile.tool_form if settings.plan.late_tools == "auto" else "auto",
         recent_tools=_recent_tools(family, settings, now),
@@ -170,6 +174,13 @@ def plan_request(
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
         turnover=turnover,
     )
+
+
+def _keeps_markers(request: ParsedRequest, parent: Snapshot | None, profile: Profile) -> bool:
+    """A conversation that has had none is free to be aligned for the automatic cache."""
+    if not profile.favours_markers(request.body.model):
+        return False
+    return bool(parent and parent.pins.plan.keeps_markers) or markers_in(request.prompt) > 0
 
 
 def _recent_tools(family: Relatives, settings: PlanSettings, now: float) -> bytes:

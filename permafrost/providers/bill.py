@@ -67,7 +67,7 @@ def _one(
     profile: Profile, model: Model, usage: Usage, at: float, off_peak: bool, known: bool
 ) -> Bill:
     listed = profile.off_peak_rates(model, at) if off_peak else profile.rates(model, at)
-    rates, tools = listed or FREE, Decimal(0)
+    rates, tools = (listed or FREE).applying_to(usage), Decimal(0)
     known &= listed is not None and not (usage.fast and rates.fast == 1)
     if usage.tier or usage.tools or usage.searches:
         fees = profile.fees_for(model)

@@ -80,6 +80,7 @@ class Facts(CacheFacts):
     optional_dialects: tuple[DialectName, ...] = ()
     optional_caches: dict[Cache, Id] = field(default_factory=dict)  # and whose facts come with it
     caches_like: dict[Name, Id] = field(default_factory=dict)  # by the first pattern that fits
+    keeps_markers: tuple[Name, ...] = ()  # patterns for models whose marked hits are the cheaper
     cache_salt: tuple[DialectName, ...] = ()  # where that field selects a cache
     affinity_header: AddedHeader | None = None
     reports_cost: bool = False  # as `usage.cost`

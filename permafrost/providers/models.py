@@ -74,6 +74,7 @@ def laid_over(listed: Sequence[Price], row: ListedPrice, source: str) -> tuple[P
             write=(row.miss if row.write is None else row.write) * factor,
             output=row.output * factor,
             long_write=row.long_write,
+            marked_hit=row.marked_hit and row.marked_hit * factor,
             storage=getattr(row, "storage", None),
         )
 

@@ -41,6 +41,13 @@ class Rates(Struct, frozen=True):
     service_tiers: tuple[tuple[str, Decimal], ...] = ()  # the multiplier of each, by name
     image_output: Decimal | None = None
     audio: Decimal = Decimal(1)  # the multiplier for sound in the prompt
+    marked_hit: Decimal | None = None
+
+    def applying_to(self, usage: Usage) -> "Rates":
+        """With the price of the kind of hit that it had."""
+        if usage.marked and self.marked_hit is not None:
+            return replace(self, hit=self.marked_hit)
+        return self
 
     def times(self, factor: Decimal) -> "Rates":
         """With every token at this multiple of its price."""

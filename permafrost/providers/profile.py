@@ -136,6 +136,11 @@ class Profile(Facts):
     def wants_cache_key(self, model: Model) -> bool:
         return model.routed_by_key if self.routed_by_key is None else self.routed_by_key
 
+    def favours_markers(self, name: str) -> bool:
+        """By the name that was sent, so that it holds for a model that has no price."""
+        plain = name[:_LONGEST_NAME].lower()
+        return any(fnmatchcase(plain, pattern.lower()) for pattern in self.keeps_markers)
+
     def fees_for(self, model: Model) -> Fees:
         fitting = (fees for name, fees in self.fees.items() if fnmatchcase(model.name, name))
         return next(fitting, Fees())

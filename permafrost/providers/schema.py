@@ -27,14 +27,15 @@ class ListedPrice:
     output: Rate
     write: Rate | None = None
     long_write: Rate | None = None
+    marked_hit: Rate | None = None
     peak_multiplier: Annotated[int, between(1, 10)] | None = None
     since: datetime | None = None
 
     def __post_init__(self) -> None:
         others = {"miss": self.miss, "write": self.write, "long_write": self.long_write}
         for name, rate in others.items():
-            if rate is not None and self.hit > rate:
-                raise ValueError(f"a hit ({self.hit}) is priced above a {name} ({rate})")
+            if rate is not None and (hit := max(self.hit, self.marked_hit or 0)) > rate:
+                raise ValueError(f"a hit ({hit}) is priced above a {name} ({rate})")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,6 +113,7 @@ class Result(Struct, frozen=True, kw_only=True):
     row_id: str
     sent_at: float
     reservation: Reservation | None = None
+    marked: bool = False  # as in `Usage`
     row_is_open: bool = False
     sent_twice: bool = False  # a reused connection dropped after all of it had gone
     reached: bool = False  # the provider may have got it, and may bill it

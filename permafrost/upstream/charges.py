@@ -47,6 +47,8 @@ def charge_for(
         usage = Usage()
     if call.asks_for_an_hour:
         usage = replace(usage, long_write=usage.write)
+    if result.marked:
+        usage = replace(usage, marked=True)
     return Charge(
         call.caller.key,
         call.client.session,
@@ -72,7 +74,12 @@ def estimate(result: Result, scanner: Scanner | None) -> Usage:
     more = max(0, min(held - usage.hit, usage.miss))
     output = max(seen.output, scanner.output_seen() if scanner else 0)
     usage = replace(
-        seen, hit=usage.hit + more, miss=usage.miss - more, output=output, reported=None
+        seen,
+        hit=usage.hit + more,
+        miss=usage.miss - more,
+        output=output,
+        reported=None,
+        marked=result.marked,
     )
     # The guess at what hit is for the price. With no price, it would only pass for a count.
     to = result.attempt.to

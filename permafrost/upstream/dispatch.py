@@ -9,6 +9,7 @@ from twisted.internet.interfaces import IReactorTime
 from twisted.logger import LogLevel
 from twisted.web.iweb import IResponse
 
+from permafrost.align.cache_control import has_a_marker
 from permafrost.ledger.pricing import new_id
 from permafrost.telemetry.logs import log
 from permafrost.tenants.in_flight import Reservation
@@ -87,6 +88,8 @@ class Dispatcher:
             row_id=results[0].row_id if results else new_id(self.clock.seconds()),
             sent_at=self.clock.seconds(),
             reservation=reserved,
+            marked=bool(attempt.to.upstream.profile.keeps_markers)
+            and has_a_marker(payload.outgoing.body),
         )
 
         def note_sent() -> None:

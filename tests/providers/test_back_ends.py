@@ -169,6 +169,70 @@ async def test_qwen_gets_no_marker_to_switch_its_automatic_cache_off(rig, dialec
             talk.advance()
 
 
+def up_to_each_marker(call):
+    """The prefixes that the provider stores."""
+    body = call.json()
+    turns = [{"role": "system", "content": body.get("system", [])}, *body["messages"]]
+    text, stored = json.dumps(body.get("tools")), []
+    for turn in turns:
+        blocks = turn["content"] or []
+        for block in [{"text": blocks}] if isinstance(blocks, str) else blocks:
+            is_marked = block.pop("cache_control", None)
+            text += turn["role"] + (block.get("text") or json.dumps(block))
+            stored += [text] if is_marked else []
+    return stored
+
+
+@pytest.mark.parametrize("model", ["qwen3.8-max", "Qwen3-Coder-Plus"])
+@pytest.mark.parametrize("dialect", ["messages", "chat"])
+@ensureDeferred
+async def test_before_qwen4_a_clients_markers_stay_and_find_what_they_stored(rig, dialect, model):
+    serve(rig, "qwen", emulated=False)
+    assert (
+        b"cache_control"
+        not in (await through(rig, Talk(dialect, model, SYSTEM, "Bare.").body(), dialect)).body
+    )
+    talk, earlier = Talk(dialect, model, marked(SHORT)), None
+    for number in range(3):
+        late = {"role": "system", "content": [{"type": "text", "text": f"Note {number}."}]}
+        talk.history.append(late)
+        body = json.loads(talk.body())
+        body["messages"][-1]["content"][0]["cache_control"] = SHORT
+        call = await through(rig, json.dumps(body).encode(), dialect)
+        head, whole = up_to_each_marker(call)
+        assert f"Note {number}." in whole and LINE.search(whole)
+        assert not earlier or (head == earlier[0] and whole.startswith(earlier[1]))
+        earlier = head, whole
+        talk.advance()
+
+
+@ensureDeferred
+async def test_a_conversation_that_changes_between_qwens_gets_what_suits_each(rig):
+    serve(rig, "qwen", emulated=False)
+    talk = Talk("messages", "MODEL", marked(SHORT))
+    for model, is_kept in [(b"qwen4-max", False), (b"qwen3.8-max", True), (b"qwen4-max", False)]:
+        call = await through(rig, talk.body().replace(b"MODEL", model))
+        assert (b"cache_control" in call.body) == is_kept
+        talk.advance()
+
+
+@pytest.mark.parametrize("mode", ["off", "aggressive"])
+@ensureDeferred
+async def test_a_hit_on_qwen_is_booked_and_repriced_as_the_kind_that_it_was(rig, mode):
+    serve(rig, "qwen", text=f"mode: {mode}\n", emulated=False)
+    for system in (marked(SHORT), json.dumps(marked(SHORT))):
+        body = Talk("messages", "qwen3.8-max", system, str(len(system))).body()
+        await through(rig, body, usage=counts(1_000_000, 0, output_tokens=0))
+    costs = [row["cost_usd"] for row in await rig.admin("ledger")]
+    assert costs == [Decimal("0.17"), Decimal("0.25")]
+    config = rig.folder / "c.yaml"
+    new = "prices: [{model: qwen3.8-max, hit: 2, marked_hit: 1, miss: 10, output: 30}], api_key"
+    config.write_text(config.read_text().replace("api_key", new))
+    await rig.admin("reload", {})
+    await rig.admin("reprice", {})
+    assert [row["cost_usd"] for row in await rig.admin("ledger")] == [1, 2]
+
+
 @ensureDeferred
 async def test_each_model_at_openrouter_gets_the_protocol_of_its_own_cache(rig):
     serve(rig, "openrouter", emulated=False)
