@@ -82,7 +82,7 @@ def analyze(
 
     FILE is a trace: JSON Lines, plain or .xz, as `permafrost record` writes it.
     """
-    need_emulator()
+    need_emulator(BadInput)
     from permafrost.emulator.accounts import Upstreams
     from permafrost.emulator.analysis import Analysis
 
@@ -134,6 +134,8 @@ def _show(report: dict[str, Any]) -> None:
         say(f"{requests} by the cache rule and prices of {each['provider']}.")
         if unpriced:
             say(f"No price is known for {unpriced:,} of them. --config can give one.", "yellow", 2)
+    if undiagnosed := report["undiagnosed_requests"]:
+        say(f"The doctor cannot read {counted(undiagnosed, 'request')} of these.", "yellow")
     for line in left_out(report):
         say(line, "yellow")
     table(

@@ -51,6 +51,10 @@ def doctor(notes: bool, form: str) -> None:
 def show_findings(report: dict[str, Any]) -> None:
     requests = counted(report["requests"], "request")
     say(f"Key {report['key']}, mode {report['mode']}: {requests}", "bold")
+    show_causes(report)
+
+
+def show_causes(report: dict[str, Any]) -> None:
     priced = any(cause["missed_usd"] for cause in report["causes"])
     if report["causes"]:
         table(

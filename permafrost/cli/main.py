@@ -25,7 +25,10 @@ _SECTIONS = {
         "forget": "privacy",
     },
     "Run a service on this machine": {"up": "local", "down": "local"},
-    "Try it offline": {name: name for name in ("demo", "bench", "analyze", "emulator")},
+    "Try it offline": {
+        **{name: name for name in ("demo", "bench", "analyze", "emulator")},
+        "test": "agent_check",
+    },
     "Operate it for others": {
         **{name: name for name in ("keys", "budgets", "prices", "rules", "probe", "findings")},
         **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),

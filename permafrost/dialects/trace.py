@@ -43,13 +43,17 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def target(self) -> Target | None:
-        """None unless it is a call to a model."""
-        found = _CALL.search(self.path.partition("?")[0].rstrip("/"))
-        target = target_of(f"/v1{found[0]}") if found else None
-        return target if target and target.spends else None
+        return call_at(self.path)
 
     def line(self) -> bytes:
         return json.dumps(msgspec.to_builtins(self)).encode() + b"\n"
+
+
+def call_at(path: str) -> Target | None:
+    """None unless it is a call to a model."""
+    found = _CALL.search(path.partition("?")[0].rstrip("/"))
+    target = target_of(f"/v1{found[0]}") if found else None
+    return target if target and target.spends else None
 
 
 def losses(lost: dict[str, int]) -> list[str]:

@@ -17,8 +17,8 @@ from permafrost.providers import DEEPSEEK, GEMINI, OPENAI, OTHER, Profile
 from permafrost.providers.settings import Upstream
 
 _LIKELIEST = ("deepseek", "openai", "gemini", "anthropic")
-_ANY_SERVER = "compatible"
-_NO_URL = "http://127.0.0.1"  # nothing is sent, but an upstream must have one
+ANY_SERVER = "compatible"
+NO_URL = "http://127.0.0.1"  # nothing is sent, but an upstream must have one
 
 
 class Upstreams:
@@ -55,7 +55,7 @@ class Upstreams:
         # The default upstream is there even if nobody asked for it.
         yield from (each for each in configured if serves(each) and each != Upstream())
         yield from filter(knows, map(self._at, _LIKELIEST))
-        yield self._at(GEMINI.name if dialect == "gemini" else _ANY_SERVER)
+        yield self._at(GEMINI.name if dialect == "gemini" else ANY_SERVER)
 
     def _at(self, provider: str, name: str = "", cache: str = "") -> Upstream:
         """The config's, with its prices and steps, or else one with the provider's own."""
@@ -65,7 +65,7 @@ class Upstreams:
         if there:
             return there.get(name) or next(iter(there.values()))
         if (provider, cache) not in self._made:
-            made = Upstream(provider, url=_NO_URL, known=self._known)
+            made = Upstream(provider, url=NO_URL, known=self._known)
             if cache == "ephemeral" and cache in made.profile.optional_caches:
                 made = replace(made, cache="ephemeral", dialects=("messages",))
             self._made[provider, cache] = made

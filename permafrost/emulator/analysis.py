@@ -95,6 +95,7 @@ class Analysis:
                 for (name, cache), counts in self._providers.items()
             ],
             "rejected_requests": chosen.rejected,
+            "undiagnosed_requests": chosen.undiagnosed,
             "skipped": [{"reason": why, "requests": n} for why, n in self._skipped.items()],
             "lost": dict(self._lost),
             "avoidable_tokens": sum(c["missed_tokens"] for c in causes if c["avoidable"]),

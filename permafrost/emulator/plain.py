@@ -11,6 +11,7 @@ from itertools import accumulate, takewhile
 from cachetools import LRUCache, cached
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
+from permafrost.dialects.trace import call_at
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.shadow_cache import Chain, ShadowCache
 from permafrost.emulator.base import Answer, BaseProvider, Call, Json, Rejected, Script, acknowledge
@@ -36,6 +37,10 @@ class Plain(BaseProvider):
         self.profile = profile
         self._cache = ShadowCache()
         self._stored = StoredResponses()
+
+    def route(self, path: str) -> str:
+        """Clients differ on whether a base URL has the version in it."""
+        return target.path if (target := call_at(path)) else path
 
     def begin(self, call: Call) -> Answer:
         request, profile = call.parsed(), self.profile

@@ -1,6 +1,8 @@
 """Plays recorded requests through the service's own decisions and an emulated provider, offline."""
 
+import dataclasses
 import hashlib
+import json
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
@@ -14,6 +16,7 @@ from permafrost.align.scope import CacheScope
 from permafrost.dialects import bodies, client
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.calls import Calls
+from permafrost.dialects.client import Client
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.dialects.trace import Record
@@ -23,17 +26,19 @@ from permafrost.emulator.base import Answer, BaseProvider, Rejected
 from permafrost.learning.lessons import InMemory
 from permafrost.ledger.totals import Charge, RunningTotals
 from permafrost.lineage import relatives, teaching
-from permafrost.lineage.planner import PlanSettings, as_it_came
+from permafrost.lineage.ancestry import Ancestry
+from permafrost.lineage.planned import PlannedRequest
+from permafrost.lineage.planner import Outgoing, PlanSettings, as_it_came
 from permafrost.lineage.request import parse
-from permafrost.lineage.snapshot import with_reply
+from permafrost.lineage.snapshot import Snapshot, with_reply
 from permafrost.lineage.table import Table
-from permafrost.providers import Profile
+from permafrost.providers import OTHER, Profile
 from permafrost.providers.bill import bill_for
 from permafrost.warmth.marker_history import MarkerHistory
 
 MAX_REMEMBERED_BYTES = 1024**3
 
-_KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
+KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
 
 
 @dataclass
@@ -84,12 +89,13 @@ class Player:
 
     def __init__(self, priced_at: float, rules: Rules = SHIPPED) -> None:
         self.rules = rules
+        self.replies_are_scripted = False
         self.table = Table(MAX_REMEMBERED_BYTES, retention_s=float("inf"))
         self.lessons = InMemory()
         self.totals = Totals()
         self.by_key = RunningTotals()
         self.keys: dict[str, None] = {}
-        self.rejected = 0
+        self.rejected = self.undiagnosed = 0
         self._markers = MarkerHistory()
         self._priced_at = priced_at
 
@@ -101,21 +107,19 @@ class Player:
         if record.model not in ("", body.model):
             body = bodies.for_model(body, record.model)
         caller, model = client.identify(headers, body.prompt), profile.model(body.model)
+        if model is OTHER:  # the service joins all such names, though each has its own cache
+            model = dataclasses.replace(model, name=body.model)
         settings = PlanSettings(
             key, CacheScope(b"", key), place.plan, profile, model, place.served_by, rules=self.rules
         )
-        if request := parse(body, caller):
-            family = relatives.find(request, partial(self.table.under, key))
-            if profile.cache == "ephemeral":
-                scope = f"{key} {place.served_by} {body.model}"
-                marking = self._markers.advise(scope, request, family, record.t)
-                settings = replace(settings, marking=marking)
-            outgoing, planned = teaching.plan_and_learn(
-                self.lessons, request, family, settings, record.t
-            )
-        else:
-            outgoing, planned = as_it_came(body, caller, settings), None
+        outgoing, planned = self._planned(body, caller, settings, record.t)
         answer = _answer(place.account, outgoing.body, record, body)
+        if planned is None and target.route == "responses" and place.plan.mode == "off":
+            # The provider holds the earlier turns, so the doctor is shown the whole that it read.
+            whole = {k: v for k, v in answer.request.items() if k != "previous_response_id"}
+            read = bodies.read(json.dumps(whole).encode(), target)
+            planned = self._planned(read, caller, settings, record.t)[1]
+        self.undiagnosed += planned is None
 
         self.keys[key] = None
         self.by_key.accept(key)
@@ -129,6 +133,26 @@ class Player:
             self.table.add(with_reply(verdict.snapshot, calls))
         self.totals.add(answer.usage, entry.cost)
         return Played(answer, verdict, bill.unpriced and not biller.self_hosted)
+
+    def _planned(
+        self, body: Body, caller: Client, settings: PlanSettings, now: float
+    ) -> tuple[Outgoing, PlannedRequest | None]:
+        if (request := parse(body, caller)) is None:
+            return as_it_came(body, caller, settings), None
+        family = relatives.find(request, partial(self._under, settings, request.ancestry))
+        if settings.profile.cache == "ephemeral":
+            scope = f"{settings.key} {settings.served_by} {body.model}"
+            settings = replace(settings, marking=self._markers.advise(scope, request, family, now))
+        return teaching.plan_and_learn(self.lessons, request, family, settings, now)
+
+    def _under(self, settings: PlanSettings, line: Ancestry, name: bytes) -> list[Snapshot]:
+        found = self.table.under(settings.key, name)
+        if not self.replies_are_scripted:
+            return found
+        # A script gives every conversation the same replies, so those are no sign of kinship.
+        is_second = name == line.thread and line.replies(0) == 1
+        model = settings.model.name
+        return [one for one in found if one.pins.model == model and not (is_second and one.turns)]
 
 
 class Replay(Player):
@@ -154,7 +178,7 @@ class Replay(Player):
 
 def _key_of(record: Record, headers: dict[str, str]) -> str:
     in_query = parse_qs(record.path.partition("?")[2]).get("key", [])
-    secret = next(filter(None, [*map(headers.get, _KEY_HEADERS), *in_query]), "")
+    secret = next(filter(None, [*map(headers.get, KEY_HEADERS), *in_query]), "")
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()[:8]
 
 

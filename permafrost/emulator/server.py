@@ -70,11 +70,18 @@ class Emulator(Resource):
         try:
             found = self._route(request, request.path.decode("latin-1"))
         except Rejected as error:
+            self.on_refusal(request, error)
             request.setResponseCode(error.status)
             if error.status in (429, 503):
                 request.setHeader("retry-after", "1")
             found = self.provider.error_body(error)
         return wire.encoded(found) if isinstance(found, dict | list) else found
+
+    def on_refusal(self, request: Any, error: Rejected) -> None:
+        """For a subclass, as is `on_answer`."""
+
+    def on_answer(self, request: Any, target: Target, call: Call, answer: Answer) -> None:
+        pass
 
     def _route(self, request: Any, path: str) -> Any:
         provider, call = self.provider, self._call(request)
@@ -135,6 +142,7 @@ class Emulator(Resource):
         else:
             request.notifyFinish().addCallbacks(lambda _: answer.store(now), lambda _: None)
         self.answers.append(answer)
+        self.on_answer(request, target, call, answer)
         session = request.getHeader("x-claude-code-session-id")
         counts = {name: getattr(answer.usage, name) for name in _BOOKED}
         self.books.append({"session": session, "model": answer.model, **counts})
