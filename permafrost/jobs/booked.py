@@ -28,7 +28,7 @@ _NONE = "(none)"
 _FAMILIES = {
     "booked_usd": ("Spend in the ledger.", ("team", "developer", "model")),
     "booked_requests": ("Requests in the ledger.", ("team",)),
-    "booked_tokens": ("Tokens of requests in the ledger.", ("team", "kind")),
+    "booked_tokens": ("Tokens in the ledger, without replays.", ("team", "kind")),
     "booked_proxy_saved_usd": ("Estimated savings against direct, in the ledger.", ("team",)),
     "booked_keepalive_replays": ("Replays in the ledger.", ("team",)),
     "booked_keepalive_cost_usd": ("The part of the spend that is replays.", ("team",)),

@@ -32,7 +32,8 @@ class Repricing:
             for was, row in await accounts.adjust(changes) if book and changes else changes:
                 self.summary.changed(was, row)
             if place is None:
-                return self.summary.shown(sum(kind["calls"] for kind in totals))
+                calls = sum(kind["requests"] + kind["keepalive_replays"] for kind in totals)
+                return self.summary.shown(calls)
 
     def _changes_after(self, place: Place | None) -> tuple[Changes, Place | None]:
         """Blocks. Also gives the place to go on from, unless that was the end."""

@@ -136,8 +136,6 @@ def figures(totals: Mapping[str, int]) -> dict[str, Any]:
         "keepalive_tokens": totals["keepalive_tokens"],
         "keepalive_net_usd": dollars(totals["keepalive_saved"] - totals["keepalive_cost"]),
         "probe_cost_usd": dollars(totals["probe_cost"]),
-        "cache_object_cost_usd": dollars(totals["cache_cost"]),
-        "billed_tokens": totals["tokens"],
         "forecast_cost_usd": dollars(totals["forecast_cost"]),
         "forecast_saved_usd": dollars(totals["forecast_saved"]),
     }

@@ -10,7 +10,6 @@ import msgspec
 from permafrost.dialects.usage import Usage
 
 Kind = Literal["request", "keepalive", "probe", "cache"]
-OWN_KINDS = ("keepalive", "probe", "cache")  # the calls that no client made
 State = Literal["open", "estimate", "final", "failed"]
 
 BUCKET_S = 900  # every time zone's midnight falls on a quarter of an hour

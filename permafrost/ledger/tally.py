@@ -36,11 +36,6 @@ class Entry(Struct, frozen=True):
     first_token_s: float | None = None
     count_advice: str = ""  # if the reply gave no cached count
 
-    @property
-    def is_request(self) -> bool:
-        """Any other call adds to the cost, but to no count of requests and to no hit rate."""
-        return not (self.is_replay or self.is_upkeep)
-
 
 @dataclass
 class Bucket:
@@ -58,9 +53,9 @@ class Bucket:
     def add(self, entry: Entry) -> None:
         self.cost += entry.cost
         self.proxy_saved += entry.proxy_saved
-        if not entry.is_request:
+        if entry.is_replay:  # which would flatter the hit rate
             return
-        self.requests += 1
+        self.requests += not entry.is_upkeep
         self.usage += entry.usage
         self.cost_if_all_miss += entry.cost_if_all_miss
         self.prefix_changes += entry.changed_prefix
@@ -69,7 +64,7 @@ class Bucket:
             self.count_advice = entry.count_advice
         if entry.cause and entry.cause not in EXPECTED:
             self.last_break, self.since_break = entry.cause, 0
-        self.last = entry
+        self.last = self.last if entry.is_upkeep else entry
 
     def report(self, started: float) -> dict[str, Any]:
         return {
@@ -112,7 +107,7 @@ class Tally:
                 session.add(entry)
         self._keepalive_saved += entry.keepalive_saved
         self._whole.add(entry)
-        if not entry.is_request:
+        if entry.is_replay or entry.is_upkeep:
             return
         self._estimated += entry.estimated
         self._unpriced += entry.unpriced

@@ -16,7 +16,8 @@ Place = tuple[float, str]  # a row's time and id
 _LISTED = "WHERE at >= ? AND at < ? AND state != 'failed'"
 _SESSION = "coalesce(nullif(session, ''), lineage)"
 _RECENT = (
-    f"(SELECT * FROM ledger WHERE key = ? AND {rows.BILLED} ORDER BY at DESC LIMIT 20000) AS recent"
+    f"(SELECT * FROM ledger WHERE key = ? AND kind IN ('request', 'keepalive') AND {rows.BILLED}"
+    " ORDER BY at DESC LIMIT 20000) AS recent"
 )
 
 

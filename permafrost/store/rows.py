@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, OWN_KINDS, Row
+from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, Row
 from permafrost.store import money
 from permafrost.store.database import Connection, batches, marks, named, upsert
 
@@ -23,8 +23,8 @@ _COUNTED = ("requests", "estimated", *COUNTS, *money.columns(*MONEY))
 _NOTHING = [0] * len(_COUNTED)
 _TOKENS = ("hit", "miss", "write", "unknown", "output")
 _ALL_TOKENS = " + ".join(_TOKENS)
-# Replays, probes and cache objects are on the bill, but would distort these.
-_OF_REQUESTS = ("requests", "estimated", *_TOKENS, *money.columns("hit_saved"))
+# Replays are on the bill, but would flatter these.
+_WITHOUT_REPLAYS = ("requests", "estimated", *_TOKENS, *money.columns("hit_saved"))
 _BOOKED = money.columns("tokens", "other")
 _dimensions, _counts, _money = attrgetter(*DIMENSIONS), attrgetter(*COUNTS), attrgetter(*MONEY)
 _FIELDS = Row.__struct_fields__
@@ -114,17 +114,17 @@ def sums(
 ) -> list[dict[str, Any]]:
     """A column or a filter is a dimension, or the name of a label.
 
-    Those in _OF_REQUESTS are summed over clients' requests alone. `calls` and `tokens` are whole.
+    `tokens` is that of all calls, as a budget counts them.
     """
     where, names = matching(db, span, filters)
     shares = (
         f"{sum_where(column, value, part)} AS {value}_{part}"
-        for column, value in (("payer", "own"), *(("kind", kind) for kind in OWN_KINDS))
+        for column, value in (("payer", "own"), ("kind", "keepalive"), ("kind", "probe"))
         for part in money.columns("cost")
     )
     tokens = f"sum({_ALL_TOKENS})"
     apart = (
-        f"sum(requests) AS calls, {tokens} AS tokens",
+        f"{tokens} AS tokens",
         f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
         f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
     )
@@ -145,8 +145,8 @@ def sum_where(column: str, value: str, amount: str) -> str:
 
 
 def measure(name: str) -> str:
-    summed = sum_where("kind", "request", name) if name in _OF_REQUESTS else f"sum({name})"
-    return f"{summed} AS {name}"
+    amount = f"CASE kind WHEN 'keepalive' THEN 0 ELSE {name} END"
+    return f"sum({amount if name in _WITHOUT_REPLAYS else name}) AS {name}"
 
 
 def matching(

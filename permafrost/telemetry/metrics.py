@@ -127,9 +127,7 @@ class Metrics:
                 "keepalive_cost_usd", "The part of the cost that is replays."
             ),
             "keepalive_saved": by_model("keepalive_saved_usd", "The most that replays saved."),
-            "background": by_model(
-                "background_tokens", "Tokens of replays and cache objects, which are no requests."
-            ),
+            "keepalive_tokens": by_model("keepalive_tokens", "Tokens of replays."),
             "forecast_cost": by_model("forecast_cost_usd", "The spend that has a forecast."),
             "forecast_saved": by_model("forecast_saved_usd", "Forecast: alignment would save."),
             "forecast_added": by_model("forecast_added_usd", "Forecast: alignment would add."),
@@ -238,7 +236,7 @@ class Metrics:
         series["forecast_saved" if saved > 0 else "forecast_added"].inc(float(abs(saved)))
 
     def book(self, upstream: str, model: str, entry: Entry, verdict: Verdict | None) -> None:
-        usage = entry.usage if entry.is_request else Usage()
+        usage = Usage() if entry.is_replay else entry.usage
         amounts = {
             "hit": usage.hit,
             "miss": usage.miss,
@@ -246,14 +244,14 @@ class Metrics:
             "unknown": usage.unknown,
             "output": usage.output,
             "cost": float(entry.cost),
-            "saved": float(entry.cost_if_all_miss - entry.cost) * entry.is_request,
+            "saved": 0 if entry.is_replay else float(entry.cost_if_all_miss - entry.cost),
             "proxy_saved": float(entry.proxy_saved),
             "proxy_added": -float(entry.proxy_saved),
             "keepalive_cost": float(entry.cost) * entry.is_replay,
             "keepalive_saved": float(entry.keepalive_saved),
-            "background": entry.usage.tokens - usage.tokens,
+            "keepalive_tokens": entry.usage.tokens * entry.is_replay,
             "searches": entry.usage.searches,
-            "estimated": entry.estimated and entry.is_request,
+            "estimated": entry.estimated and not entry.is_replay,
             "unpriced": entry.unpriced,
             "unexplained": usage.unexplained > 0,
         }

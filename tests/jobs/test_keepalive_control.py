@@ -165,7 +165,7 @@ async def test_replays_are_in_the_cost_everywhere_and_in_no_count_or_hit_rate(ri
         "cache_hit_tokens_total": 0,
         "saved_usd_total": 0,
         "cost_usd_total": whole,
-        "background_tokens_total": 3 * 20_018,
+        "keepalive_tokens_total": 3 * 20_018,
     }.items():
         assert await rig.metric(name) == pytest.approx(float(amount)), name
     for name, amount in {
@@ -191,16 +191,16 @@ async def test_replays_are_in_the_cost_everywhere_and_in_no_count_or_hit_rate(ri
     }
     await rig.stop()
     spent = (await rig.start_from_file().admin("budgets"))[0]["spent_tokens"]
-    assert spent == report["billed_tokens"] == 4 * 20_018 + 9
+    assert (spent, report["keepalive_tokens"]) == (4 * 20_018 + 9, 3 * 20_018)
 
 
 @ensureDeferred
-async def test_stored_rows_of_every_kind_are_reported_apart(rig):
+async def test_of_all_kinds_of_row_only_replays_leave_the_counts(rig):
     kinds, cost = ("request", "keepalive", "probe", "cache"), pico(Decimal(1))
     rows = [row(n, kind=kind, hit=100 * n, miss=100, cost=cost) for n, kind in enumerate(kinds)]
     accounts = rig.start_for_org().part("Accounts")
     await accounts.write(lambda: accounts.store.write({each.id: each for each in rows}))
     (report,) = await rig.admin("report")
-    assert (report["requests"], report["hit_rate"], report["billed_tokens"]) == (1, 0, 1000)
-    parts = [report[f"{name}cost_usd"] for name in ("", "keepalive_", "probe_", "cache_object_")]
-    assert parts == [4, 1, 1, 1]
+    counts = "requests", "cache_hit_tokens", "cache_miss_tokens", "keepalive_tokens"
+    assert [report[name] for name in counts] == [2, 500, 300, 200]
+    assert [report[f"{name}cost_usd"] for name in ("", "keepalive_", "probe_")] == [4, 1, 1]
