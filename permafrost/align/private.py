@@ -29,8 +29,9 @@ Lines = list[dict[int, str]]
 def mark(draft: Draft, context: Context) -> Draft:
     prompt, scope = draft.prompt, context.scope
     finder, billing = finder_for(prompt, context), billing_blocks(prompt)
-    # Going direct, the client's own id would have kept all of its instructions apart.
-    apart = bool(DIALECTS[prompt.dialect].user_ids(prompt.fields))
+    # Going direct, the client's own id or salt would have kept all of its instructions apart.
+    has_an_id = bool(DIALECTS[prompt.dialect].user_ids(prompt.fields))
+    apart = has_an_id or rawjson.is_given(prompt.fields, "cache_salt")
     system, done = _in_instructions(prompt.system[len(billing) :], scope, finder, apart)
     opening = list(prompt.opening)
     for number, turn in enumerate(opening):

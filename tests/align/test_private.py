@@ -18,7 +18,7 @@ from tests.support.engine import SYSTEM
 from tests.support.offline import FLASH, PRO, Bench, session
 from tests.support.processes import in_a_namespace, need
 from tests.support.rig import KEY, STREAM, Scripted, ask
-from tests.support.talks import MODELS, SERVED, Talk, serve
+from tests.support.talks import MODELS, PATHS, SERVED, Talk, serve
 
 PLACES = ["task", "branch", "rule", "directory", "attachment", "memory", "system", "later turn"]
 PLACES += ["home in system", "odd git status", "odd environment", "home in a list"]
@@ -307,6 +307,23 @@ async def test_a_client_cannot_choose_the_organisations_id(rig):
     group = CacheScope(b"", "").id_of("org")
     call = await rig.start(mode="off").exchange(ask(metadata={"user_id": group}))
     assert call.json()["metadata"]["user_id"] != group
+
+
+@pytest.mark.parametrize("dialect", ["messages", "chat"])
+@ensureDeferred
+async def test_instructions_that_a_clients_own_salt_would_have_kept_apart_are_sealed(rig, dialect):
+    serve(rig, "vllm", emulated=False)
+    for number, (salt, is_sealed) in enumerate([("mine", True), (None, False)]):
+        starts = set()
+        for pin in ("1234", "1235"):
+            talk = Talk(dialect, "m", f"The PIN is {pin}.", fields={"cache_salt": salt})
+            key = await rig.issue(f"dev{number}{pin}")
+            wire = await rig.send(talk.body(), PATHS[dialect], key=key)
+            (call := await rig.call()).error(503)
+            await wire.reply()
+            sent = call.json()
+            starts.add(json.dumps(sent.get("system") or sent["messages"]).partition("The PIN")[0])
+        assert len(starts) == (2 if is_sealed else 1)
 
 
 REWORDINGS = {
