@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 
+import msgspec
+
 from permafrost import __version__
 from permafrost.config.schema import Config
+from permafrost.providers.for_clients import client_facts
 from permafrost.providers.settings import Upstream
 from permafrost.state.accounts import Accounts
 from permafrost.state.lineages import Lineages
 from permafrost.tenants import proof
 from permafrost.tenants.settings import Policy
+from permafrost.tenants.vendors import vendor_at
 from permafrost.transport.listener import Handler, Request
 
 
@@ -72,6 +76,8 @@ def setting(config: Config, policy: Policy, upstream: Upstream) -> dict[str, obj
         "late_tools": config.late_tools,
         "self_hosted": upstream.profile.self_hosted,
         "confines_calls": upstream.profile.confines_calls,
+        "inline_models": upstream.inline_models,
+        **msgspec.to_builtins(client_facts(upstream.profile, vendor_at(upstream), upstream.known)),
     }
 
 

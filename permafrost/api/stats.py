@@ -54,7 +54,6 @@ class Stats:
                 "uptime_s": round(now - self._started, 1),
                 **setting(config, caller.policy, upstream),
                 "model": caller.policy.model,
-                "inline_models": upstream_of(config, caller.policy).inline_models,
                 "prompts_are_dumped": config.dump_dir is not None,
                 "budgets": accounts.spending.report(caller.budgets, config.budget_warning, now),
                 "coalesce": self._coalescing(caller.key),

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from permafrost.cli.claude_settings import Settings, read_settings
 from permafrost.cli.discovery import BASE_URL, SECRETS, is_loopback, is_same, key_for
-from permafrost.providers import DEEPSEEK, OTHER, Model
+from permafrost.providers.for_clients import CLAUDE_KEY, StandIn, told_by
 
 _CLOUDS = "BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD"
 # Each of these sends requests elsewhere, whatever the base URL.
@@ -81,15 +81,9 @@ def chosen_model(arguments: Sequence[str], environ: Mapping[str, str], settings:
     return next(iter(asked[-1:]), "") or environ.get("ANTHROPIC_MODEL") or settings.model
 
 
-def billed_as(name: str) -> Model:
-    """A name such as `opus` is short for one of Claude's."""
-    model = DEEPSEEK.model(name)
-    return DEEPSEEK.model(f"claude-{name}") if model is OTHER else model
-
-
-def tool_search_saves(model: str, stats: Mapping[str, Any]) -> bool:
-    """Tool search keeps the head small, but on Pro each tool that it loads breaks the prefix."""
-    billed, setting = billed_as(stats.get("model") or model), stats.get("late_tools")
+def tool_search_saves(billed: StandIn, stats: Mapping[str, Any]) -> bool:
+    """Tool search keeps the head small, but each tool that it loads may break the prefix."""
+    setting = stats.get("late_tools")
     is_found = setting == "auto" and billed.name in stats.get("inline_models", ())
     inline = (is_found or setting in ("inline", "text")) and stats.get("mode") == "aggressive"
     return inline or billed.loads_tools_in_place
@@ -103,13 +97,13 @@ def defaults(model: str, stats: Mapping[str, Any]) -> dict[str, str]:
     }
     if stats.get("confines_calls"):  # a tool that a search loads would have to change the head
         values["ENABLE_TOOL_SEARCH"] = "false"
-    if stats.get("provider", "deepseek") != "deepseek":
+    if not (billed := told_by(stats).serving(stats.get("model") or model)):
         return values
-    name = billed_as(stats.get("model") or model).name
+    name = billed.name
     values |= dict.fromkeys(_LONG_CONTEXT[bool(model) :], f"{name}[1m]") | dict.fromkeys(
         _HELPERS, name
     )
-    return values | {"ENABLE_TOOL_SEARCH": str(tool_search_saves(model, stats)).lower()}
+    return {"ENABLE_TOOL_SEARCH": str(tool_search_saves(billed, stats)).lower()} | values
 
 
 def about_the_service(url: str, stats: Mapping[str, Any]) -> Iterator[Finding]:
@@ -160,27 +154,29 @@ def examine(
         yield Finding(
             False, "Set CLAUDE_CODE_GATEWAY_HINT_HEADERS=1, so that side requests are known."
         )
-    if stats.get("provider", "deepseek") != "deepseek":
+    facts = told_by(stats)
+    if not facts.stand_ins:
         return
-    if any(
-        env.get(name, "").startswith("sk-ant-")
+    if not facts.takes_claude_keys and any(
+        env.get(name, "").startswith(CLAUDE_KEY)
         for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     ):
         yield Finding(
             True,
             "A key for Anthropic is set, so this service, which goes to "
-            "DeepSeek, will refuse. Unset it.",
+            "another provider, will refuse. Unset it.",
         )
     model = chosen_model(arguments, env, settings) or "opus"  # Claude Code's own default
-    if env.get("ENABLE_TOOL_SEARCH") != "false" and not tool_search_saves(model, stats):
+    billed = facts.serving(stats.get("model") or model)
+    if billed and env.get("ENABLE_TOOL_SEARCH") != "false" and not tool_search_saves(billed, stats):
         yield Finding(
             True,
-            "On deepseek-v4-pro each tool search breaks the cache. Set ENABLE_TOOL_SEARCH=false.",
+            f"On {billed.name} each tool search breaks the cache. Set ENABLE_TOOL_SEARCH=false.",
         )
     others = [env[name] for name in (*_LONG_CONTEXT, "CLAUDE_CODE_SUBAGENT_MODEL") if env.get(name)]
-    if not stats.get("model") and len({billed_as(name).name for name in (model, *others)}) > 1:
+    if not stats.get("model") and len({facts.serving(name) for name in (model, *others)}) > 1:
         yield Finding(
-            False, "Your model settings name both Pro and Flash, and each has its own cache."
+            False, "Your model settings name more than one model, and each has its own cache."
         )
     if not env.get("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"):
         yield Finding(

@@ -30,6 +30,7 @@ from permafrost.cli.discovery import (
 from permafrost.cli.local import warn_of_unapplied
 from permafrost.cli.output import print_json, warn
 from permafrost.providers import DEEPSEEK, PROFILES
+from permafrost.providers.for_clients import CLAUDE_KEY, told_by
 from permafrost.warmth.endings import RUN_HEADER
 
 # What decides where a session's requests go, and where our commands in it send the key.
@@ -202,7 +203,7 @@ def _stats(url: str, key: str | None) -> dict[str, Any]:
 def _would_go_astray(key: str, stats: Mapping[str, Any]) -> bool:
     """The service cannot tell DeepSeek's key from that of a vendor whose keys look the same."""
     rivals = PROFILES.issuers_of(key.encode(errors="replace")) - {DEEPSEEK.name}
-    return key == os.environ.get("DEEPSEEK_API_KEY", "").strip() and stats.get("provider") in rivals
+    return key == os.environ.get("DEEPSEEK_API_KEY", "").strip() and told_by(stats).vendor in rivals
 
 
 def _changes(
@@ -222,11 +223,12 @@ def _changes(
     keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key == found}
     if key and key not in map(str.strip, keys.values()) and _would_go_astray(key, stats):
         key = None
-    if key and not (stats.get("provider") == "anthropic" and not key.startswith("pf-")):
-        keys = {n: v for n, v in keys.items() if v.strip() == key or not v.startswith("sk-ant-")}
+    facts = told_by(stats)
+    if key and not (facts.takes_claude_keys and not key.startswith("pf-")):
+        keys = {n: v for n, v in keys.items() if v.strip() == key or not v.startswith(CLAUDE_KEY)}
         keys |= {} if key in (value.strip() for value in keys.values()) else {TOKEN: key}
-    if not (key or theirs.get(HELPER) or stats.get("provider") == "anthropic"):
-        is_usual = stats.get("provider", DEEPSEEK.name) == DEEPSEEK.name
+    if not (key or theirs.get(HELPER) or facts.takes_claude_keys):
+        is_usual = facts.vendor == DEEPSEEK.name
         warn(
             "you have no key for this service, so requests will be refused. Set "
             f"{'DEEPSEEK_API_KEY' if is_usual else TOKEN}, or run `permafrost login URL`."

@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 from pytest_twisted import ensureDeferred
 
+from permafrost.cli import claude_code
+from permafrost.cli.claude_settings import Settings
 from permafrost.emulator.agent import tool
 from permafrost.emulator.render import Rejected
 from permafrost.emulator.stub_model import answer_probe
@@ -155,6 +157,11 @@ async def test_the_life_of_a_stored_finding(rig):
     await rig.stop()
     rig.start_from_file()
     assert (await rig.view("stats")).json()["inline_models"] == [PRO]
+    for view in ("stats", "health"):
+        told = (await rig.view(view)).json()
+        assert claude_code.defaults("opus", told)["ENABLE_TOOL_SEARCH"] == "true"
+        found = claude_code.examine(rig.url, {"ANTHROPIC_BASE_URL": rig.url}, Settings(), told)
+        assert not any(finding.serious for finding in found)
 
     first, rig.url = rig.url, None
     for url, state in ((None, "another server"), (first, "current")):
