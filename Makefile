@@ -12,8 +12,9 @@ install: .venv/.service
 demo: .venv/.service
 	@.venv/bin/permafrost demo
 
+# Four workers suit two cores as well, since many tests wait for another process.
 test: .venv/.dev
-	.venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= .venv/bin/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/.dev
 	.venv/bin/ruff check .

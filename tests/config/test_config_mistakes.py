@@ -4,7 +4,10 @@ from decimal import Decimal
 
 import pytest
 import trustme
+from click.testing import CliRunner
 
+from permafrost import tap
+from permafrost.cli.main import main
 from permafrost.config.sources import load
 from permafrost.providers import ANTHROPIC, DEEPSEEK, GEMINI, OPENAI
 from permafrost.settings.reader import ConfigError
@@ -245,13 +248,17 @@ TLS = "ssl:0:interface=127.0.0.1"
         ("organisation: {monthly_usd: 20.000}", "two ways"),
     ],
 )
-def test_the_start_and_check_stop_alike(pems, line, cause):
+def test_the_start_and_check_stop_alike(pems, line, cause, monkeypatch):
     (pems / "c.yaml").write_text(f"mode: safe\n{line}\n")
-    start = [BIN / "twistd", "permafrost", "--port", "0", "--metrics-port", "0", "--config"]
-    for command in ([BIN / "permafrost", "check"], start):
-        result = run([*command, "c.yaml"], pems, timeout=30, PERMAFROST_UPSTREAM=NOWHERE)
-        assert result.returncode == 1
-        assert "c.yaml, line 2: " in result.stderr and cause in result.stderr
+    monkeypatch.chdir(pems)
+    monkeypatch.setenv("PERMAFROST_UPSTREAM", NOWHERE)
+    checked, options = CliRunner().invoke(main, ["check", "c.yaml"]), tap.Options()
+    with pytest.raises(tap.StartError) as started:
+        options.parseOptions(["--config", "c.yaml", "--state-dir", "state"])
+        tap.makeService(options)
+    assert checked.exit_code == 1
+    for said in (checked.output, str(started.value)):
+        assert "c.yaml, line 2: " in said and cause in said
 
 
 def test_check_takes_sound_certificates(pems):

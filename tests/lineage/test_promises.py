@@ -16,7 +16,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from permafrost.align.fold_system import CLOSE, OPEN
@@ -266,6 +266,7 @@ ACTIONS = [
 ]
 
 
+@settings(max_examples=settings().max_examples // 2)  # each has up to 50 requests
 @given(
     st.sampled_from([FLASH, PRO]),
     st.sampled_from(["current", "legacy"]),

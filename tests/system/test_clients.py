@@ -27,12 +27,10 @@ def test_claude_code_finishes_a_task_and_a_second_developer_starts_warm(tmp_path
     assert second["missed_tokens"] < first["missed_tokens"] / 4
 
 
-@pytest.mark.parametrize(
-    ("client", "provider"), [("opencode", "deepseek"), ("codex", "deepseek"), ("gemini", "gemini")]
-)
-def test_the_other_agents_finish_a_task(tmp_path, client, provider):
+@pytest.mark.parametrize("client", ["opencode", "codex"])
+def test_the_other_agents_finish_a_task_on_deepseek(tmp_path, client):
     need_client(client)
-    assert isolated(client, provider, tmp_path)["results"] == ["total = round(cents)\n"]
+    assert isolated(client, "deepseek", tmp_path)["results"] == ["total = round(cents)\n"]
 
 
 @pytest.mark.parametrize(

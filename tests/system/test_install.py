@@ -20,6 +20,7 @@ def shell(command, folder):
     command = command.replace("/opt/permafrost", f"{folder}/env").replace(
         "python ", f"{sys.executable} "
     )
+    command = command.replace("pip install", "pip install --no-compile")  # which halves the time
     result = subprocess.run(
         command, shell=True, cwd=folder, capture_output=True, text=True, timeout=600
     )
@@ -40,16 +41,20 @@ def as_the_dockerfile_does(folder):
 
 
 def from_a_git_url(folder):
+    """In place of the copy that is there, whose dependencies it needs too."""
+    shell("env/bin/pip uninstall -q -y permafrost", folder)
+    shell(f"env/bin/pip install -q git+{ROOT.as_uri()}", folder)
+
+
+def test_an_installed_copy_serves_requests_passes_the_health_check_and_runs_bench(tmp_path):
     if not (shutil.which("git") and (ROOT / ".git").exists()):
         pytest.skip("needs git, and a clone of the repository")
-    shell(f"python -m venv env && env/bin/pip install -q --no-compile git+{ROOT.as_uri()}", folder)
+    for install in (as_the_dockerfile_does, from_a_git_url):
+        install(tmp_path)
+        use(tmp_path)
 
 
-@pytest.mark.parametrize("install", [as_the_dockerfile_does, from_a_git_url])
-def test_an_installed_copy_serves_requests_passes_the_health_check_and_runs_bench(
-    tmp_path, install
-):
-    install(tmp_path)
+def use(tmp_path):
     bin, check = (
         tmp_path / "env/bin",
         json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", DOCKERFILE)[1]),

@@ -12,7 +12,7 @@ _NOUNS = (
     "byte|call|character|connection|conversation|day|developer|hour|item|job|key|line|lineage|"
     "message|minute|node|request|row|second|session|stream|team|time|token|tool|turn"
 )
-_COUNT = re.compile(rf"\{{([^{{}}]+)\}} (?:(?!of |the |and )[a-z]+ )?(?:{_NOUNS})s\b")
+_COUNT = re.compile(rf"\{{([^{{}}]+)\}} (?:(?!of |the |and |if |for )[a-z]+ )?(?:{_NOUNS})s\b")
 _CONSTANT = re.compile(r"[\w.]*\b[A-Z_]{2,}(:,)?")
 _DEEPSEEKS_OWN_WORDS = "emulator/provider.py"
 
