@@ -31,6 +31,7 @@ from permafrost.state.worker import Worker
 from permafrost.store.interface import StoreError, UnknownSchema
 from permafrost.store.stores import mix_up
 from permafrost.telemetry.logs import log, log_error
+from permafrost.tenants.roles import the_service
 from permafrost.transport import shortcuts
 from permafrost.transport.listener import Site
 
@@ -75,7 +76,7 @@ class Permafrost(Service):
         return self.live.config
 
     def hang_up(self) -> None:
-        Deferred.fromCoroutine(_guarded(lambda: self.live.reload("SIGHUP")))
+        Deferred.fromCoroutine(_guarded(lambda: self.live.reload(the_service("SIGHUP"))))
 
     def privilegedStartService(self) -> None:
         _raise_descriptor_limit(self.config)

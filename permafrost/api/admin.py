@@ -28,7 +28,7 @@ from permafrost.state.live_config import LiveConfig
 from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
 from permafrost.tenants.leases import complaint, reload_complaint
-from permafrost.tenants.records import Change, Event, Scope
+from permafrost.tenants.records import Change, Scope
 from permafrost.tenants.roster import MAX_ROWS
 from permafrost.transport.listener import Handler, Request, as_json
 
@@ -241,14 +241,14 @@ class AdminViews:
         request.answer_json(await self._repricing(_query(_Reprice, request)).run(book=False))
 
     async def _reprice(self, request: Request) -> None:
-        given, source = _parse(_Reprice, _body(request)), source_of(request)
+        given = _parse(_Reprice, _body(request))
         repricing = self._repricing(given)
         try:
             result = await repricing.run(book=True)
         finally:  # a run that is cut short has booked a part
             if (total := repricing.summary.total())["changed"]:
                 days = {"since": given.since, "until": given.until}
-                event = Event(self._seconds(), "repriced", "ledger", days | total, source)
+                event = request.actor.did(self._seconds(), "repriced", "ledger", days | total)
                 self._accounts.audit(Change(events=[event]))
         await self._accounts.write(lambda: None)  # behind the audit's line, in the same queue
         request.answer_json(result)
@@ -309,7 +309,7 @@ class AdminViews:
             raise Refusal(409, str(error)) from None
 
     async def _reload(self, request: Request) -> None:
-        waiting = await self._live.reload(source_of(request))
+        waiting = await self._live.reload(request.actor)
         unused = self._accounts.directory.idle_entries()
         result = {"reloaded": True, "needs_restart": waiting, "unused_keys": unused}
         try:
@@ -320,14 +320,14 @@ class AdminViews:
         request.answer_json(result)
 
     async def _change(self, request: Request, operation: Callable[[Admin], object]) -> None:
-        result = await self._accounts.administer(source_of(request), operation)
+        result = await self._accounts.administer(request.actor, operation)
         if unconfirmed := await self._unconfirmed():
             raise Refusal(503, unconfirmed, retry_after=10)
         request.answer_json(result)
 
     async def _issue(self, request: Request, operation: Callable[[Admin], Any]) -> None:
         """A secret cannot be shown again, so it is given even if a node has not confirmed it."""
-        result = await self._accounts.administer(source_of(request), operation)
+        result = await self._accounts.administer(request.actor, operation)
         if unconfirmed := await self._unconfirmed():
             for key in result if isinstance(result, list) else [result]:
                 key["unconfirmed"] = unconfirmed
@@ -349,10 +349,6 @@ class AdminViews:
         if query.since and query.until and query.since > query.until:
             raise Refusal(400, "The period ends before it begins.")
         return query.span(self._seconds(), self._live.config.time_zone)
-
-
-def source_of(request: Request) -> str:
-    return str(getattr(request.getClientAddress(), "host", "local socket"))
 
 
 def key_id_in(request: Request) -> str:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from permafrost.api.admin import source_of
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import label
 from permafrost.providers import probe_runs
@@ -64,13 +63,13 @@ class FindingViews:
         if upstream is None or upstream.server != new.server:
             raise Refusal(409, "The service has no upstream of that name at that server.")
         model = label(upstream.profile.proper_name(new.model))
-        source = source_of(request)
-        await self.findings.keep(new.upstream, model, new.server, new.answers, new.finished, source)
+        actor = request.actor
+        await self.findings.keep(new.upstream, model, new.server, new.answers, new.finished, actor)
         request.answer_json({"upstream": new.upstream, "model": model})
 
     async def _drop(self, request: Request) -> None:
         which = _read(request, _Which)
-        gone = await self.findings.drop(which.upstream, which.model, source_of(request))
+        gone = await self.findings.drop(which.upstream, which.model, request.actor)
         if not gone:
             raise Refusal(404, "There is no such finding. `permafrost findings` lists them.")
         request.answer_json([{"upstream": f.upstream, "model": f.model} for f in gone])

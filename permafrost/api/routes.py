@@ -7,6 +7,7 @@ from functools import partial
 
 from twisted.internet.interfaces import IReactorTime
 
+from permafrost.api.actors import actor_of
 from permafrost.dialects import targets
 from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.dialects.targets import Target
@@ -15,7 +16,7 @@ from permafrost.proxy.exchange import Proxy
 from permafrost.state.accounts import Accounts
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
-from permafrost.tenants import keys
+from permafrost.tenants import keys, roles
 from permafrost.tenants.directory import Caller
 from permafrost.transport.listener import Handler, Request, allowed
 from permafrost.upstream.limiter import Limiter
@@ -44,13 +45,15 @@ class Routes:
     def admit(self, request: Request) -> Handler:
         path = _path_of(request)
         if anyone := self.public.get(path) or self.page.get(path):
-            return allowed(request, dict.fromkeys((b"GET", b"HEAD"), anyone))
+            handler = allowed(request, dict.fromkeys((b"GET", b"HEAD"), anyone))
+            self._check(request, "page" if path in self.page else path.removeprefix(_OWN))
+            return handler
         if f"{path}/".startswith(_ADMIN):
             return self._admit_admin(request, _KEY_ID.sub("*", path.removeprefix(_ADMIN)))
         if (name := path.removeprefix(_OWN)) != path and name in self.keyed:
             request.label.route = name
             handler = allowed(request, self.keyed[name])
-            self._identify(request)
+            self._check(request, name)
             # The status line is asked for several times a second.
             return handler if name == "statusline" else partial(self._logged, handler)
         target = targets.target_of(path, request.header_values)
@@ -67,6 +70,7 @@ class Routes:
             raise Refusal(426, "WebSockets are not served. Send the request as a POST.")
         proxy = partial(self._proxy, target, _wants_off(request))
         handler = allowed(request, {target.method: proxy})
+        roles.callers_of(request.method, "models")
         caller = self._identify(request)
         if request.site.draining:
             raise Refusal(503, "The service is shutting down.", retry_after=1)
@@ -90,20 +94,27 @@ class Routes:
 
     def _admit_admin(self, request: Request, route: str) -> Handler:
         request.label.route = "admin"
-        presented = keys.presented(request.header_values, request.query)
-        if not self.accounts.directory.is_admin(presented):
-            configured = self.accounts.config.admin_token
-            where = "the config's admin_token" if configured else "in admin.token in its state_dir"
-            message = (
-                f"This needs the service's admin token, which is {where}. "
-                "Commands take it from PERMAFROST_ADMIN_TOKEN."
-            )
-            raise Refusal(403 if presented else 401, message)
+        actor = actor_of(request, self.accounts, self.clock.seconds())
         if route not in self.admin:
             raise Refusal(
                 404, f"There is no such route. These are served: {', '.join(self.admin)}."
             )
-        return partial(self._logged, allowed(request, self.admin[route]))
+        handler = allowed(request, self.admin[route])
+        callers = roles.callers_of(request.method, f"admin/{route}")
+        roles.need_role(actor, callers)
+
+        async def as_actor(request: Request) -> None:
+            # The credential may have stopped working since the headers came.
+            request.actor = actor_of(request, self.accounts, self.clock.seconds())
+            roles.need_role(request.actor, callers)
+            await handler(request)
+
+        return partial(self._logged, as_actor)
+
+    def _check(self, request: Request, route: str) -> None:
+        """For a route that is not the admin's."""
+        if roles.ANYONE not in roles.callers_of(request.method, route):
+            self._identify(request)
 
     def _identify(self, request: Request) -> Caller:
         directory, now = self.accounts.directory, self.clock.seconds()

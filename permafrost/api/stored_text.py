@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from permafrost.api.admin import key_id_in, source_of
+from permafrost.api.admin import key_id_in
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.trace import losses
 from permafrost.doctor.edits import edits
@@ -52,7 +52,7 @@ class StoredText:
 
     async def forget_for_admin(self, request: Request) -> None:
         key = key_id_in(request)
-        await self.accounts.administer(source_of(request), lambda admin: admin.forget(key))
+        await self.accounts.administer(request.actor, lambda admin: admin.forget(key))
         await self._forget(request, key)
 
     async def _forget(self, request: Request, key: str) -> None:

@@ -18,6 +18,7 @@ from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.day import team_day
 from permafrost.providers.settings import Upstream
 from permafrost.tenants.admin import Admin, NewKey
+from permafrost.tenants.roles import the_service
 
 DAYS = 7
 
@@ -60,7 +61,9 @@ async def serve(
         ),
     ):
         accounts = service.accounts
-        keys = await accounts.administer("demo", lambda admin: _enrol(admin, 500 if pace_s else 1))
+        keys = await accounts.administer(
+            the_service("demo"), lambda admin: _enrol(admin, 500 if pace_s else 1)
+        )
 
         async def play(record: Record) -> None:
             developer = dict(record.headers)["x-claude-code-session-id"].partition("-")[0]

@@ -22,6 +22,7 @@ from permafrost.providers.probe_runs import Run
 from permafrost.state.findings import StoredFindings
 from permafrost.state.live_config import LiveConfig
 from permafrost.telemetry.logs import log
+from permafrost.tenants.roles import the_service
 from permafrost.upstream.dispatch import Dispatcher
 
 LOOK_S = 15
@@ -94,7 +95,9 @@ class Probing:
         log("probe_ended", level, **subject, cost_usd=usd(client.spent), reason=found.stopped)
         if found.answers.given or not found.stopped:
             what = run.upstream, run.model, run.server, found.answers
-            await self.findings.keep(*what, finished=not found.stopped, source="probe: auto")
+            await self.findings.keep(
+                *what, finished=not found.stopped, actor=the_service("probe: auto")
+            )
         await self.findings.accounts.write(partial(self.findings.store.end, run, client.spent))
         await self.findings.read()
 

@@ -36,7 +36,8 @@ from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.in_flight import Amount
 from permafrost.tenants.leases import Lease, unconfirmed
-from permafrost.tenants.records import Change, Registry
+from permafrost.tenants.records import Change, Event, Registry
+from permafrost.tenants.roles import Actor
 from permafrost.tenants.spending import Spending
 from permafrost.warmth.endings import End
 
@@ -62,6 +63,10 @@ def _digest(config: Config) -> bytes:
     values = [getattr(config, f.name) for f in fields(config) if f.name not in NEED_A_RESTART]
     text = msgspec.json.encode(values, enc_hook=lambda v: v.name if isinstance(v, Path) else str(v))
     return hashlib.sha256(text).digest()
+
+
+def log_event(event: Event) -> None:
+    log("admin", action=event.action, subject=event.subject, source=event.source, actor=event.actor)
 
 
 @dataclass(eq=False)
@@ -230,19 +235,19 @@ class Accounts:
         looking.addErrback(log_failure, "background_error")
         looking.addBoth(lambda _: setattr(self, "_is_looking", False))
 
-    async def administer(self, source: str, operation: Callable[[Admin], T]) -> T:
+    async def administer(self, actor: Actor, operation: Callable[[Admin], T]) -> T:
         """One at a time, and in force only once it is stored, even if its caller has left."""
 
         async def attempt() -> T:
             if self.store.shared:
                 self._hear(await self.writer.run(self.store.news))
-            admin = Admin(before := self.directory, self.clock.seconds(), source)
+            admin = Admin(before := self.directory, self.clock.seconds(), actor)
             result, version = operation(admin), before.registry.version
             version = await self.writer.run(lambda: self.store.apply(admin.change, version))
             self._registry = before.registry.after(admin.change, version)
             self.configure(self.config)
             for event in admin.change.events:
-                log("admin", action=event.action, subject=event.subject, source=source)
+                log_event(event)
             return result
 
         async def apply() -> T:

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.config.schema import Config
 from permafrost.providers.findings import Answers, Finding
 from permafrost.providers.probe_runs import Run
-from permafrost.state.accounts import Accounts
-from permafrost.telemetry.logs import log
-from permafrost.tenants.records import Event
+from permafrost.state.accounts import Accounts, log_event
+from permafrost.tenants.roles import Actor
 
 
 @dataclass(eq=False)
@@ -51,22 +51,21 @@ class StoredFindings:
         return next((f for f in self.all if (f.upstream, f.model, f.server) == subject), None)
 
     async def keep(
-        self, name: str, model: str, server: str, answers: Answers, finished: bool, source: str
+        self, name: str, model: str, server: str, answers: Answers, finished: bool, actor: Actor
     ) -> None:
         now = self.clock.seconds()
         dates = dict.fromkeys(answers.given, now)
         found = Finding(name, model, server, answers, dates, now if finished else None)
-        event = Event(now, "finding_stored", f"{name} {model}", answers.given, source)
+        event = actor.did(now, "finding_stored", f"{name} {model}", answers.given)
         await self.accounts.write(partial(self.store.keep, found, event))
-        log("admin", action=event.action, subject=event.subject, source=source)
+        log_event(event)
         await self.read()
 
-    async def drop(self, name: str | None, model: str | None, source: str) -> list[Finding]:
-        event = Event(self.clock.seconds(), "finding_dropped", "", source=source)
+    async def drop(self, name: str | None, model: str | None, actor: Actor) -> list[Finding]:
+        event = actor.did(self.clock.seconds(), "finding_dropped", "")
         gone = await self.accounts.write(partial(self.store.drop, name, model, event))
         for found in gone:
-            subject = f"{found.upstream} {found.model}"
-            log("admin", action=event.action, subject=subject, source=source)
+            log_event(replace(event, subject=f"{found.upstream} {found.model}"))
         await self.read()
         return gone
 

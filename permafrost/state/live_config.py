@@ -14,7 +14,8 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.worker import Worker
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
-from permafrost.tenants.records import Change, Event
+from permafrost.tenants.records import Change
+from permafrost.tenants.roles import Actor
 from permafrost.transport.client import Connector
 
 
@@ -50,15 +51,15 @@ class LiveConfig:
     def config(self) -> Config:
         return self.setup.config
 
-    def reload(self, source: str) -> Deferred[list[str]]:
+    def reload(self, actor: Actor) -> Deferred[list[str]]:
         """Gives the settings that have changed but wait for a restart. Fails with Refusal."""
-        return self._reloading.run(self._reload, source)
+        return self._reloading.run(self._reload, actor)
 
     async def close(self) -> None:
         for connector in self.setup.connectors.values():
             await connector.close()
 
-    async def _reload(self, source: str) -> list[str]:
+    async def _reload(self, actor: Actor) -> list[str]:
         old = self.setup
         kept = {name: getattr(old.config, name) for name in NEED_A_RESTART}
 
@@ -70,12 +71,12 @@ class LiveConfig:
         try:
             setup, waiting = await self.worker.run(prepare)
         except ConfigError as error:
-            self._record("reload_refused", source, LogLevel.error, reason=str(error))
+            self._record("reload_refused", actor, LogLevel.error, reason=str(error))
             raise Refusal(400, f"The old config stays in force. {error}") from None
         self._use(setup)
         for connector in old.connectors.values():
             connector.close()
-        self._record("reloaded", source, LogLevel.info, needs_restart=", ".join(waiting))
+        self._record("reloaded", actor, LogLevel.info, needs_restart=", ".join(waiting))
         return waiting
 
     def _set_up(self, config: Config) -> Setup:
@@ -92,9 +93,9 @@ class LiveConfig:
         self.metrics.declare({name: u.profile for name, u in setup.config.upstreams.items()})
         self.on_change(setup.config)
 
-    def _record(self, action: str, source: str, level: object, **details: str) -> None:
+    def _record(self, action: str, actor: Actor, level: object, **details: str) -> None:
         self.metrics.reloads.labels(action.removeprefix("reload_")).inc()
-        log(action, level, source=source, **details)
+        log(action, level, source=actor.address, **details)
         details = {name: value for name, value in details.items() if value}
-        event = Event(self.clock.seconds(), action, "config", details, source)
+        event = actor.did(self.clock.seconds(), action, "config", details)
         self.accounts.audit(Change(events=[event]))

@@ -7,7 +7,6 @@ from datetime import date
 from functools import cached_property
 from typing import Annotated, Any
 
-import msgspec
 from msgspec.structs import replace
 
 from permafrost.dialects.refusal import Refusal
@@ -15,7 +14,8 @@ from permafrost.settings.reader import suggestion
 from permafrost.settings.values import Dollars, MemberName, Secret, Tokens, between
 from permafrost.tenants import keys, periods
 from permafrost.tenants.directory import Directory
-from permafrost.tenants.records import BUDGETS, Change, Event, Hash, Key, Member, Scope
+from permafrost.tenants.records import BUDGETS, Change, Hash, Key, Member, Scope
+from permafrost.tenants.roles import Actor
 from permafrost.tenants.settings import near_team
 
 MAX_KEYS = 50_000
@@ -47,11 +47,11 @@ class Rotation:
 class Admin:
     """Collects one request's operations in `change`."""
 
-    def __init__(self, directory: Directory, now: float, source: str) -> None:
+    def __init__(self, directory: Directory, now: float, actor: Actor) -> None:
         self.change = Change()
         self._directory = directory
         self._now = now
-        self._source = source
+        self.actor = actor
         self._members: dict[tuple[Scope, str], Member] = {}
         self._taken: set[str] = set()
 
@@ -211,8 +211,7 @@ class Admin:
         self._log(action, key.id, details)
 
     def _log(self, action: str, subject: str, details: dict[str, Any]) -> None:
-        plain = msgspec.to_builtins(details)
-        self.change.events.append(Event(self._now, action, subject, plain, self._source))
+        self.change.events.append(self.actor.did(self._now, action, subject, details))
 
     def _describe(self, key: Key) -> Result:
         found = describe(self._directory, key, self._now)

@@ -18,6 +18,7 @@ from permafrost.providers.settings import Upstream
 from permafrost.tenants import keys, periods
 from permafrost.tenants.periods import Period
 from permafrost.tenants.records import BUDGETS, Hash, Key, Member, Registry, Scope, Unit
+from permafrost.tenants.roles import Actor
 from permafrost.tenants.settings import Developer, Group, KeySetting, Policy, Tenancy, merged
 from permafrost.tenants.vendors import checks_keys
 
@@ -102,6 +103,19 @@ class Directory:
 
     def is_admin(self, presented: Sequence[bytes]) -> bool:
         return any(hmac.compare_digest(key, self._admin_token) for key in presented)
+
+    def actor(self, presented: Sequence[bytes], address: str, now: float) -> Actor:
+        """Who a credential stands for. Raises Refusal for one that is unknown, or has stopped."""
+        if self.is_admin(presented):
+            return Actor("(admin token)", "admin", address=address)
+        key = self.keys.get(self.caller(self.authenticate(presented, now), now).key)
+        if key is None:
+            raise Refusal(401, "The service does not know whose key that is.")
+        person = self.member("developer", key.developer)
+        if key.role != "lead":
+            return Actor(person.name, key.role, "", address, key.id)
+        team = self.member("team", key.team or person.team or "").name
+        return Actor(person.name, "lead" if team else "developer", team, address, key.id)
 
     def holder(self, secret: bytes) -> Key | None:
         found = self._by_hash.get(keys.hashed(secret))

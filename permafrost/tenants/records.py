@@ -9,6 +9,7 @@ import msgspec
 
 Scope = Literal["developer", "team", "organisation"]
 Unit = Literal["usd", "tokens"]
+Role = Literal["admin", "viewer", "lead", "developer"]
 
 BUDGETS = ("daily_usd", "monthly_usd", "daily_tokens", "monthly_tokens")
 
@@ -29,6 +30,8 @@ class Key(msgspec.Struct, frozen=True):
     created_at: float | None = None
     expires: date | None = None  # the last day on which it works
     revoked_at: float | None = None
+    role: Role = "developer"
+    team: str | None = None  # the one that it leads, if that is not simply its developer's
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -44,13 +47,20 @@ class Member(msgspec.Struct, frozen=True):
 
 
 class Event(msgspec.Struct, frozen=True):
-    """A line of the audit trail. It never holds a secret."""
+    """A line of the audit trail. It never holds a secret.
+
+    `details` has the new values and `was` the old. `source` is the actor's address.
+    """
 
     at: float
     action: str
     subject: str
     details: dict[str, Any] = {}
     source: str = ""
+    actor: str = ""
+    role: str = ""
+    credential: str = ""
+    was: dict[str, Any] = {}
 
 
 class Change(msgspec.Struct):

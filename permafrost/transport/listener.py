@@ -22,6 +22,7 @@ from zope.interface import implementer
 from permafrost.config.schema import MIB, Limits, Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.telemetry.logs import log_error
+from permafrost.tenants.roles import Actor
 from permafrost.warmth.timers import cancel
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -53,6 +54,7 @@ class Label:
 
 class Request(http.Request):
     channel: "Channel"
+    actor: Actor  # set for the handlers of the admin routes
 
     def __init__(self, channel: "Channel", queued: object = None) -> None:
         super().__init__(channel, parsePOSTFormSubmission=False)

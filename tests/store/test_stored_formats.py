@@ -159,7 +159,7 @@ def go_back(rig):
     if not tool:
         pytest.skip("needs SQLite's shell: install sqlite3")
     manual = (ROOT / "docs/deploying.md").read_text().replace("\\\n", "")
-    (line,) = re.findall(rf"(?m)^{Path(tool).name} (.*accounts-7-to-4.*)", manual)
+    (line,) = re.findall(rf"(?m)^{Path(tool).name} (.*accounts-back-to-4.*)", manual)
     given = {"URL": rig.database, "DIR/accounts.db": rig.folder / "state/accounts.db"}
     words = [given.get(word, word) for word in shlex.split(line)]
     subprocess.run([tool, *words], cwd=ROOT, env={}, check=True, stdout=subprocess.DEVNULL)

@@ -278,6 +278,10 @@ async def test_every_admin_change_leaves_an_audit_trail(rig):
         "subject": "ana",
         "details": {"daily_usd": "2.5"},
         "source": "127.0.0.1",
+        "actor": "(admin token)",
+        "role": "admin",
+        "credential": "",
+        "was": {},
     }
 
 

@@ -1,4 +1,4 @@
--- Takes the accounts from schema 7 back to schema 4, on SQLite or PostgreSQL.
+-- Takes the accounts from the present schema back to schema 4, on SQLite or PostgreSQL.
 -- "Upgrading", in docs/deploying.md, has the commands that run it.
 
 DELETE FROM ledger WHERE state = 'failed';

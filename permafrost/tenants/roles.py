@@ -1,0 +1,125 @@
+"""Who is calling, and the one table of who may call what. A route that is not in it is refused."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from permafrost.dialects.refusal import Refusal
+from permafrost.tenants.records import Event, Role
+
+# Beside the four roles: a route that needs no credential, and one that any key has for itself.
+ANYONE, KEY = "anyone", "key"
+
+_ADMIN = ("admin",)
+_READERS = ("admin", "viewer")
+_MANAGERS = ("admin",)
+_TEAM_READERS = ("admin", "viewer")
+_EVERY_ROLE = ("admin", "viewer")
+
+# By the path under /permafrost/. `*` stands for an id, and HEAD counts as GET. Where a lead or a
+# developer may read, the handler must put `Actor.filters` in its query.
+ACCESS: Mapping[str, tuple[str, ...]] = {
+    "GET page": (ANYONE,),
+    "GET health": (ANYONE,),
+    "GET ready": (ANYONE,),
+    "GET proof": (ANYONE,),
+    "GET /api/hello": (ANYONE,),
+    "GET models": (KEY,),
+    "POST models": (KEY,),
+    "GET stats": (KEY,),
+    "GET statusline": (KEY,),
+    "GET engine": (KEY,),
+    "GET sessions": (KEY,),
+    "GET turns": (KEY,),
+    "POST warm": (KEY,),
+    "GET replays": (KEY,),
+    "DELETE replays": (KEY,),
+    "POST forget": (KEY,),
+    "GET doctor": (KEY,),
+    "GET notes": (KEY,),
+    "GET record": (KEY,),
+    "POST record": (KEY,),
+    "DELETE record": (KEY,),
+    "GET recording": (KEY,),
+    "GET admin/report": _EVERY_ROLE,
+    "GET admin/timeline": _EVERY_ROLE,
+    "GET admin/saving": _EVERY_ROLE,
+    "GET admin/ledger": _EVERY_ROLE,
+    "GET admin/export": _EVERY_ROLE,
+    "GET admin/keys": _EVERY_ROLE,
+    "GET admin/budgets": _EVERY_ROLE,
+    "GET admin/prices": _EVERY_ROLE,
+    "GET admin/drift": _TEAM_READERS,
+    "GET admin/audit": _TEAM_READERS,
+    "GET admin/reconcile": _READERS,
+    "GET admin/reprice": _READERS,
+    "GET admin/findings": _READERS,
+    "GET admin/rules": _READERS,
+    "POST admin/keys": _MANAGERS,
+    "POST admin/import": _MANAGERS,
+    "POST admin/keys/*/rotate": _MANAGERS,
+    "POST admin/keys/*/revoke": _MANAGERS,
+    "POST admin/budgets": _MANAGERS,
+    "POST admin/keys/*/name": _ADMIN,
+    "POST admin/keys/*/forget": _ADMIN,
+    "POST admin/reprice": _ADMIN,
+    "POST admin/probes": _ADMIN,
+    "POST admin/findings": _ADMIN,
+    "POST admin/findings/drop": _ADMIN,
+    "POST admin/reload": _ADMIN,
+}
+
+
+@dataclass(frozen=True)
+class Actor:
+    """A lead is confined to `team`. `credential` is the id of the key or the named token."""
+
+    who: str
+    role: Role
+    team: str = ""
+    address: str = ""
+    credential: str = ""
+
+    @property
+    def filters(self) -> dict[str, str]:
+        """What every query of theirs is confined to. It is empty for those who read everything."""
+        if self.role == "developer":
+            return {"developer": self.who} | ({"team": self.team} if self.team else {})
+        return {"team": self.team} if self.role == "lead" else {}
+
+    def did(
+        self,
+        at: float,
+        action: str,
+        subject: str,
+        details: Mapping[str, Any] | None = None,
+        was: Mapping[str, Any] | None = None,
+    ) -> Event:
+        """The line for the audit. `details` has the new values, and `was` the old."""
+        new, old = (msgspec.to_builtins(dict(values or {})) for values in (details, was))
+        return Event(
+            at, action, subject, new, self.address, self.who, self.role, self.credential, old
+        )
+
+
+def the_service(cause: str) -> Actor:
+    """For what nobody asked for over HTTP. The audit shows the cause in place of an address."""
+    return Actor("(service)", "admin", address=cause)
+
+
+def callers_of(method: bytes, route: str) -> tuple[str, ...]:
+    verb = "GET" if method == b"HEAD" else method.decode("latin-1")
+    if (callers := ACCESS.get(f"{verb} {route}")) is None:
+        raise Refusal(403, "Nobody may call this route: it is not in the table of roles.")
+    return callers
+
+
+def need_role(actor: Actor, callers: tuple[str, ...]) -> None:
+    if actor.role not in callers:
+        raise Refusal(
+            403,
+            f"This needs the role {' or '.join(callers)}, and {actor.who} has the role "
+            f"{actor.role}.",
+        )
