@@ -68,8 +68,10 @@ def read(path: Path) -> Iterator[Record]:
                 number += 1
                 if text := line.decode("utf-8-sig").strip():
                     yield msgspec.convert(json.loads(text), Record)
+    except UnicodeDecodeError:
+        advice = "A compressed file must be named .xz."
+        raise TraceError(f"{path}, line {number}: not text in UTF-8. {advice}") from None
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        expected = "a request in JSON and UTF-8 (a compressed file must be named .xz)"
-        raise TraceError(f"{path}, line {number}: not {expected}: {error}") from None
+        raise TraceError(f"{path}, line {number}: not one request in JSON: {error}") from None
     except (OSError, EOFError, lzma.LZMAError) as error:
         raise TraceError(f"cannot read {path}: {error}") from None

@@ -16,8 +16,8 @@ from permafrost.emulator.replay import Place, Player
 from permafrost.providers.settings import Upstream
 
 MAX_REASONS = 20
-NO_CALL = "It is not a call to a model."
-NO_REPLY = "It has no reply, so it is taken to have failed."
+NO_CALL = "Only calls to a model are played."
+NO_REPLY = "A request with no reply is taken to have failed."
 
 Router = Callable[[Record, DialectName, str], Upstream]
 
@@ -73,7 +73,7 @@ class Analysis:
             except (Rejected, Refusal) as error:
                 player.rejected += 1
                 if mode == self.mode:
-                    self._skip(f"The emulator of {profile.name} refuses it: {error}")
+                    self._skip(f"The emulator of {profile.name} said: {error}")
                 continue
             if mode == self.mode:
                 counts = self._providers.setdefault((profile.name, profile.cache), Counter())
@@ -81,7 +81,7 @@ class Analysis:
 
     def _skip(self, reason: str) -> None:
         has_room = reason in self._skipped or len(self._skipped) < MAX_REASONS
-        self._skipped[reason if has_room else "There is another reason."] += 1
+        self._skipped[reason if has_room else "Further reasons are not listed."] += 1
 
     def report(self) -> dict[str, Any]:
         chosen, direct = self.chosen, self.players["off"].totals.cost

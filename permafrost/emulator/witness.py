@@ -51,7 +51,7 @@ class Witness(Emulator):
             return super().render(request)
         address = request.path.decode("latin-1")
         host = urlsplit(address if "//" in address else f"//{address}").netloc.rpartition("@")[2]
-        self._note(f"It tried to reach {host}, which only --allow-network permits.")
+        self._note(f"To reach {host}, the command needs --allow-network.")
         request.setResponseCode(403, b"Blocked by permafrost test")
         return b""
 
