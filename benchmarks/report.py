@@ -15,11 +15,10 @@ from datetime import UTC, datetime
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import get_args
 from urllib.request import Request, urlopen
 
 from permafrost.config.schema import Config
-from permafrost.ledger.report import By
+from permafrost.ledger.report import BY
 from permafrost.ledger.rows import Row
 from permafrost.store.stores import stores_for
 from tests.support.plain_http import post, upstream
@@ -118,7 +117,7 @@ def main():
             listener = threading.Thread(target=listen, args=[post(base).getresponse()])
             listener.start()
             print(f"{'by':10}{'route, s':>10}{'command, s':>12}{'rows':>8}")
-            for by in get_args(By):
+            for by in BY:
                 began = time.perf_counter()
                 request = Request(
                     f"{base}/permafrost/admin/report?by={by}", headers={"x-api-key": token}

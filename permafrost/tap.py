@@ -16,6 +16,7 @@ from permafrost.api.admin import AdminViews
 from permafrost.api.engine import Engine
 from permafrost.api.findings import FindingViews
 from permafrost.api.health import Health
+from permafrost.api.projects import SessionProjects
 from permafrost.api.replays import Replays
 from permafrost.api.routes import Routes
 from permafrost.api.rules import RulesView
@@ -179,7 +180,7 @@ def build(
         planning,
         forecasting,
         holding,
-        Sender(dispatcher, planning, cache_objects, recorder),
+        Sender(dispatcher, planning, cache_objects, recorder, accounts.projects),
         Settling(bookkeeper, ownership),
         clock,
     )
@@ -201,6 +202,7 @@ def build(
         page_routes(),
         stats.routes
         | replays.routes
+        | SessionProjects(accounts.projects).routes
         | sessions.routes
         | text.routes
         | {"engine": {b"GET": engine.describe}},

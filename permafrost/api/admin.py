@@ -15,7 +15,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.balances import Balances
 from permafrost.jobs.repricing import Repricing
-from permafrost.ledger import drift, report, saving
+from permafrost.ledger import drift, focus, report, saving
 from permafrost.ledger.pricing import probe_row
 from permafrost.ledger.reconcile import NoRate, reconcile
 from permafrost.ledger.report import Query
@@ -51,6 +51,11 @@ class _Settings:
     monthly_usd: Dollars | None = None
     daily_tokens: Tokens | None = None
     monthly_tokens: Tokens | None = None
+
+
+@dataclass(frozen=True)
+class _ReportQuery(Query):
+    form: Literal["plain", "dated", "focus"] = "plain"
 
 
 @dataclass(frozen=True)
@@ -179,13 +184,19 @@ class AdminViews:
         await self._change(request, lambda a: a.set(given.scope, given.name or "", settings))
 
     async def _report(self, request: Request) -> None:
-        query, store = _query(Query, request), self._accounts.reports
-        span, zone = self._span(query), self._live.config.time_zone
+        query, sums = _query(_ReportQuery, request), self._accounts.reports.sums
+        span, config, now = self._span(query), self._live.config, self._seconds()
+        zone, providers = config.time_zone, {n: u.profile.name for n, u in config.upstreams.items()}
 
-        def read(columns: Sequence[str], dearest: int | None) -> list[report.Sums]:
-            return store.sums(columns, span, query.filters, dearest)
+        def read() -> list[dict[str, Any]]:
+            if query.form == "focus":
+                rows = report.rows(dataclasses.replace(query, by=focus.BY), sums, span, zone)
+                billed = (row for row in rows if row["cost_usd"] or focus.tokens_of(row))
+                return [focus.charge(row, providers, zone) for row in billed]
+            period = report.period(query, sums, now, zone) if query.form == "dated" else {}
+            return [row | period for row in report.rows(query, sums, span, zone)]
 
-        await self._answer(request, lambda: report.rows(query, read, zone))
+        await self._answer(request, read)
 
     async def _saving(self, request: Request) -> None:
         query, store = _query(Query, request), self._accounts.reports
@@ -207,9 +218,7 @@ class AdminViews:
 
         def spend(day: date) -> dict[str, Any]:
             span = periods.span("daily", day, zone)
-            rows = report.rows(
-                Query(query.by), lambda by, most: store.sums(by, span, {}, most), zone
-            )
+            rows = report.rows(Query(query.by), store.sums, span, zone)
             return {"day": day, "cost_usd": {row[query.by]: row["cost_usd"] for row in rows}}
 
         days = [today - timedelta(days=back) for back in reversed(range(query.days))]

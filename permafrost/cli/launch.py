@@ -14,7 +14,16 @@ from typing import Any
 
 import click
 
-from permafrost.cli import claude_code, claude_settings, daemon, discovery, engine, network, watcher
+from permafrost.cli import (
+    claude_code,
+    claude_settings,
+    custom_headers,
+    daemon,
+    discovery,
+    engine,
+    network,
+    watcher,
+)
 from permafrost.cli.claude_code import BYPASSES, NO_PROXY
 from permafrost.cli.claude_settings import Settings, Source, read_settings
 from permafrost.cli.discovery import (
@@ -110,7 +119,7 @@ def wrap(address: str | None, arguments: tuple[str, ...]) -> None:
     changes, stats = _changes(url, others, settings)
     run, their_headers = secrets.token_hex(16), changes.get(HEADERS)
     if HEADERS not in settings.managed.env:
-        changes[HEADERS] = "\n".join(filter(None, [their_headers, f"{RUN_HEADER}: {run}"]))
+        changes[HEADERS] = custom_headers.with_ours(their_headers or "", run, Path.cwd())
     environ = {n: v for n, v in {**os.environ, **changes}.items() if v is not None and n != HELPER}
     pinned, managed = _pinned(changes, settings), settings.managed
     if changes.get(HEADERS) and not their_headers:  # which is then no secret
@@ -213,8 +222,7 @@ def _changes(
     everything = {**os.environ, **settings.env}
     theirs = discovery.variables_for(url, os.environ, settings.layers)
     if RUN_HEADER in theirs.get(HEADERS, ""):  # this is run from inside a wrapped session
-        lines = theirs[HEADERS].splitlines()
-        theirs[HEADERS] = "\n".join(line for line in lines if not line.startswith(RUN_HEADER))
+        theirs[HEADERS] = custom_headers.without_ours(theirs[HEADERS])
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
     engine.check_in_force(url, os.environ)
     found = discovery.key_for(url, os.environ, settings.layers)

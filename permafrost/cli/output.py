@@ -30,10 +30,10 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _FIGURE = r"(?:[\d\s.,:/%$e-]|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 _NOT_KEPT_AS_TEXT = re.compile(rf"(?i)(?=.*\d){_FIGURE}+|true|false")
 _as_json = json.JSONEncoder(ensure_ascii=False, default=float).encode
-_TYPED_COLUMNS = ("day", "at", "created", "expires", "resets")
+_TYPED_COLUMNS = ("day", "at", "created", "expires", "resets", "period_start", "period_end")
 
 
-def _format(*forms: str) -> Callable[[Command], Command]:
+def format_of(*forms: str) -> Callable[[Command], Command]:
     choice = click.Choice(forms, case_sensitive=False)
     return click.option(
         "--format",
@@ -45,8 +45,8 @@ def _format(*forms: str) -> Callable[[Command], Command]:
     )
 
 
-format_option = _format("text", "json")
-rows_format_option = _format("text", "table", "json", "csv")
+format_option = format_of("text", "json")
+rows_format_option = format_of("text", "table", "json", "csv")
 
 
 def print_json(value: object) -> None:
@@ -66,7 +66,9 @@ def print_rows(rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str]
 
 
 def print_csv(
-    pages: Iterable[tuple[Sequence[dict[str, Any]], bool]], columns: Sequence[str]
+    pages: Iterable[tuple[Sequence[dict[str, Any]], bool]],
+    columns: Sequence[str],
+    for_excel: bool = True,
 ) -> None:
     """Each page is printed as it comes, and says whether more follow."""
     for number, (rows, more) in enumerate(pages):
@@ -75,7 +77,7 @@ def print_csv(
         writer.writerows([] if number else [names])
         writer.writerows([_cell(name, row.get(name)) for name in names] for row in rows)
         # Without the mark, Excel reads UTF-8 as the machine's own code page.
-        marked = not number and (more or not text.getvalue().isascii())
+        marked = for_excel and not number and (more or not text.getvalue().isascii())
         click.echo(text.getvalue().encode("utf-8-sig" if marked else "utf-8"), nl=False)
 
 

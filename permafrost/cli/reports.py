@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -12,6 +12,7 @@ from permafrost.cli.keepalive import net_gain
 from permafrost.cli.network import admin
 from permafrost.cli.output import (
     dollars,
+    format_of,
     format_option,
     percent,
     print_csv,
@@ -24,7 +25,8 @@ from permafrost.cli.output import (
 )
 from permafrost.cli.saving import forecast_line, print_saving
 from permafrost.dialects.usage import Usage
-from permafrost.ledger.report import By, figures
+from permafrost.ledger import focus
+from permafrost.ledger.report import BY, PERIOD, Query, figures, grouping
 from permafrost.tenants import periods
 
 PAGE = 2000
@@ -42,11 +44,22 @@ _TOKENS = ("Prompt tokens", "Output tokens", "Avoidable tokens")
 _ROW_COLUMNS = ("at", "developer", "model", "hit", "miss", "output", "cost_usd", "state", "cause")
 
 
+def _once(name: str, **settings: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Click would take the last of several, and drop the others in silence."""
+
+    def only(context: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+        if len(set(values)) > 1:
+            raise click.UsageError(f"Give {name} only once. To see several, use `report --by`.")
+        return values[0] if values else None
+
+    return click.option(name, multiple=True, callback=only, **settings)
+
+
 def period_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--month", type=click.DateTime(["%Y-%m"]), help="The default is this month."),
-        click.option("--until", metavar="YYYY-MM-DD", help="The last day."),
-        click.option("--since", metavar="YYYY-MM-DD", help="The first day, in the service's zone."),
+        _once("--month", type=click.DateTime(["%Y-%m"]), help="The default is this month."),
+        _once("--until", metavar="YYYY-MM-DD", help="The last day."),
+        _once("--since", metavar="YYYY-MM-DD", help="The first day, in the service's zone."),
     ):
         command = option(command)
     return command
@@ -54,12 +67,20 @@ def period_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _filters(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--payer", type=click.Choice(["org", "own"], False), help="Whose key paid."),
-        click.option("--team", help="Only this team's requests."),
-        click.option("--developer", help="Only this developer's requests."),
+        _once("--payer", type=click.Choice(["org", "own"], False), help="Whose key paid."),
+        _once("--project", help="Only this project's requests."),
+        _once("--team", help="Only this team's requests."),
+        _once("--developer", help="Only this developer's requests."),
     ):
         command = option(command)
     return command
+
+
+def _grouping(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str:
+    try:
+        return grouping(",".join(values))
+    except ValueError as error:
+        raise click.BadParameter(f"It {error}") from None
 
 
 def days(month: datetime | None, **query: Any) -> dict[str, str]:
@@ -77,34 +98,45 @@ def _ask(route: str, **query: Any) -> Any:
 
 @click.command()
 @click.option(
-    "--by", type=click.Choice(get_args(By), False), default="developer", show_default=True
+    "--by",
+    multiple=True,
+    default=["developer"],
+    callback=_grouping,
+    metavar="A,B",
+    help=f"One or more of {', '.join(BY)}. The default is developer.",
 )
 @period_options
 @_filters
 @click.option("--saving", is_flag=True, help="Give the saving that a holdout has measured.")
-@rows_format_option
+@format_of("text", "table", "json", "csv", "focus")
 def report(by: str, form: str, saving: bool, **query: Any) -> None:
     """Say who spent what, what missed avoidably, what was saved, and what peak hours cost."""
     if saving:
-        if form == "csv" or by != "developer":
+        if form in ("csv", "focus") or by != "developer":
             raise click.UsageError("--saving has no rows, so it takes no --by and gives no CSV.")
         (print_json if form == "json" else print_saving)(_ask("saving", **query))
         return
-    rows = _ask("report", by=by, **query)
-    names = [by, "developer"] if by == "session" else [by]
+    if form == "focus":
+        if by != "developer":
+            raise click.UsageError(f"FOCUS takes no --by. Its rows are by {focus.BY}.")
+        print_csv([(_ask("report", form=form, **query), False)], focus.COLUMNS, for_excel=False)
+        return
+    rows = _ask("report", by=by, form="dated" if form == "csv" else None, **query)
+    names = Query(by).columns
     drifted = {alarm["client"]: alarm for alarm in admin("GET", "drift")}
-    if form == "json" and by == "client":
+    if form == "json" and "client" in names:
         rows = [row | {"drift": drifted.get(row["client"])} for row in rows]
     if form != "text":
         for alarm in drifted.values():
             warn(alarm["message"])
-        print_rows(rows, form, [*names, *figures(Counter())])
+        print_rows(rows, form, [*names, *figures(Counter()), *PERIOD])
         return
     if not rows:
         say("Nothing was booked for that period and those names. See --since, and `keys list`.")
         return
     total: dict[str, Any] = {n: sum(row[n] or 0 for row in rows) for n in figures(Counter())}
-    total |= dict.fromkeys(names, " ") | {by: "Total", "hit_rate": _usage(total).shown_hit_rate()}
+    total |= dict.fromkeys(names, " ") | {names[0]: "Total"}
+    total["hit_rate"] = _usage(total).shown_hit_rate()
     unpriced = bool(total["unpriced_requests"])
     money = _MONEY if total["cost_usd"] or not unpriced else {}
     table(

@@ -1,7 +1,8 @@
 """`permafrost-statusline`: a program of its own, so that it starts in hundredths of a second.
 
 With --guard it is the plugin's check before each prompt, which has to be as quick. With
---session-end it is the plugin's word to the service that a session needs no more replays.
+--session-end it is the plugin's word to the service that a session needs no more replays, and with
+--project its word on which project a session is for.
 """
 
 import json
@@ -25,6 +26,9 @@ def main() -> None:
         sys.exit(_guard(os.environ))
     if sys.argv[1:] == ["--session-end"]:
         _session_end(os.environ)
+        return
+    if sys.argv[1:] == ["--project"]:
+        _name_project(os.environ)
         return
     sys.stdout.buffer.write(f"{_line(os.environ)}\n".encode())
 
@@ -50,6 +54,22 @@ def _session_end(environ: discovery.Environ) -> None:
         with suppress(ValueError, TypeError, KeyError, OSError):
             session = quote(json.load(sys.stdin.buffer)["session_id"])
             end_replays(url, discovery.key_for(url, environ), f"session={session}")
+
+
+def _name_project(environ: discovery.Environ) -> None:
+    from pathlib import Path
+
+    from permafrost.cli.custom_headers import names_project, project_in
+
+    url = discovery.service_url(environ)
+    is_routed = discovery.is_same(environ.get(discovery.BASE_URL, ""), url)
+    if is_routed and not names_project(environ.get(discovery.HEADERS, "")):
+        with suppress(ValueError, TypeError, KeyError, OSError):
+            event = json.load(sys.stdin.buffer)
+            if project := project_in(Path(environ.get("CLAUDE_PROJECT_DIR") or event["cwd"])):
+                query = f"session={quote(event['session_id'])}&name={project}"
+                key, secret = discovery.key_for(url, environ), discovery.secret_for(url, environ)
+                _ask("POST", f"{url}/permafrost/project?{query}", key, secret, TIMEOUT_S)
 
 
 def end_replays(url: str, key: str | None, query: str) -> None:
@@ -80,6 +100,7 @@ def _ask(method: str, url: str, key: str | None, secret: bytes | None, timeout: 
         f"{method} {parts.path}?{parts.query} HTTP/1.0",
         f"Host: {parts.netloc}",
         f"x-api-key: {key or ''}",
+        *["Content-Length: 0"] * (method == "POST"),
     )
     if not all(map(str.isprintable, lines)):
         return ""

@@ -236,6 +236,7 @@ class CacheObjects:
             expires_at=began + int(LEASE * idle_s),
             booked_until=began,
             is_plan=True,
+            project=call.project,
         )
         await self.accounts.write(partial(self.accounts.store.keep_object, cached))
         self._objects[head] = cached

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from permafrost.dialects.usage import Usage
-from permafrost.ledger.rows import Row, label, pico
+from permafrost.ledger.rows import Row, label, labelled, pico
 from permafrost.providers import OTHER, Profile
 from permafrost.providers.bill import bill_for
 from permafrost.providers.prices import FREE
@@ -135,6 +135,7 @@ def upkeep_row(cached: CacheObject, usage: Usage, seconds: float, profile: Profi
         upstream=cached.upstream,
         model=cached.model,
         kind="cache",
+        labels=labelled(project=cached.project),
     )
     row = billed(row, usage, profile, (cached.tokens, seconds))
     return replace(row, proxy_saved=-row.cost)

@@ -5,19 +5,28 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, tzinfo
 from operator import attrgetter, itemgetter
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 
 from permafrost.ledger.rows import BUCKET_S, MONEY, Row, dollars, tokens_in
+from permafrost.settings.reader import suggestion
 from permafrost.settings.values import Name
-from permafrost.tenants import periods
+from permafrost.tenants import periods, projects
 from permafrost.tenants.directory import Payer
 
-By = Literal["developer", "team", "model", "day", "session", "cause", "client", "outcome", "arm"]
 Sums = dict[str, Any]
+Span = tuple[float, float]
+# The sums of a span, grouped by some columns and filtered: all, or only so many of the dearest.
+Read = Callable[[Sequence[str], Span, Mapping[str, str], int | None], list[Sums]]
 
+BY = (
+    *("developer", "team", "project", "key", "upstream", "model", "payer"),
+    *("day", "session", "cause", "client", "outcome", "arm"),
+)
+PERIOD = ("period_start", "period_end")
 MAX_ROWS = 10_000
+MAX_ROWS_OF_ALL_DAYS = 50_000
 OTHERS = "(others)"
 
 _PLAIN = (
@@ -30,16 +39,26 @@ _USD = [f"{name}_usd" for name in _AMOUNTS]
 _plain, _usd = attrgetter(*_PLAIN), attrgetter(*_AMOUNTS)
 
 
+def grouping(text: str) -> str:
+    """Checks a list of things to group by, which has commas between them."""
+    names = dict.fromkeys(text.lower().replace(",", " ").split())
+    for name in names or [""]:
+        if name not in BY:
+            raise ValueError(f"cannot be {name[:24]!a}. {suggestion(name, BY)}")
+    return ",".join(names)
+
+
 @dataclass(frozen=True)
 class Query:
     """`since` and `until` are days in the operator's time zone, and both are included."""
 
-    by: By = "developer"
+    by: Annotated[str, grouping] = "developer"
     since: date | None = None
     until: date | None = None
     developer: Name | None = None
     team: Name | None = None
     payer: Payer | None = None
+    project: Name | None = None
 
     def span(self, now: float, zone: tzinfo | None) -> tuple[float, float]:
         """With neither day, the current month. With one, the other end is open."""
@@ -53,38 +72,63 @@ class Query:
     @property
     def filters(self) -> dict[str, str]:
         given = {"developer": self.developer, "team": self.team, "payer": self.payer}
+        given["project"] = self.project and (projects.name_of(self.project) or self.project)
         return {name: value for name, value in given.items() if value}
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return {"day": ("bucket",), "session": ("session", "developer")}.get(self.by, (self.by,))
+        """A session is shown with its developer."""
+        names = self.by.split(",")
+        return tuple(dict.fromkeys([*names, *["developer"] * ("session" in names)]))
 
 
-def rows(
-    query: Query, read: Callable[[Sequence[str], int | None], list[Sums]], zone: tzinfo | None
-) -> list[dict[str, Any]]:
-    """Days in their order, and anything else with the dearest first.
+def rows(query: Query, read: Read, span: Span, zone: tzinfo | None) -> list[dict[str, Any]]:
+    """Days in their order, and anything else with the dearest first."""
+    others = [name for name in query.columns if name != "day"]
+    if "day" in query.columns:
+        days, ordered = _days(query, read, span, zone), list[Sums]()
+        most = min(MAX_ROWS, max(2, MAX_ROWS_OF_ALL_DAYS // max(1, len(days))))
+        for day, whole in days.items():
+            within = periods.span("daily", day, zone)
+            parts = _grouped(others, read, within, query.filters, most) if others else [whole]
+            ordered += [part | {"day": str(day)} for part in parts]
+    else:
+        ordered = _grouped(others, read, span, query.filters, MAX_ROWS)
+    return [{name: found[name] for name in query.columns} | figures(found) for found in ordered]
 
-    `read` gives the sums grouped by some columns: all of them, or only so many of the dearest.
-    """
-    names = ("day",) if query.by == "day" else query.columns
-    groups: dict[str, list[Sums]] = defaultdict(list)
-    if query.by == "day":
-        for found in read(query.columns, None):
-            groups[str(periods.day_of(found["bucket"] * BUCKET_S, zone))].append(found)
-        ordered = [_added(groups[day]) | {"day": day} for day in sorted(groups)]
-    elif query.by in ("developer", "team"):  # the config may have changed a name's case
-        for found in read(query.columns, None):
-            groups[found[query.by].casefold()].append(found)
-        added = (group[0] | _added(group) for group in groups.values())
-        ordered = sorted(added, key=lambda sums: (-sums["cost"], -sums["tokens"]))
-    else:  # clients choose these values, so there is no end to them
-        ordered = read(query.columns, MAX_ROWS + 1)
-        if len(ordered) > MAX_ROWS:
-            shown, whole = _added(ordered[: MAX_ROWS - 1]), _added(read(["kind"], None))
-            rest = {name: amount - shown[name] for name, amount in whole.items()}
-            ordered[MAX_ROWS - 1 :] = [rest | dict.fromkeys(names, OTHERS)]
-    return [{name: found[name] for name in names} | figures(found) for found in ordered]
+
+def period(query: Query, read: Read, now: float, zone: tzinfo | None) -> dict[str, date]:
+    """The first and last days. An open start is the first booking, and an open end is today."""
+    today, since, until = periods.day_of(now, zone), query.since, query.until
+    if until and not since:
+        since = min(_days(query, read, query.span(now, zone), zone), default=until)
+    elif not since:
+        since, until = periods.first_day("monthly", today), periods.last_day("monthly", today)
+    return dict(zip(PERIOD, (since, until or today), strict=True))
+
+
+def _days(query: Query, read: Read, span: Span, zone: tzinfo | None) -> dict[date, Sums]:
+    days: dict[date, list[Sums]] = defaultdict(list)
+    for found in read(["bucket"], span, query.filters, None):
+        days[periods.day_of(found["bucket"] * BUCKET_S, zone)].append(found)
+    return {day: _added(days[day]) for day in sorted(days)}
+
+
+def _grouped(
+    names: Sequence[str], read: Read, span: Span, filters: Mapping[str, str], most: int
+) -> list[Sums]:
+    """Clients choose some of the values, so the cheapest beyond `most` are summed."""
+    found, rest = read(names, span, filters, most + 1), list[Sums]()
+    if len(found) > most:
+        del found[most - 1 :]
+        shown, whole = _added(found), _added(read(["kind"], span, filters, None))
+        rest = [{name: n - shown[name] for name, n in whole.items()} | dict.fromkeys(names, OTHERS)]
+    groups: dict[tuple[str, ...], list[Sums]] = defaultdict(list)
+    for sums in found:  # the config may have changed a name's case
+        group = (sums[n].casefold() if n in ("developer", "team") else sums[n] for n in names)
+        groups[tuple(group)].append(sums)
+    added = (group[0] | _added(group) if group[1:] else group[0] for group in groups.values())
+    return sorted(added, key=lambda sums: (-sums["cost"], -sums["tokens"])) + rest
 
 
 def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
@@ -100,6 +144,7 @@ def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
         "priced_by": msgspec.Raw(row.basis) if row.basis else None,
         "unknown": row.unknown,
         "forecast_saved_usd": dollars(row.forecast_saved) if row.forecast_cost else None,
+        "project": msgspec.json.decode(row.labels).get("project", ""),
     }
 
 

@@ -11,6 +11,7 @@ from permafrost.lineage.snapshot import anchor_of
 from permafrost.proxy.hold import OnBegun, Released
 from permafrost.proxy.plan import Planned, Planning
 from permafrost.state.recorder import Capture, Recorder
+from permafrost.tenants.projects import HEADER, Projects
 from permafrost.upstream import headers
 from permafrost.upstream.call import Attempt, Call, Cleanup, Payload, Result, Settlement
 from permafrost.upstream.dispatch import Dispatcher
@@ -35,9 +36,10 @@ class Sender:
     planning: Planning
     cache_objects: CacheObjects
     recorder: Recorder
+    projects: Projects
 
     async def send(self, released: Released, results: list[Result], cleanup: Cleanup) -> Answered:
-        first, call = released.planned, _call_for(released)
+        first, call = released.planned, _call_for(released, self.projects)
         read, capture = first.read, self._capture(first, cleanup)
 
         async def prepare(attempt: Attempt, error: bytes) -> Payload:
@@ -93,15 +95,17 @@ class Sender:
         return capture
 
 
-def _call_for(released: Released) -> Call:
+def _call_for(released: Released, projects: Projects) -> Call:
     read, planned = released.planned.read, released.planned.payload.planned
     incoming, body = read.admitted.incoming, read.intake.body
     lineage = planned.snapshot.lineage if planned else ""
     # What is stored on a replica is asked for by a request that has no lineage.
     is_stored = not lineage or body.dialect.stores(body.fields or {})
     conversation = label(read.client.session) or ("" if is_stored else lineage)
+    caller, session = read.admitted.caller, read.client.session
+    named = b"".join(incoming.http.header_values(HEADER.encode())[:1])
     return Call(
-        caller=read.admitted.caller,
+        caller=caller,
         target=read.intake.target,
         client=read.client,
         envelope=Envelope(incoming.http.query, incoming.http.requestHeaders),
@@ -120,4 +124,5 @@ def _call_for(released: Released) -> Call:
         held_s=released.held_s,
         kept_alive=released.kept_alive,
         trial=planned.trial if planned else None,
+        project=projects.of(caller.key, session, named, caller.policy.project, incoming.started),
     )

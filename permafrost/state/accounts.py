@@ -36,6 +36,7 @@ from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.in_flight import Amount
 from permafrost.tenants.leases import Lease, unconfirmed
+from permafrost.tenants.projects import Projects
 from permafrost.tenants.records import Change, Event, Registry
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.spending import Spending
@@ -88,6 +89,7 @@ class Accounts:
             self.store, self.writer, self.spooler, self._hear, clock, metrics
         )
         self.spending = Spending(config.time_zone)
+        self.projects = Projects()
         self.admin_token = secrets.token_bytes(32)
         self.own_secret = secrets.token_bytes(32)
         self._salt = secrets.token_bytes(32)

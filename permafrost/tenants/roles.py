@@ -34,6 +34,7 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "GET sessions": (KEY,),
     "GET turns": (KEY,),
     "POST warm": (KEY,),
+    "POST project": (KEY,),
     "GET replays": (KEY,),
     "DELETE replays": (KEY,),
     "POST forget": (KEY,),

@@ -44,6 +44,7 @@ class Policy:
     concurrency: Count | None = None
     requests_per_minute: Count | None = None
     keepalive: KeepaliveOverride | None = None
+    project: Name | None = None
 
 
 _ROUTE = ("upstream", "upstreams", "credential")

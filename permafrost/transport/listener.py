@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from io import BytesIO
 from typing import Any, Protocol
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
 
 import msgspec
 from twisted.internet.defer import CancelledError, Deferred, succeed
@@ -75,9 +75,9 @@ class Request(http.Request):
 
     @property
     def arguments(self) -> dict[str, str]:
-        """Those of the query, without a key."""
-        pairs = parse_qsl(self.query.decode("latin-1"), keep_blank_values=True)
-        return {name: value for name, value in pairs if name != "key"}
+        """Those of the query, without a key. The values of one that is repeated are joined."""
+        found = parse_qs(self.query.decode("latin-1"), keep_blank_values=True)
+        return {name: ",".join(values) for name, values in found.items() if name != "key"}
 
     def take_pieces(self) -> list[bytes]:
         """May be called once. The body counts against the buffer limit until it is released."""

@@ -57,6 +57,7 @@ class Call(Struct, frozen=True, kw_only=True):
     kept_alive: bool = False  # replays have bridged the pause before it
     repeats: Usage | None = None  # for a replay: what the request came to the last time
     trial: Trial | None = None
+    project: str = ""
 
     @property
     def session(self) -> str:

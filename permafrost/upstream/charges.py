@@ -140,6 +140,7 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
         cause=miss.reason.cause if miss else "",
         client=call.client.product,
         session=label(call.client.session),
+        labels=labelled(project=call.project) if call.project else "{}",
         lineage=call.lineage,
         avoidable_tokens=miss.tokens if miss and avoidable else 0,
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,

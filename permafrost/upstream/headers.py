@@ -7,7 +7,7 @@ from twisted.web.http_headers import Headers
 
 from permafrost.dialects.names import DialectName
 from permafrost.providers import Profile
-from permafrost.tenants import keys
+from permafrost.tenants import keys, projects
 from permafrost.warmth.endings import RUN_HEADER
 
 _HOP_BY_HOP = frozenset(
@@ -24,7 +24,7 @@ _HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
-_OURS = {b"x-permafrost-mode", RUN_HEADER.encode()}
+_OURS = {b"x-permafrost-mode", RUN_HEADER.encode(), projects.HEADER.encode()}
 _NOT_SENT_ON = _HOP_BY_HOP | _OURS | {b"host", b"expect", b"content-encoding"}
 # A cookie set through a shared proxy would be the proxy's; other services are not the client's.
 _NOT_RELAYED = _HOP_BY_HOP | {b"set-cookie", b"alt-svc"}

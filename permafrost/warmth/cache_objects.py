@@ -39,6 +39,7 @@ class CacheObject(msgspec.Struct, kw_only=True):
     expires_at: float
     booked_until: float
     is_plan: bool = False  # it was asked for under the label `name`, and no answer has come
+    project: str = ""  # of the request for which it was made
 
 
 class CacheUse(msgspec.Struct, frozen=True):

@@ -259,9 +259,7 @@ async def test_reports_group_filter_and_add_up_and_survive_the_roll_up(rig):
 def test_a_report_with_too_many_rows_folds_the_cheapest_into_one(stores):
     store, count = stores.reports, report.MAX_ROWS + 5
     write(stores, *(row(n, session=str(n), cost=n) for n in range(count)))
-    rows = report.rows(
-        report.Query("session"), lambda by, most: store.sums(by, EVER, {}, most), None
-    )
+    rows = report.rows(report.Query("session"), store.sums, EVER, None)
     assert (len(rows), rows[-1]["session"], rows[-1]["requests"]) == (
         report.MAX_ROWS,
         "(others)",

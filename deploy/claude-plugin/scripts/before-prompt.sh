@@ -7,4 +7,9 @@ if [ -n "$PERMAFROST_PORT" ] && command -v permafrost-statusline; then
   permafrost-statusline --guard </dev/null
   [ $? = 3 ] && exit 2
 fi
+# A hook can set no header, so the service is told the session's project. It forgets on a restart.
+case "$ANTHROPIC_CUSTOM_HEADERS" in *x-permafrost-project:*) exit 0 ;; esac
+if [ -n "$ANTHROPIC_BASE_URL" ] && command -v permafrost-statusline; then
+  permafrost-statusline --project
+fi
 exit 0
