@@ -171,7 +171,8 @@ class World:
             why = f"{self.proxied.verdict.miss} {parting}"
             assert any(map(answer.prompt.startswith, [last, *twins])), why
         prompt = answer.prompt.removesuffix(CUE)
-        self.everything.append((history, prompt))
+        # A twin that repeats this very history has its note folded in ahead of the closing tag.
+        self.everything.append((history, prompt.removesuffix("</tool_result>")))
         branch.sent.append((length, prompt))
         branch.may_miss = False
 
