@@ -19,6 +19,10 @@ ALTER TABLE ledger DROP COLUMN tool_calls;
 ALTER TABLE ledger DROP COLUMN tool_errors;
 ALTER TABLE ledger DROP COLUMN refused;
 DROP TABLE adjustments;
+ALTER TABLE audit DROP COLUMN team;
+ALTER TABLE audit DROP COLUMN former_team;
+DELETE FROM keys WHERE id LIKE 'token-%';
+DELETE FROM settings WHERE name = 'config';
 
 CREATE TABLE totals_4 (
     bucket BIGINT NOT NULL,

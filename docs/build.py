@@ -18,6 +18,7 @@ from zoneinfo import ZoneInfo
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.settings import values
 from permafrost.settings.reader import Verbatim, settings_of
+from permafrost.tenants.addresses import Network
 from permafrost.tenants.settings import Tenancy
 
 PAGE = Path(__file__).with_name("settings.md")
@@ -56,6 +57,7 @@ _TYPE_NAMES = {
     values.StoredId: "id",
     values.Token: "token",
     values.Url: "URL",
+    Network: "address or network",
 }
 
 

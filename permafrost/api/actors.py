@@ -3,6 +3,7 @@
 from permafrost.dialects.refusal import Refusal
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import keys
+from permafrost.tenants.addresses import real_address
 from permafrost.tenants.roles import Actor
 from permafrost.transport.listener import Request
 
@@ -25,4 +26,6 @@ def actor_of(request: Request, accounts: Accounts, now: float) -> Actor:
 
 
 def address_of(request: Request, accounts: Accounts) -> str:
-    return str(getattr(request.getClientAddress(), "host", "local socket"))
+    peer = getattr(request.getClientAddress(), "host", None)
+    forwarded = request.header_values(b"x-forwarded-for")
+    return real_address(peer, forwarded, accounts.config.trusted_proxies)

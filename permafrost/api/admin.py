@@ -25,14 +25,17 @@ from permafrost.settings.reader import convert, suggestion
 from permafrost.settings.values import Dollars, Id, MemberName, Name, Rate, Tokens, between
 from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig
-from permafrost.tenants import periods
+from permafrost.tenants import periods, tokens
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
+from permafrost.tenants.directory import Budget
 from permafrost.tenants.leases import complaint, reload_complaint
-from permafrost.tenants.records import Change, Scope
+from permafrost.tenants.records import Change, Key, Scope
+from permafrost.tenants.roles import Actor
 from permafrost.tenants.roster import MAX_ROWS
 from permafrost.transport.listener import Handler, Request, as_json
 
 T = TypeVar("T")
+Q = TypeVar("Q", bound=Query)
 
 MAX_BODY_BYTES = 2 * 1024 * 1024
 
@@ -141,13 +144,31 @@ class AdminViews:
             "reconcile": {b"GET": self._reconcile},
             "audit": {b"GET": self._audit},
             "reload": {b"POST": self._reload},
+            "tokens": {b"GET": self._list_tokens, b"POST": self._add_token},
+            "tokens/*/revoke": {b"POST": self._revoke_token},
         }
 
     async def _list_keys(self, request: Request) -> None:
         directory, now = self._accounts.directory, self._seconds()
-        await self._answer(
-            request, lambda: [describe(directory, k, now) for k in directory.keys.values()]
-        )
+
+        def is_theirs(key: Key) -> bool:
+            team = directory.member("developer", key.developer).team
+            return request.actor.sees(key.developer, team)
+
+        theirs = filter(is_theirs, directory.keys.values())
+        await self._answer(request, lambda: [describe(directory, key, now) for key in theirs])
+
+    async def _list_tokens(self, request: Request) -> None:
+        directory, now = self._accounts.directory, self._seconds()
+        made = directory.tokens.values()
+        await self._answer(request, lambda: [tokens.describe(directory, t, now) for t in made])
+
+    async def _add_token(self, request: Request) -> None:
+        new = _parse(tokens.NewToken, _body(request))
+        await self._issue(request, lambda admin: tokens.create(admin, new))
+
+    async def _revoke_token(self, request: Request) -> None:
+        await self._change(request, lambda admin: tokens.revoke(admin, key_id_in(request)))
 
     async def _add_key(self, request: Request) -> None:
         new = _parse(NewKey, _body(request))
@@ -171,7 +192,16 @@ class AdminViews:
     async def _list_budgets(self, request: Request) -> None:
         directory, now = self._accounts.directory, self._seconds()
         level = directory.config.budget_warning
-        request.answer_json(self._accounts.spending.report(directory.budgets(now), level, now))
+
+        def is_theirs(budget: Budget) -> bool:
+            if budget.scope == "developer":
+                return request.actor.sees(
+                    budget.name, directory.member("developer", budget.name).team
+                )
+            return request.actor.sees("", budget.name)
+
+        theirs = filter(is_theirs, directory.budgets(now))
+        request.answer_json(self._accounts.spending.report(theirs, level, now))
 
     async def _set_budgets(self, request: Request) -> None:
         body = _body(request)
@@ -209,7 +239,8 @@ class AdminViews:
 
     async def _drift(self, request: Request) -> None:
         store, now = self._accounts.reports, self._seconds()
-        await self._answer(request, lambda: drift.alarms(store.starts(now), now))
+        filters = request.actor.filters
+        await self._answer(request, lambda: drift.alarms(store.starts(now, filters), now))
 
     async def _timeline(self, request: Request) -> None:
         query, store = _query(_TimelineQuery, request), self._accounts.reports
@@ -218,7 +249,7 @@ class AdminViews:
 
         def spend(day: date) -> dict[str, Any]:
             span = periods.span("daily", day, zone)
-            rows = report.rows(Query(query.by), store.sums, span, zone)
+            rows = report.rows(_confined(Query(query.by), request.actor), store.sums, span, zone)
             return {"day": day, "cost_usd": {row[query.by]: row["cost_usd"] for row in rows}}
 
         days = [today - timedelta(days=back) for back in reversed(range(query.days))]
@@ -272,7 +303,7 @@ class AdminViews:
             request,
             lambda: [
                 msgspec.structs.asdict(event) | {"at": periods.spelt(event.at, zone)}
-                for event in self._accounts.reports.audit(limit)
+                for event in self._accounts.reports.audit(limit, request.actor.team)
             ],
         )
 
@@ -361,7 +392,7 @@ class AdminViews:
 
 
 def key_id_in(request: Request) -> str:
-    return str(request.path.partition(b"/keys/")[2].split(b"/")[0].decode("latin-1"))
+    return str(request.path.partition(b"/admin/")[2].split(b"/")[1].decode("latin-1"))
 
 
 def _place(after: str) -> tuple[float, str]:
@@ -371,7 +402,17 @@ def _place(after: str) -> tuple[float, str]:
 
 
 def _query(kind: type[T], request: Request) -> T:
-    return _parse(kind, {name: value for name, value in request.arguments.items() if value})
+    """A query of the ledger is confined here to what its caller may read."""
+    query = _parse(kind, {name: value for name, value in request.arguments.items() if value})
+    return _confined(query, request.actor) if isinstance(query, Query) else query
+
+
+def _confined(query: Q, actor: Actor) -> Q:
+    own: dict[str, Any] = actor.filters
+    for name, value in own.items():
+        if query.filters.get(name, value).casefold() != value.casefold():
+            raise Refusal(403, f"{actor.who} is a {actor.role}, and reads only {name} {value}.")
+    return dataclasses.replace(query, **own)
 
 
 def _body(request: Request) -> Any:

@@ -22,7 +22,7 @@ from permafrost.transport.listener import Handler, Request, allowed
 from permafrost.upstream.limiter import Limiter
 
 _OWN, _ADMIN = "/permafrost/", "/permafrost/admin/"
-_KEY_ID = re.compile(r"(?<=^keys/)[^/]+")
+_KEY_ID = re.compile(r"(?:(?<=^keys/)|(?<=^tokens/))[^/]+")
 # What is left of a provider's own base URL when only its host is changed.
 _PROVIDERS_BASE = re.compile(r"^(?:/api|/apps)?/anthropic(?=/)")
 _WITHOUT_V1 = ("/chat/completions", "/responses", "/models")
@@ -113,8 +113,15 @@ class Routes:
 
     def _check(self, request: Request, route: str) -> None:
         """For a route that is not the admin's."""
-        if roles.ANYONE not in roles.callers_of(request.method, route):
-            self._identify(request)
+        if roles.ANYONE in (callers := roles.callers_of(request.method, route)):
+            return
+        key = self._identify(request).key
+        if roles.KEY not in callers and self.accounts.directory.is_sealed(key):
+            raise Refusal(
+                403,
+                "A team lead issued this key and has seen it, so it shows no text of your "
+                "prompts. For that, sign in or ask an admin for a key.",
+            )
 
     def _identify(self, request: Request) -> Caller:
         directory, now = self.accounts.directory, self.clock.seconds()

@@ -43,7 +43,8 @@ class Sessions:
         key, accounts, session = request.label.key, self.accounts, request.arguments.get("session")
         if session is None:
             raise Refusal(400, "Give the session, as ?session=ID.")
-        findings = self.totals.of(key).diagnoses.findings()
+        is_sealed = accounts.directory.is_sealed(key)
+        findings = {} if is_sealed else self.totals.of(key).diagnoses.findings()
         mode = accounts.directory.caller(key, self.clock.seconds()).policy.mode or ""
 
         def read() -> bytes:

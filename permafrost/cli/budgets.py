@@ -11,7 +11,7 @@ _IN_TOKENS = ("limit_tokens", "spent_tokens")
 
 @click.group()
 def budgets() -> None:
-    """See and set daily and monthly budgets. This needs the admin token."""
+    """See and set daily and monthly budgets. Setting needs an admin or a team's lead."""
 
 
 @budgets.command("list")

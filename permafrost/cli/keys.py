@@ -25,7 +25,7 @@ _expires = click.option("--expires", metavar="YYYY-MM-DD", help="The last day on
 
 @click.group()
 def keys() -> None:
-    """Issue and manage developers' keys. This needs the admin token."""
+    """Issue and manage developers' keys. This needs an admin or a team's lead."""
 
 
 @keys.command()

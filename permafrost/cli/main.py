@@ -30,7 +30,8 @@ _SECTIONS = {
         "test": "agent_check",
     },
     "Operate it for others": {
-        **{name: name for name in ("keys", "budgets", "prices", "rules", "probe", "findings")},
+        **{name: name for name in ("keys", "tokens", "budgets", "prices", "rules", "probe")},
+        "findings": "findings",
         **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),
         "reprice": "reprice",
         **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),
@@ -75,7 +76,7 @@ def main() -> None:
 
     The service is found by PERMAFROST_URL, your login, or else at 127.0.0.1:8787. Your key is taken
     from your login, ANTHROPIC_AUTH_TOKEN, ANTHROPIC_API_KEY or DEEPSEEK_API_KEY. An operator's
-    commands send the admin token, from PERMAFROST_ADMIN_TOKEN or $PERMAFROST_HOME/admin.token.
+    commands send the token in PERMAFROST_ADMIN_TOKEN or $PERMAFROST_HOME/admin.token, or your key.
     """
 
 

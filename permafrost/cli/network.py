@@ -128,24 +128,50 @@ def admin(
     query: Mapping[str, str] | None = None,
     timeout: float = TIMEOUT_S,
 ) -> Any:
-    url, token = discovery.service_url(os.environ), os.environ.get("PERMAFROST_ADMIN_TOKEN")
-    if not token:  # then it is this machine's service, whatever the caller has logged in to
-        url = os.environ.get("PERMAFROST_URL") or discovery.local_url(os.environ)
-        path = discovery.home(os.environ) / TOKEN_FILE
-        try:
-            token = path.read_text("utf-8-sig", errors="replace")
-        except OSError as error:
-            raise click.ClickException(
-                f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
-                "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it."
-            ) from None
+    url, token, secret = _credential()
     target = f"permafrost/admin/{route}" + (
         f"?{urlencode(query, errors='replace')}" if query else ""
     )
     data = None if body is None else json.dumps(body).encode()
-    token = token.strip()
-    secret = None if discovery.is_named(url, os.environ) else token.encode(errors="replace")
     return parsed(ask(checked(url), target, token, secret, method, data, timeout))
+
+
+def _credential() -> tuple[str, str, bytes | None]:
+    """The service, what to show it, and what it must first prove that it knows."""
+    url = discovery.service_url(os.environ)
+    if token := os.environ.get("PERMAFROST_ADMIN_TOKEN", "").strip():
+        return _as_token(url, token)
+    local = os.environ.get("PERMAFROST_URL") or discovery.local_url(os.environ)
+    path = discovery.home(os.environ) / TOKEN_FILE
+    try:
+        token = path.read_text("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        if key := _issued_key(url):
+            return url, key, discovery.secret_for(url, os.environ)
+        raise click.ClickException(
+            f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
+            "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it or to a named token, "
+            "or run `permafrost login URL`."
+        ) from None
+    # The file may be left from a service that once ran here. If it still runs, it is the one meant.
+    is_shared = discovery.shared_url(os.environ)
+    if (
+        is_shared
+        and (key := _issued_key(url))
+        and not health(local, token.encode(errors="replace"))
+    ):
+        return url, key, discovery.secret_for(url, os.environ)
+    return _as_token(local, token)
+
+
+def _as_token(url: str, token: str) -> tuple[str, str, bytes | None]:
+    is_named = discovery.is_named(url, os.environ)
+    return url, token, None if is_named else token.encode(errors="replace")
+
+
+def _issued_key(url: str) -> str | None:
+    key = callers_key(url, os.environ)
+    return key if key and key.startswith("pf-") else None
 
 
 def ask(

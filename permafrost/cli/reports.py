@@ -262,8 +262,10 @@ def reconcile(form: str, **query: Any) -> None:
 @click.option("--limit", type=_LIMIT, metavar="N", default=100, help="How many of the newest.")
 @rows_format_option
 def audit(limit: int, form: str) -> None:
-    """List the admin's changes, and reloads of the config."""
+    """List who changed keys, tokens, budgets and the config, with the old and new values."""
     events = admin("GET", "audit", query={"limit": str(min(limit + 1, MAX_LIMIT))})
-    print_rows(events[-limit:], form, ("at", "action", "subject", "details", "source"))
+    print_rows(
+        events[-limit:], form, ("at", "actor", "action", "subject", "was", "details", "source")
+    )
     if len(events) > limit or len(events) == MAX_LIMIT:
         warn(f"This is cut to the newest {limit:,}. --limit gives up to {MAX_LIMIT:,}.")

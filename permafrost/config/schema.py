@@ -25,6 +25,7 @@ from permafrost.settings.values import (
     Token,
     between,
 )
+from permafrost.tenants.addresses import Network
 from permafrost.tenants.settings import Policy, Tenancy, near_team
 from permafrost.warmth.settings import Coalesce, Keepalive
 
@@ -113,6 +114,7 @@ class Config(Tenancy):
     lineages: Lineages = Lineages()
     database: DatabaseUrl | None = field(default=None, repr=False)
     admin_token: Token | None = field(default=None, repr=False)
+    trusted_proxies: tuple[Network, ...] = ()
     metrics: Scraping = Scraping()
     ledger_days: Annotated[int, between(1, 36_500)] = 90
 

@@ -18,6 +18,7 @@ from twisted.internet.task import deferLater
 from twisted.logger import LogLevel
 from twisted.python.failure import Failure
 
+from permafrost.config.history import snapshot
 from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import dollars
@@ -38,7 +39,7 @@ from permafrost.tenants.in_flight import Amount
 from permafrost.tenants.leases import Lease, unconfirmed
 from permafrost.tenants.projects import Projects
 from permafrost.tenants.records import Change, Event, Registry
-from permafrost.tenants.roles import Actor
+from permafrost.tenants.roles import Actor, the_service
 from permafrost.tenants.spending import Spending
 from permafrost.warmth.endings import End
 
@@ -155,6 +156,7 @@ class Accounts:
         with closing(Spool(self.config.state_dir / SPOOL_FILE)) as spool:
             self._book(spool)
         standing = self.store.open(now, ((month, day), (day, end)))
+        self._note_config(self.config, the_service("start").did(now, "restarted", "config"), False)
         recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
         sessions = self.reports.sums(("key", "session"), recent, {}, SESSIONS)
         return msgspec.structs.replace(standing, sessions=sessions)
@@ -245,10 +247,11 @@ class Accounts:
                 self._hear(await self.writer.run(self.store.news))
             admin = Admin(before := self.directory, self.clock.seconds(), actor)
             result, version = operation(admin), before.registry.version
-            version = await self.writer.run(lambda: self.store.apply(admin.change, version))
-            self._registry = before.registry.after(admin.change, version)
+            change = admin.finished()
+            version = await self.writer.run(lambda: self.store.apply(change, version))
+            self._registry = before.registry.after(change, version)
             self.configure(self.config)
-            for event in admin.change.events:
+            for event in change.events:
                 log_event(event)
             return result
 
@@ -280,6 +283,16 @@ class Accounts:
             self.writer.run(lambda: self.store.apply(change, b"")).addErrback(
                 log_failure, "audit_lost"
             )
+
+    def audit_config(self, event: Event) -> None:
+        """Adds to the event what has changed in the config."""
+        if self._registry is not None:
+            noting = self.writer.run(partial(self._note_config, self.config, event, True))
+            noting.addErrback(log_failure, "audit_lost")
+
+    def _note_config(self, config: Config, event: Event, always: bool) -> None:
+        node = self._name if self.store.shared else ""
+        self.store.note_config(node, snapshot(config, self.admin_token), event, always)
 
     async def read(self, job: Callable[[], T]) -> T:
         self._need_store()

@@ -1,5 +1,6 @@
 """The config that is in force, and its replacement while streams go on."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.worker import Worker
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
-from permafrost.tenants.records import Change
+from permafrost.tenants.records import Change, Event
 from permafrost.tenants.roles import Actor
 from permafrost.transport.client import Connector
 
@@ -71,12 +72,18 @@ class LiveConfig:
         try:
             setup, waiting = await self.worker.run(prepare)
         except ConfigError as error:
-            self._record("reload_refused", actor, LogLevel.error, reason=str(error))
+            self._log("reload_refused", actor, LogLevel.error, reason=str(error))
+            # The reason may quote a secret that is in the wrong place, and viewers read the audit.
+            line = re.search(r", line (\d+): ", str(error))
+            self.accounts.audit(
+                Change(events=[self._event("reload_refused", actor, line=line and line[1])])
+            )
             raise Refusal(400, f"The old config stays in force. {error}") from None
         self._use(setup)
         for connector in old.connectors.values():
             connector.close()
-        self._record("reloaded", actor, LogLevel.info, needs_restart=", ".join(waiting))
+        self._log("reloaded", actor, LogLevel.info, needs_restart=", ".join(waiting))
+        self.accounts.audit_config(self._event("reloaded", actor, needs_restart=", ".join(waiting)))
         return waiting
 
     def _set_up(self, config: Config) -> Setup:
@@ -93,9 +100,10 @@ class LiveConfig:
         self.metrics.declare({name: u.profile for name, u in setup.config.upstreams.items()})
         self.on_change(setup.config)
 
-    def _record(self, action: str, actor: Actor, level: object, **details: str) -> None:
+    def _log(self, action: str, actor: Actor, level: object, **details: str) -> None:
         self.metrics.reloads.labels(action.removeprefix("reload_")).inc()
         log(action, level, source=actor.address, **details)
-        details = {name: value for name, value in details.items() if value}
-        event = actor.did(self.clock.seconds(), action, "config", details)
-        self.accounts.audit(Change(events=[event]))
+
+    def _event(self, action: str, actor: Actor, **details: str | None) -> Event:
+        given = {name: value for name, value in details.items() if value}
+        return actor.did(self.clock.seconds(), action, "config", given)

@@ -11,14 +11,15 @@ from collections.abc import Collection, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from permafrost.config.history import Snapshot
 from permafrost.ledger.reconcile import Balance, Reading
 from permafrost.ledger.rows import BUCKET_S, Row
-from permafrost.store import money, rows
+from permafrost.store import audit, money, rows
 from permafrost.store.database import Connection, Database, batches, marks, named, records, upsert
 from permafrost.store.interface import BadValue, News, Notice, Outdated, Spend, Standing
 from permafrost.store.revocations import Revocations
 from permafrost.tenants.leases import Lease
-from permafrost.tenants.records import Change, Key, Member, Registry
+from permafrost.tenants.records import Change, Event, Key, Member, Registry
 from permafrost.tenants.revocations import undone
 from permafrost.warmth.cache_objects import CacheObject
 from permafrost.warmth.endings import End
@@ -130,11 +131,13 @@ class AccountStore:
             db.executemany(_PUT_KEY, [(key.id, _encode(key)) for key in change.keys])
             members = [(m.scope, m.name.casefold(), _encode(m)) for m in change.members]
             db.executemany(_PUT_MEMBER, members)
-            db.executemany(
-                "INSERT INTO audit (record) VALUES (?)", [(_encode(e),) for e in change.events]
-            )
+            audit.append(db, change.events)
         self.revocations.note(change.keys)
         return version
+
+    def note_config(self, node: str, now: Snapshot, event: Event, always: bool) -> None:
+        with self._database.transaction(exclusive=True) as db:
+            audit.note_config(db, node, now, event, always)
 
     def write(self, changes: Mapping[str, Row | None]) -> int:
         """Puts each row in place of the one with its id. Returns how many could not be stored."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from permafrost.providers import probe_runs
 from permafrost.providers.findings import Finding
 from permafrost.providers.probe_runs import Run
+from permafrost.store import audit
 from permafrost.store.database import Connection, Database, records, upsert
 from permafrost.tenants.records import Event
 
@@ -34,7 +35,7 @@ class FindingStore:
             known = {(found.upstream, found.model): found for found in _findings(db)}
             merged = new.over(known.pop((new.upstream, new.model), None))
             _put(db, _FINDINGS, [*known.values(), merged][-MAX_FINDINGS:])
-            _audit(db, event)
+            audit.append(db, [event])
 
     def drop(self, upstream: str | None, model: str | None, event: Event) -> list[Finding]:
         """None stands for all. Gives those that were dropped."""
@@ -43,7 +44,7 @@ class FindingStore:
             gone = [f for f in known if upstream in (None, f.upstream) and model in (None, f.model)]
             _put(db, _FINDINGS, [found for found in known if found not in gone])
             for found in gone:
-                _audit(db, replace(event, subject=f"{found.upstream} {found.model}"))
+                audit.append(db, [replace(event, subject=f"{found.upstream} {found.model}")])
             return gone
 
     def begin(self, run: Run, cap: Decimal) -> bool:
@@ -72,7 +73,3 @@ def _runs(db: Connection) -> list[Run]:
 
 def _put(db: Connection, name: str, values: Sequence[object]) -> None:
     db.execute(_PUT, (name, msgspec.json.encode(values)))
-
-
-def _audit(db: Connection, event: Event) -> None:
-    db.execute("INSERT INTO audit (record) VALUES (?)", (msgspec.json.encode(event),))

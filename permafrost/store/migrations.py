@@ -170,6 +170,10 @@ ACCOUNTS: Migrations = {
         *_added("ledger", *_COUNTS_7, *_MONEY_7),
         *_added("totals", *_COUNTS_7, *(f"{n}_{u}" for n in _MONEY_7 for u in ("micro", "pico"))),
     ),
+    8: (
+        "ALTER TABLE audit ADD COLUMN team TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE audit ADD COLUMN former_team TEXT NOT NULL DEFAULT ''",
+    ),
 }
 
 SPOOL: Migrations = {1: ("CREATE TABLE spool (id TEXT PRIMARY KEY, record BLOB NOT NULL)",)}

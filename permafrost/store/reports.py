@@ -6,7 +6,7 @@ from typing import Any
 from permafrost.ledger import drift
 from permafrost.ledger.reconcile import Reading, adjusted
 from permafrost.ledger.rows import BUCKET_S, MONEY, Row
-from permafrost.store import money, rows
+from permafrost.store import audit, money, rows
 from permafrost.store.database import Database, marks, named, records
 from permafrost.tenants.records import Event
 
@@ -75,23 +75,24 @@ class Reports:
         with self._database.transaction() as db:
             return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
 
-    def starts(self, now: float) -> list[drift.Starts]:
+    def starts(self, now: float, filters: Mapping[str, str] | None = None) -> list[drift.Starts]:
         """The sums of the last weeks' first requests."""
         group = "client, developer, bucket, cause"
         query = (
             f"SELECT {group}, sum(requests), sum(miss + write), sum(avoidable_tokens) FROM totals"
-            f" WHERE bucket >= ? AND cause IN ({marks(len(drift.CAUSES))})"
+            f" WHERE bucket >= ? AND cause IN ({marks(len(drift.CAUSES))}){{}}"
             f" GROUP BY {group} ORDER BY bucket DESC, {group} LIMIT ?"
         )
         since = int((now - drift.WINDOW_S) // BUCKET_S)
         with self._database.transaction() as db:
-            found = db.execute(query, (since, *drift.CAUSES, drift.MAX_SUMS))
+            matches, names = rows.matching(db, (since * BUCKET_S, now + BUCKET_S), filters or {})
+            values = since, *drift.CAUSES, *names, drift.MAX_SUMS
+            found = db.execute(query.format(matches), values)
             return [drift.Starts._make([*row[:4], *map(int, row[4:])]) for row in found]
 
-    def audit(self, limit: int) -> list[Event]:
-        query = "SELECT record FROM audit ORDER BY id DESC LIMIT ?"
+    def audit(self, limit: int, team: str = "") -> list[Event]:
         with self._database.transaction() as db:
-            return records(db, Event, query, limit)[::-1]
+            return audit.newest(db, limit, team)
 
     def readings(self, upstream: str, span: Span) -> list[Reading]:
         """Those in the span, after the last one before it, at the prices that stand now."""

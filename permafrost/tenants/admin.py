@@ -14,7 +14,8 @@ from permafrost.settings.reader import suggestion
 from permafrost.settings.values import Dollars, MemberName, Secret, Tokens, between
 from permafrost.tenants import keys, periods
 from permafrost.tenants.directory import Directory
-from permafrost.tenants.records import BUDGETS, Change, Hash, Key, Member, Scope
+from permafrost.tenants.leads import Lead
+from permafrost.tenants.records import BUDGETS, Change, Event, Hash, Key, Member, Scope
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.settings import near_team
 
@@ -49,14 +50,40 @@ class Admin:
 
     def __init__(self, directory: Directory, now: float, actor: Actor) -> None:
         self.change = Change()
-        self._directory = directory
-        self._now = now
+        self.directory = directory
+        self.now = now
         self.actor = actor
         self._members: dict[tuple[Scope, str], Member] = {}
         self._taken: set[str] = set()
+        self._lead = Lead(actor.team, directory) if actor.role == "lead" else None
+
+    def finished(self) -> Change:
+        """What is to be stored. Raises Refusal if any of it is beyond the actor."""
+        change = self._lead.allowed(self.change) if self._lead else self.change
+        changed = {key.id: key for key in change.keys}
+        events = [replace(e, teams=self._teams_of(e, changed)) for e in change.events]
+        return replace(change, events=events)
+
+    def _teams_of(self, event: Event, changed: dict[str, Key]) -> tuple[str, ...]:
+        if event.action.startswith("team_"):
+            return (event.subject,)
+        is_of_person = event.action.startswith("developer_")
+        key = changed.get(event.subject) or self.directory.keys.get(event.subject)
+        if key and key.id.startswith(keys.TOKEN_PREFIX) and not is_of_person:
+            return (key.team,) if key.team else ()
+        name = key.developer if key and not is_of_person else event.subject
+        member = self._members.get(("developer", name.casefold()))
+        teams = member.team if member else None, self.directory.member("developer", name).team
+        return tuple(dict.fromkeys(filter(None, teams))) if key or is_of_person else ()
+
+    def _reach(self, scope: Scope, name: str) -> None:
+        """Comes ahead of any other check, whose message could tell a lead about another team."""
+        if self._lead:
+            self._lead.reach(scope, name)
 
     def add(self, new: NewKey) -> Result:
-        team = self._directory.member("developer", new.developer).team
+        self._reach("developer", new.developer)
+        team = self.directory.member("developer", new.developer).team
         if team and new.team and team.casefold() != new.team.casefold():
             move = "permafrost budgets set developer NAME --team TEAM"
             raise Refusal(409, f"{new.developer} is in team {team}. To move them: {move}")
@@ -65,13 +92,13 @@ class Admin:
     def add_all(self, rows: list[NewKey]) -> list[Result]:
         """Whoever has or had a key gets no other, so a list can be brought in again as it grows."""
         keys_of: dict[str, list[Key]] = defaultdict(list)
-        for key in self._directory.keys.values():
+        for key in self.directory.keys.values():
             keys_of[key.developer.casefold()] += [key] if key.hashes else []
         results: list[Result] = []
         for row in rows:
             theirs = keys_of[row.developer.casefold()]
             if row.key:
-                theirs = [key for key in theirs if key == self._directory.holder(row.key.encode())]
+                theirs = [key for key in theirs if key == self.directory.holder(row.key.encode())]
             try:
                 result = self._keep(theirs, row) if theirs else {"key": None} | self._add(row)
             except Refusal as refusal:
@@ -88,13 +115,16 @@ class Admin:
         return self._describe(key) | {"key": None}
 
     def _add(self, new: NewKey) -> Result:
-        if len(self._directory.keys) + len(self.change.keys) >= MAX_KEYS:
+        if len(self.directory.keys) + len(self.change.keys) >= MAX_KEYS:
             raise Refusal(409, f"There are {MAX_KEYS:,} keys already.")
+        if new.key and self._lead:
+            raise Refusal(403, "Only an admin can take in a key that exists already.")
         secret = (new.key or _new_secret()).encode()
         if len(secret) < keys.MIN_LENGTH:
             raise Refusal(400, f"A key must have at least {keys.MIN_LENGTH} characters.")
-        digest, directory = keys.hashed(secret), self._directory
-        if directory.holder(secret) or directory.is_admin([secret]) or digest in self._taken:
+        digest, directory = keys.hashed(secret), self.directory
+        is_token = directory.is_admin([secret]) or directory.token_in([secret])
+        if directory.holder(secret) or is_token or digest in self._taken:
             raise Refusal(409, "That key is in use already.")
         self._taken.add(digest)
         if not secret.startswith(keys.ISSUED_PREFIX):
@@ -107,7 +137,7 @@ class Admin:
             raise Refusal(
                 400, "Only an own key can be named. `permafrost doctor` gives its own- id."
             )
-        if key_id in self._directory.keys and self._changeable(key_id).revoked_at is not None:
+        if key_id in self.directory.keys and self._changeable(key_id).revoked_at is not None:
             raise Refusal(409, f"Key {key_id} is revoked.")
         return self._enrol(key_id, (), new, "key_named")
 
@@ -116,39 +146,43 @@ class Admin:
         if not key.hashes or key.revoked_at is not None:
             raise Refusal(409, f"Key {key_id} is not a working issued key.")
         expires = rotation.expires or key.expires
-        self._check_expiry(expires)
-        secret, until = _new_secret(), self._now + rotation.overlap_hours * 3600
+        self.check_expiry(expires)
+        secret, until = _new_secret(), self.now + rotation.overlap_hours * 3600
         old = [Hash(h.sha256, min(until, h.until or until)) for h in key.hashes[-MAX_OVERLAPPING:]]
         key = replace(key, hashes=(*old, Hash(keys.hashed(secret.encode()))), expires=expires)
-        ends = periods.spelt(until, self._directory.config.time_zone)
+        ends = periods.spelt(until, self.directory.config.time_zone)
         self._record(key, "key_rotated", {"old_key_works_until": ends, "expires": expires})
         return self._describe(key) | {"key": secret, "old_key_works_until": ends}
 
     def revoke(self, key_id: str) -> Result:
         """An own key can be shut out even if it was never named."""
-        unnamed = keys.is_fingerprint(key_id) and key_id not in self._directory.keys
-        key = Key(key_id, key_id) if unnamed else self._changeable(key_id)
+        unnamed = keys.is_fingerprint(key_id) and key_id not in self.directory.keys
+        key = Key(key_id, key_id) if unnamed and not self._lead else self._changeable(key_id)
         if key.revoked_at is None:
-            key = replace(key, revoked_at=self._now)
-            self._record(key, "key_revoked", {"developer": key.developer})
+            key = replace(key, revoked_at=self.now)
+            self._record(key, "key_revoked", {"developer": key.developer, "status": "revoked"})
         return self._describe(key)
 
     def forget(self, key_id: str) -> None:
-        if not (key_id in self._directory.keys or keys.is_fingerprint(key_id)):
+        if not (key_id in self.directory.keys or keys.is_fingerprint(key_id)):
             raise _unknown_key()
         self._log("text_forgotten", key_id, {})
 
     def set(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
         """Only for one who exists, so that a mistyped name cannot leave the real one uncapped."""
-        names = self._directory.names(scope)
+        self._reach(scope, name)
+        names = self.directory.names(scope)
+        if self._lead:
+            names = [*filter(self._lead.has, names)] if scope == "developer" else [name]
         if scope != "organisation" and name.casefold() not in map(str.casefold, names):
             raise Refusal(404, f"There is no such {scope}. {suggestion(name, names[:50])}")
         if team := settings.get("team"):
-            settings = settings | {"team": self._team(team, self._directory.names("team"))}
+            settings = settings | {"team": self._team(team, self.directory.names("team"))}
         return self._update(scope, name, settings)
 
     def _team(self, name: str, guarded: list[str]) -> str:
         """Makes the team if it is new, unless its name looks like a slip for a guarded one."""
+        self._reach("team", name)
         if name.casefold() not in self._known_teams and (meant := near_team(name, guarded)):
             advice = "To make a team with so close a name, declare it in the config."
             raise Refusal(404, f"There is no such team. Did you mean {meant!r}? {advice}")
@@ -156,65 +190,78 @@ class Admin:
 
     @cached_property
     def _known_teams(self) -> frozenset[str]:
-        return frozenset(map(str.casefold, self._directory.names("team")))
+        return frozenset(map(str.casefold, self.directory.names("team")))
 
     @cached_property
     def _limited_teams(self) -> list[str]:
-        teams = (self._directory.member("team", name) for name in self._directory.names("team"))
-        return [team.name for team in teams if self._directory.has_settings(team)]
+        teams = (self.directory.member("team", name) for name in self.directory.names("team"))
+        return [team.name for team in teams if self.directory.has_settings(team)]
 
     def _update(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
         """Sets the team or the budgets. None takes a setting away."""
-        in_force, folded = self._directory.member(scope, name), (scope, name.casefold())
+        self._reach(scope, name)
+        in_force, folded = self.directory.member(scope, name), (scope, name.casefold())
         for setting, value in settings.items():
-            declared = getattr(self._directory.declared(in_force), setting, None)
+            declared = getattr(self.directory.declared(in_force), setting, None)
             if declared not in (None, value) and str(declared).casefold() != str(value).casefold():
                 whose = f"{scope} {in_force.name}".strip()
                 raise Refusal(409, f"The config sets {setting} for {whose}. Change it there.")
-        stored = self._members.get(folded) or self._directory.registry.members.get(folded)
+        stored = self._members.get(folded) or self.directory.registry.members.get(folded)
         member = replace(stored or Member(scope, in_force.name), **settings)
         if member != stored:
             self._members[folded] = member
             self.change.members.append(member)
             if settings:
-                self._log(f"{scope}_set", member.name, settings)
+                was = {setting: getattr(stored, setting, None) for setting in settings}
+                self._log(f"{scope}_set", member.name, settings, was)
         return member
 
     def _enrol(self, key_id: str, hashes: tuple[Hash, ...], new: NewKey, action: str) -> Result:
-        self._check_expiry(new.expires)
-        key = Key(key_id, self._set_up(new).name, hashes, self._now, new.expires)
+        self.check_expiry(new.expires)
+        key = Key(key_id, self._set_up(new).name, hashes, self.now, new.expires)
         self._record(key, action, {"developer": key.developer, "expires": new.expires})
         return self._describe(key)
 
     def _set_up(self, new: NewKey) -> Member:
-        team = self._team(new.team, self._limited_teams) if new.team else None
+        named = new.team or (self._lead and self._lead.team)
+        team = self._team(named, self._limited_teams) if named else None
         given = {"team": team} | {name: getattr(new, name) for name in BUDGETS}
         return self._update(
             "developer", new.developer, {k: v for k, v in given.items() if v is not None}
         )
 
     def _changeable(self, key_id: str) -> Key:
-        if self._directory.is_declared(key_id):
+        key = self.directory.keys.get(key_id)
+        if key is None or (self._lead and not self._lead.has(key.developer)):
+            raise _unknown_key()
+        if self.directory.is_declared(key_id):
             raise Refusal(
                 409, f"Key {key_id} is declared in the config. Change it there and reload."
             )
-        if key_id not in self._directory.registry.keys:
-            raise _unknown_key()
-        return self._directory.registry.keys[key_id]
+        return self.directory.registry.keys[key_id]
 
-    def _check_expiry(self, expires: date | None) -> None:
-        if expires and expires < periods.day_of(self._now, self._directory.config.time_zone):
+    def check_expiry(self, expires: date | None) -> None:
+        if expires and expires < periods.day_of(self.now, self.directory.config.time_zone):
             raise Refusal(400, f"The key's last day, {expires}, has passed. Give a later one.")
 
     def _record(self, key: Key, action: str, details: dict[str, Any]) -> None:
+        old = self.directory.keys.get(key.id)
+        before = describe(self.directory, old, self.now) if old else {}
+        was = {
+            name: before[name]
+            for name in details
+            if before.get(name, details[name]) != details[name]
+        }
         self.change.keys.append(key)
-        self._log(action, key.id, details)
+        self._log(action, key.id, details, was)
 
-    def _log(self, action: str, subject: str, details: dict[str, Any]) -> None:
-        self.change.events.append(self.actor.did(self._now, action, subject, details))
+    def _log(self, action: str, subject: str, details: Result, was: Result | None = None) -> None:
+        self.change.events.append(self.actor.did(self.now, action, subject, details, was))
 
     def _describe(self, key: Key) -> Result:
-        found = describe(self._directory, key, self._now)
+        found = describe(self.directory, key, self.now)
+        if self._lead and key.id not in self.directory.keys:
+            found["sealed"] = True
         changed = self._members.get(("developer", key.developer.casefold()))
         return found | {"team": changed.team} if changed and changed.team else found
 
@@ -230,6 +277,8 @@ def describe(directory: Directory, key: Key, now: float) -> Result:
         "status": directory.status(key, now),
         "created": key.created_at and periods.spelt(key.created_at, zone),
         "expires": key.expires,
+        "role": key.role,
+        "sealed": key.sealed,
     }
 
 

@@ -23,7 +23,7 @@ from permafrost.tenants.settings import Developer, Group, KeySetting, Policy, Te
 from permafrost.tenants.vendors import checks_keys
 
 Payer = Literal["org", "own"]
-Status = Literal["active", "expired", "revoked"]
+Status = Literal["active", "expired", "revoked", "suspended"]
 
 _CALLERS_KEPT = 4096
 # The settings that hold a key back, and that its holder would be rid of with another key.
@@ -93,7 +93,10 @@ class Directory:
             **{("team", n.casefold()): (n, g) for n, g in config.teams.items()},
             **{("developer", n.casefold()): (n, d) for n, d in config.developers.items()},
         }
-        self.keys = dict(self.registry.keys)
+        stored = self.registry.keys.items()
+        self.tokens = {name: key for name, key in stored if name.startswith(keys.TOKEN_PREFIX)}
+        self.keys = {name: key for name, key in stored if name not in self.tokens}
+        self._tokens_by_hash = {h.sha256: t for t in self.tokens.values() for h in t.hashes}
         self._key_policies: dict[str, Policy] = {}
         self._callers: dict[str, Caller] = {}
         self._declare_keys()
@@ -108,14 +111,27 @@ class Directory:
         """Who a credential stands for. Raises Refusal for one that is unknown, or has stopped."""
         if self.is_admin(presented):
             return Actor("(admin token)", "admin", address=address)
-        key = self.keys.get(self.caller(self.authenticate(presented, now), now).key)
+        if key := self.token_in(presented):
+            self._need_keys()
+            if (status := self.status(key, now)) != "active":
+                raise Refusal(401, f"Token {key.id} is {status}.")
+        else:
+            key = self.keys.get(self.caller(self.authenticate(presented, now), now).key)
         if key is None:
             raise Refusal(401, "The service does not know whose key that is.")
         person = self.member("developer", key.developer)
         if key.role != "lead":
-            return Actor(person.name, key.role, "", address, key.id)
+            # The lead who issued a key may still have it, and must not learn of other teams by it.
+            return Actor(person.name, key.role, (key.sealed and key.team) or "", address, key.id)
         team = self.member("team", key.team or person.team or "").name
         return Actor(person.name, "lead" if team else "developer", team, address, key.id)
+
+    def token_in(self, presented: Sequence[bytes]) -> Key | None:
+        digests = map(keys.token_hash, presented if self.tokens else ())
+        return next(filter(None, map(self._tokens_by_hash.get, digests)), None)
+
+    def is_sealed(self, key_id: str) -> bool:
+        return key_id in self.keys and self.keys[key_id].sealed
 
     def holder(self, secret: bytes) -> Key | None:
         found = self._by_hash.get(keys.hashed(secret))
@@ -143,6 +159,8 @@ class Directory:
             raise KeyWanted("No API key was sent.")
         if self.is_admin(presented):
             raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
+        if self.token_in(presented):
+            raise Refusal(401, "A named token is only for /permafrost/admin. Use your own key.")
         issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]
         if not issued:
             return keys.fingerprint(presented[0], self.salt)
@@ -248,6 +266,10 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
+        if key.sealed:  # or the lead who issued it could spend another team's budget
+            team = self.member("developer", key.developer).team
+            if (team or "").casefold() != (key.team or "").casefold():
+                return "suspended"
         over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
         return "expired" if over else "active"
 

@@ -10,6 +10,7 @@ KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key")
 PROBE = "(probe)"  # in place of a key's id, for the probe's calls
 ISSUED_PREFIX = b"pf-"
 OWN_PREFIX = "own-"
+TOKEN_PREFIX = "token-"  # of a named token's id
 MIN_LENGTH = 20
 
 _FINGERPRINT = re.compile(rf"{OWN_PREFIX}[0-9a-f]{{16}}")
@@ -30,6 +31,11 @@ def is_key(pair: bytes) -> bool:
 def hashed(key: bytes) -> str:
     """An issued key is long and random, so a fast hash with no salt is enough."""
     return hashlib.sha256(key).hexdigest()
+
+
+def token_hash(token: bytes) -> str:
+    """Apart from the keys' hashes, so that a named token can never pass for a key."""
+    return hashed(b"token " + token)
 
 
 def fingerprint(key: bytes, salt: bytes) -> str:

@@ -31,7 +31,8 @@ class Key(msgspec.Struct, frozen=True):
     expires: date | None = None  # the last day on which it works
     revoked_at: float | None = None
     role: Role = "developer"
-    team: str | None = None  # the one that it leads, if that is not simply its developer's
+    team: str | None = None  # the one that it leads (else its developer's), or that sealed it
+    sealed: bool = False  # a lead has seen its secret, so it shows no prompt text
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -61,6 +62,7 @@ class Event(msgspec.Struct, frozen=True):
     role: str = ""
     credential: str = ""
     was: dict[str, Any] = {}
+    teams: tuple[str, ...] = ()  # the one that it concerns, and the one that its subject left
 
 
 class Change(msgspec.Struct):

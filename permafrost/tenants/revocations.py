@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from permafrost.tenants.records import Change, Event, Hash, Key, Registry
+from permafrost.tenants.keys import TOKEN_PREFIX
+from permafrost.tenants.records import Change, Hash, Key, Registry
+from permafrost.tenants.roles import the_service
 
 MAX_SECRETS_KEPT = 1000  # for each key
 
@@ -35,7 +37,9 @@ def undone(registry: Registry, kept: Mapping[str, Key], now: float) -> Change:
         if key != stored:
             action = "key_rotated" if key.revoked_at is None else "key_revoked"
             change.keys.append(key)
-            change.events.append(Event(now, action, name, {"developer": key.developer}, "restore"))
+            action = "token_revoked" if name.startswith(TOKEN_PREFIX) else action
+            event = the_service("restore").did(now, action, name, {"developer": key.developer})
+            change.events.append(event)
     return change
 
 

@@ -9,14 +9,15 @@ import msgspec
 from permafrost.dialects.refusal import Refusal
 from permafrost.tenants.records import Event, Role
 
-# Beside the four roles: a route that needs no credential, and one that any key has for itself.
-ANYONE, KEY = "anyone", "key"
+# Beside the four roles: a route that needs no credential, one that any key has for itself, and one
+# that shows a key's prompt text, which a sealed key does not have. A named token is no key.
+ANYONE, KEY, UNSEALED_KEY = "anyone", "key", "unsealed key"
 
 _ADMIN = ("admin",)
 _READERS = ("admin", "viewer")
-_MANAGERS = ("admin",)
-_TEAM_READERS = ("admin", "viewer")
-_EVERY_ROLE = ("admin", "viewer")
+_MANAGERS = ("admin", "lead")
+_TEAM_READERS = ("admin", "viewer", "lead")
+_EVERY_ROLE = ("admin", "viewer", "lead", "developer")
 
 # By the path under /permafrost/. `*` stands for an id, and HEAD counts as GET. Where a lead or a
 # developer may read, the handler must put `Actor.filters` in its query.
@@ -38,12 +39,12 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "GET replays": (KEY,),
     "DELETE replays": (KEY,),
     "POST forget": (KEY,),
-    "GET doctor": (KEY,),
-    "GET notes": (KEY,),
-    "GET record": (KEY,),
-    "POST record": (KEY,),
+    "GET doctor": (UNSEALED_KEY,),
+    "GET notes": (UNSEALED_KEY,),
+    "GET record": (UNSEALED_KEY,),
+    "POST record": (UNSEALED_KEY,),
     "DELETE record": (KEY,),
-    "GET recording": (KEY,),
+    "GET recording": (UNSEALED_KEY,),
     "GET admin/report": _EVERY_ROLE,
     "GET admin/timeline": _EVERY_ROLE,
     "GET admin/saving": _EVERY_ROLE,
@@ -70,6 +71,9 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "POST admin/findings": _ADMIN,
     "POST admin/findings/drop": _ADMIN,
     "POST admin/reload": _ADMIN,
+    "GET admin/tokens": _ADMIN,
+    "POST admin/tokens": _ADMIN,
+    "POST admin/tokens/*/revoke": _ADMIN,
 }
 
 
@@ -89,6 +93,11 @@ class Actor:
         if self.role == "developer":
             return {"developer": self.who} | ({"team": self.team} if self.team else {})
         return {"team": self.team} if self.role == "lead" else {}
+
+    def sees(self, developer: str, team: str | None) -> bool:
+        """`filters`, for what is held in memory."""
+        given = {"developer": developer, "team": team or ""}
+        return all(given[n].casefold() == own.casefold() for n, own in self.filters.items())
 
     def did(
         self,
@@ -119,8 +128,5 @@ def callers_of(method: bytes, route: str) -> tuple[str, ...]:
 
 def need_role(actor: Actor, callers: tuple[str, ...]) -> None:
     if actor.role not in callers:
-        raise Refusal(
-            403,
-            f"This needs the role {' or '.join(callers)}, and {actor.who} has the role "
-            f"{actor.role}.",
-        )
+        needed = " or ".join(callers)
+        raise Refusal(403, f"This needs the role {needed}. {actor.who} is a {actor.role}.")

@@ -24,7 +24,7 @@ _HOP_BY_HOP = frozenset(
         b"upgrade",
     }
 )
-_OURS = {b"x-permafrost-mode", RUN_HEADER.encode(), projects.HEADER.encode()}
+_OURS = {b"x-forwarded-for", b"x-permafrost-mode", RUN_HEADER.encode(), projects.HEADER.encode()}
 _NOT_SENT_ON = _HOP_BY_HOP | _OURS | {b"host", b"expect", b"content-encoding"}
 # A cookie set through a shared proxy would be the proxy's; other services are not the client's.
 _NOT_RELAYED = _HOP_BY_HOP | {b"set-cookie", b"alt-svc"}

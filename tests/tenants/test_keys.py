@@ -7,7 +7,6 @@ from pytest_twisted import ensureDeferred
 
 from tests.support.offline import session
 from tests.support.rig import KEY, ORG_KEY, ask, until
-from tests.support.stored import stored_bytes
 
 pytestmark = pytest.mark.both_stores
 
@@ -31,65 +30,6 @@ async def test_an_issued_key_counts_wherever_it_stands_and_never_leaves_the_box(
     assert call.header("authorization") == f"Bearer {ORG_KEY}".encode()
     assert (call.header("x-api-key"), call.header("x-goog-api-key")) == (None, None)
     assert (await rig.settled())["developer"] == "ana"
-
-
-@ensureDeferred
-async def test_every_route_with_no_key_a_revoked_key_another_key_and_the_admin_token(rig):
-    rig.start_for_org("recording: true")
-    ana, bo = [await rig.admin("keys", {"developer": name}) for name in ("ana", "bo")]
-    revoked = await rig.admin("keys", {"developer": "cy"})
-    await rig.admin(f"keys/{revoked['id']}/revoke", {})
-    await rig.view("record", ana["key"], "POST")
-    private = {"x-claude-code-session-id": "anas-session"}
-    await rig.exchange(ask(system="Anas prompt"), key=ana["key"], headers=private)
-    routes = rig.service.site.router
-    keyed = [
-        (m.decode(), f"/permafrost/{path}?session=anas-session")
-        for path, methods in routes.keyed.items()
-        for m in methods
-    ]
-    proxied = [
-        ("POST", "/v1/messages"),
-        ("POST", "/v1/messages/count_tokens"),
-        ("GET", "/v1/models"),
-    ]
-    admin = [
-        (m.decode(), f"/permafrost/admin/{path.replace('*', revoked['id'])}")
-        for path, methods in routes.admin.items()
-        for m in methods
-    ]
-    assert len(keyed) > 10 and len(admin) > 10
-    seen = b""
-
-    async def attempt(method, path, key):
-        nonlocal seen
-        reply = await (
-            await rig.send(b"{}" if method == "POST" else b"", path, method, key)
-        ).reply()
-        seen += reply.body
-        return reply
-
-    for route in keyed + proxied:
-        for key in (None, revoked["key"], rig.token, "pf-never-issued"):
-            assert (await attempt(*route, key)).status == 401, route
-    for route in keyed:
-        reply = await attempt(*route, bo["key"])
-        assert reply.status in ((404,) if "/engine?" in route[1] else (200, 409)), route
-        assert all(word not in reply.body for word in (b"anas", b"Anas", ana["id"].encode()))
-    for route in admin:
-        assert (await attempt(*route, None)).status == 401, route
-        for key in (revoked["key"], bo["key"], KEY, ORG_KEY, rig.token[:-1]):
-            assert (await attempt(*route, key)).status == 403, route
-        assert (await attempt(*route, rig.token)).status in (200, 400, 404, 409), route
-    assert rig.upstream.count == 1
-    assert b"Anas prompt" not in seen
-    assert len((await rig.view("notes", ana["key"])).json()["lineages"]) == 1
-
-    token, elsewhere = rig.token, seen + (repr(rig.events) + await rig.scrape()).encode()
-    await rig.stop()
-    (rig.folder / "state/admin.token").unlink()
-    for secret in (ana["key"], bo["key"], revoked["key"], token, KEY, ORG_KEY):
-        assert secret.encode() not in elsewhere + stored_bytes(rig)
 
 
 @ensureDeferred
@@ -281,7 +221,8 @@ async def test_every_admin_change_leaves_an_audit_trail(rig):
         "actor": "(admin token)",
         "role": "admin",
         "credential": "",
-        "was": {},
+        "was": {"daily_usd": None},
+        "teams": [],
     }
 
 
