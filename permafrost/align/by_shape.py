@@ -9,6 +9,7 @@ from datetime import UTC, date, datetime
 from typing import Literal, NamedTuple
 
 from permafrost.align import volatile
+from permafrost.dialects.memo import memoised
 
 Kind = Literal["home", "directory", "date", "time"]
 MAX_FOLDERS = 16
@@ -22,6 +23,8 @@ _ROOT = rf"(?:[A-Za-z]:{_SEPARATOR}|/)"
 _NAME = rf"{_WORD}(?:(?<!\.)(?: {_WORD}){{1,2}}(?={_SEPARATOR}))?"
 _PATH = rf"{_ROOT}{_NAME}(?:{_SEPARATOR}{_NAME}){{0,40}}"
 _ANY_PATH = re.compile(_STARTS + _PATH)
+_MAY_HAVE_A_ROOT = re.compile(r"[/:](?:(?<=/)(?<![\w./\\~}*-]/)|(?<=:)(?=[/\\]))")
+_PATH_STARTS, _PATH_GOES_ON = re.compile(_STARTS), re.compile(r"[\w-]|\.\w")
 _HOME = re.compile(
     rf"/root(?![^/])|(?:(?:/mnt)?/[a-z]|/var|/usr|/export|[A-Za-z]:)?{_SEPARATOR}(?:home|Users)"
     rf"{_SEPARATOR}(?P<user>[^/\\]+)"
@@ -60,12 +63,27 @@ def folders_in(texts: Iterable[str]) -> tuple[Folder, ...]:
     """The homes and working directories that the texts of one head name, the longest first."""
     found: dict[str, Kind] = {}
     for text in texts:
-        for line in text.split("\n"):
-            if "/" in line or "\\" in line:
-                for path, kind in _folders(line):
-                    if len(found) < MAX_FOLDERS and not _SYSTEM_FOLDER.fullmatch(path):
-                        found.setdefault(path, kind)
+        for path, kind in _in_a_text(text):
+            if len(found) < MAX_FOLDERS:
+                found.setdefault(path, kind)
     return tuple(Folder(path, found[path]) for path in sorted(found, key=lambda p: (-len(p), p)))
+
+
+@memoised(lambda text: 2 * len(text))
+def _in_a_text(text: str) -> tuple[tuple[str, Kind], ...]:
+    found: dict[str, Kind] = {}
+    for line in text.split("\n"):
+        if ("/" in line or "\\" in line) and _has_a_path(line):
+            for path, kind in _folders(line):
+                if len(found) < MAX_FOLDERS and not _SYSTEM_FOLDER.fullmatch(path):
+                    found.setdefault(path, kind)
+    return tuple(found.items())
+
+
+def _has_a_path(line: str) -> bool:
+    """Where a path may begin is quick to find, and what labels one is slow."""
+    starts = (root.start() - (root[0] != "/") for root in _MAY_HAVE_A_ROOT.finditer(line))
+    return any(_ANY_PATH.match(line, max(start, 0)) for start in starts)
 
 
 def _folders(line: str) -> Iterator[tuple[str, Kind]]:
@@ -93,18 +111,28 @@ def spans(line: str, folders: Iterable[Folder], now: float) -> list[Span]:
     found = list(_of_today(line, now))
     taken = bytearray(len(line))
     for path, kind in folders:
-        if path in line:
-            for match in re.finditer(rf"{_STARTS}{re.escape(path)}(?![\w-]|\.\w)", line):
-                if not any(taken[match.start() : match.end()]):
-                    taken[match.start() : match.end()] = b"\1" * len(path)
-                    found.append(Span(*match.span(), kind))
+        for start, end in _places(path, line):
+            if not any(taken[start:end]):
+                taken[start:end] = b"\1" * len(path)
+                found.append(Span(start, end, kind))
     clear = (s for s in found if s.kind in ("home", "directory") or not any(taken[s.start : s.end]))
     return sorted(clear)
 
 
+def _places(path: str, line: str) -> Iterator[tuple[int, int]]:
+    """Where it stands whole. A pattern would have to be compiled for each developer."""
+    start = line.find(path)
+    while start >= 0:
+        end = start + len(path)
+        is_whole = _PATH_STARTS.match(line, start) and not _PATH_GOES_ON.match(line, end)
+        if is_whole:
+            yield start, end
+        start = line.find(path, end if is_whole else start + 1)
+
+
 def _of_today(line: str, now: float) -> Iterator[Span]:
     """A time of day alone is always now somewhere, so its line must say that it is a clock."""
-    moments = list(volatile.MOMENT.finditer(line))
+    moments = volatile.moments_in(line)
     if not moments:
         return
     hour = now - now % _HOUR

@@ -120,7 +120,7 @@ def in_examples(lines: Iterable[str]) -> Iterator[bool]:
         if _HEADING.match(line):
             under_heading = bool(_EXAMPLE.search(line))
         in_paragraph = bool(line) and (in_paragraph or is_led_in or bool(_SPEAKER.match(line)))
-        tags = _EXAMPLE_TAG.findall(whole)
+        tags = _EXAMPLE_TAG.findall(whole) if "<" in whole else []
         yield in_tags or bool(tags) or under_heading or in_paragraph
         in_tags = not tags[-1] if tags else in_tags
         if line:

@@ -1,7 +1,7 @@
 """Cuts a head into its texts, and a text into prose, known sections, files and lists."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from permafrost.align import catalogues, wording
 from permafrost.align.examples import own_sections
 from permafrost.align.head import Head
 from permafrost.align.rules import Rule, Rules
+from permafrost.dialects import memo
 from permafrost.dialects.parts import parse_tools
 
 # `quoted` is worded like a section of the client's, but may be an example.
@@ -58,16 +59,28 @@ class Piece(NamedTuple):
         """Whether it is known at first sight to be one developer's."""
         if self.rule and self.rule.personal:
             return True
-        return self.kind == "file" and bool(
-            _OWN_FOLDER.search(self.heading) or _OWN_WORD.search(FOLDER.sub("", self.heading))
-        )
+        return self.kind == "file" and _heads_an_own_file(self.heading)
 
     @property
     def members(self) -> list[str]:
         """The file, or each entry, in a form that is the same in any checkout."""
         texts = [self.text[start:end] for start, end in self.entries]
         texts += [self.text.partition("\n")[2]] if self.kind == "file" else []
-        return [_ABSOLUTE_PATH.sub("", text).strip() for text in texts]
+        return [_without_paths(text).strip() for text in texts]
+
+
+@memo.memoised(len)
+def _heads_an_own_file(heading: str) -> bool:
+    return bool(_OWN_FOLDER.search(heading) or _OWN_WORD.search(FOLDER.sub("", heading)))
+
+
+def _without_paths(text: str) -> str:
+    return _without_absolute_paths(text) if "/" in text or "\\" in text else text
+
+
+@memo.memoised(lambda text: 2 * len(text))
+def _without_absolute_paths(text: str) -> str:
+    return _ABSOLUTE_PATH.sub("", text)
 
 
 class Text(NamedTuple):
@@ -93,8 +106,22 @@ def cut(head: Head, rules: Rules) -> list[Text]:
 
 def cut_texts(
     texts: Sequence[str], place: Place, rules: Rules, doubted: set[Rule]
-) -> Iterator[Text]:
+) -> tuple[Text, ...]:
     """One for each of `texts`, which follow one another."""
+    return memo.recall_sized(
+        (cut_texts, tuple(texts), place, rules, frozenset(doubted)),
+        lambda cut: sum(_size(piece) for text in cut for piece in text.pieces),
+        lambda: tuple(_cut_texts(texts, place, rules, doubted)),
+    )
+
+
+def _size(piece: Piece) -> int:
+    return 2 * len(piece.text) + 150 * (1 + len(piece.entries))
+
+
+def _cut_texts(
+    texts: Sequence[str], place: Place, rules: Rules, doubted: set[Rule]
+) -> Iterator[Text]:
     found = own_sections(rules, texts, place == "system", doubted)
     for text, own in zip(texts, found, strict=True):
         pieces, passed_on, at = list[Piece](), rules.passed_on_from(text), 0
@@ -102,19 +129,34 @@ def cut_texts(
         may_list = not wording.is_reminder(text) or _begins_with_a_list(text)
         for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
             if rule:
-                pieces += _files(rule, section, rules) or [_known(rule, section)]
+                pieces += _worded(rule, section, rules)
             elif worded and worded.after and worded.may_end_at(text, at + len(section)):
                 pieces.append(Piece("prose", section))  # only its lead-in is unknown
             elif worded:
                 pieces.append(Piece("quoted", section, worded))
             else:
-                pieces += _by_shape(section, passed_on - at, may_list)
+                pieces += _unworded(section, min(passed_on - at, len(section)), may_list)
             at += len(section)
         yield Text(place, text, tuple(pieces))
 
 
 def joined(pieces: Iterable[Piece]) -> str:
     return "".join(piece.text for piece in pieces)
+
+
+def _of_a_section(cut: Callable[[], Iterable[Piece]], *name: Hashable) -> tuple[Piece, ...]:
+    """A colleague's text that differs still has mostly the same sections."""
+    return memo.recall_sized(name, lambda pieces: sum(map(_size, pieces)), lambda: tuple(cut()))
+
+
+def _worded(rule: Rule, text: str, rules: Rules) -> tuple[Piece, ...]:
+    return _of_a_section(
+        lambda: _files(rule, text, rules) or [_known(rule, text)], _worded, rule, text, rules
+    )
+
+
+def _unworded(text: str, limit: int, may_list: bool) -> tuple[Piece, ...]:
+    return _of_a_section(lambda: _by_shape(text, limit, may_list), _unworded, text, limit, may_list)
 
 
 def _files(rule: Rule, text: str, rules: Rules) -> list[Piece]:

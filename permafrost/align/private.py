@@ -14,6 +14,7 @@ from permafrost.align.scope import CacheScope
 from permafrost.align.state import Context, Draft
 from permafrost.align.values import NAME, Finder, finder_for
 from permafrost.dialects import front, rawjson
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import Block, Tool, Tools, is_text, text_block, text_of, with_text
 from permafrost.dialects.targets import DIALECTS
 
@@ -66,7 +67,14 @@ def _guarded(tool: Tool, scope: CacheScope) -> Tool:
 
 
 def _has_a_home(tool: Tool) -> bool:
-    return wording.has_a_home(rawjson.unescaped(tool.json))
+    return _names_a_home(tool.json)
+
+
+@memoised(len)
+def _names_a_home(json: bytes) -> bool:
+    if not any(part in json for part in (b"home", b"Users", b"root", b"\\u00")):
+        return False
+    return wording.has_a_home(rawjson.unescaped(json))
 
 
 def _in_instructions(

@@ -1,12 +1,13 @@
 """Finds the values in a head's lines that differ between developers, jobs or days."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from permafrost.align import by_shape, wording
+from permafrost.align import by_shape, volatile, wording
 from permafrost.align.head import Head, head_of
 from permafrost.align.pieces import FOLDER, Piece, Place, cut_texts
 from permafrost.align.rules import SHIPPED, Rules
@@ -61,12 +62,18 @@ class Finder(Struct, frozen=True):
             lambda: 3 * size + 300 * len(self.learned.lines),
             lambda: self._find(piece),
         )
-        return ((line, found.get(n, [])) for n, line in enumerate(piece.text.split("\n")))
+        lines = piece.text.split("\n")
+        if not found:
+            return zip(lines, repeat([]))
+        return ((line, found.get(n, [])) for n, line in enumerate(lines))
 
     def _find(self, piece: Piece) -> dict[int, list[Value]]:
         """By the numbers of their lines. Where two overlap, the first found is kept."""
-        by_line = {}
-        for number, line in enumerate([] if self.too_large else piece.text.split("\n")):
+        if self.too_large:
+            return {}
+        by_line, lines = {}, piece.text.split("\n")
+        for number in self._worth_reading(piece, lines):
+            line = lines[number]
             if not (_MAY_HAVE_A_VALUE.search(line) or self.learned.spans(line)):
                 continue
             found: list[Value] = []
@@ -78,6 +85,18 @@ class Finder(Struct, frozen=True):
             if found:
                 by_line[number] = sorted(found)
         return by_line
+
+    def _worth_reading(self, piece: Piece, lines: list[str]) -> Iterable[int]:
+        """The numbers of the lines for which `_candidates` may have something."""
+        numbers = set(_shaped_lines(piece.text))
+        for path in (folder.path for folder in self.folders if folder.path in piece.text):
+            numbers.update(n for n, line in enumerate(lines) if path in line)
+        if self.learned.lines:
+            numbers.update(n for n, line in enumerate(lines) if self.learned.spans(line))
+        if piece.kind == "file":
+            framing = (n for n, line in enumerate(lines) if n == 0 or "/" in line or "\\" in line)
+            numbers.update(framing)
+        return numbers
 
     def _candidates(self, line: str, piece: Piece, number: int) -> Iterator[Value]:
         in_file = piece.kind == "file"
@@ -93,7 +112,7 @@ class Finder(Struct, frozen=True):
                 yield _path(line, start, end)
         for start, end in wording.homes_in(line) if "/" in line or "\\" in line else ():
             yield _path(line, start, end)
-        who = None if in_file or len(line) > _LONGEST_LABELLED else _WHO.fullmatch(line)
+        who = None if in_file else _labelled(line)
         if who and self._names_somebody(who):
             yield Value(*who.span("value"), "name")
         yield from (Value(*span, "value") for span in self.learned.spans(line))
@@ -124,6 +143,22 @@ class Finder(Struct, frozen=True):
                 at += len(line) + 1
             at -= 1
         return end
+
+
+@memo.memoised(lambda text: len(text) + 40 * text.count("\n"))
+def _shaped_lines(text: str) -> tuple[int, ...]:
+    """Those that have a date, a time, a home or a label for somebody, whoever's head it is."""
+    return tuple(
+        number
+        for number, line in enumerate(text.split("\n"))
+        if _MAY_HAVE_A_VALUE.search(line)
+        and (volatile.moments_in(line) or wording.homes_in(line) or _labelled(line))
+    )
+
+
+def _labelled(line: str) -> re.Match[str] | None:
+    may_be = len(line) <= _LONGEST_LABELLED and (":" in line or ">" in line)
+    return _WHO.fullmatch(line) if may_be else None
 
 
 def _unworded(text: str) -> str:

@@ -22,6 +22,7 @@ _TOKEN = re.compile(
     + "|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items())
     + ")(?![0-9A-Za-z])"
 )
+_DIGIT = re.compile(r"\d")  # every such token has one
 _ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT)(?:[+-]\d\d?(?::?\d\d)?)?| [A-Z]{1,4}T\b)"
 _TIME = rf"\d\d?:\d\d(?::\d\d(?:[.,]\d{{1,9}})?)?(?:\s?[AaPp]\.?[Mm]\b)?{_ZONE}?"
 _NAMED_MONTH = rf"(?:{_MONTH}|Sept)\.?"
@@ -36,6 +37,7 @@ MOMENT = re.compile(
     rf"(?=[\dADFJMNOSTW])(?<![0-9A-Za-z])(?:(?:{_DAY},? )?(?P<date>{_DATE})"
     rf"(?:(?:T|,? |,? at ){_TIME})?|{_TIME})(?![0-9A-Za-z])"
 )
+_TWO_DIGITS = re.compile(r"\d\d")  # every date and time has them
 _BRANCH = re.compile(r"(?i)(\bbranch(?: \([^()]{0,80}\))?\**[:=>] ?|\bon (?:the )?branch )[^\s<]+")
 _MONTH_OF_A_YEAR = re.compile(rf"\b{_MONTH} \d+")
 _SPACED_FOLDER = re.compile(r"[/\\][\w.-]*\w(?: [A-Z\d][\w.-]*+){1,3}(?=[/\\])")
@@ -50,6 +52,10 @@ _COUNTER = re.compile(r"(?<![\w/\\-])\d{1,10}(?:\.\d{1,9})?(?:m?s|[mhkK])?(?![\w
 _RUN_OF_LETTERS = re.compile("([A-Za-z]+)")
 _LONGEST_VALUE = 300
 _VALUES = re.compile(r"\0(?:[ ,:]{0,2}\0)*(?:( [a-z]+?)s?\b)?")
+
+
+def moments_in(line: str) -> list[re.Match[str]]:
+    return list(MOMENT.finditer(line)) if _TWO_DIGITS.search(line) else []
 
 
 def masked(text: str) -> str:
@@ -85,4 +91,5 @@ def without_clocks(text: str) -> str:
 
 
 def count(text: str) -> Counter[str]:
-    return Counter(match.lastgroup or "" for match in _TOKEN.finditer(text))
+    lines = filter(_DIGIT.search, text.split("\n"))
+    return Counter(match.lastgroup or "" for line in lines for match in _TOKEN.finditer(line))

@@ -21,6 +21,7 @@ NOT_STORED = "[not stored: "  # begins the hash that the store keeps of a line
 SPEAKER = r"[ \t*>-]*(?:User|Human|Customer|Assistant|Q|Question|Input)\**:"
 
 _HOME = r"/home/|/Users/|/root/|\b[A-Za-z]:[/\\]+Users[/\\]"
+_IN_A_HOME = "/home/", "Users", "/root/"  # each match has one, and they are quick to look for
 _NOBODYS = (b"/Users/name/My Documents", b"/home/user/project/file.txt")  # in tools' descriptions
 _SPACE = re.compile(r"\s*")
 _SPOKEN = re.compile(rf"\s{{0,9}}{SPEAKER}")
@@ -71,6 +72,8 @@ class Rule:
 
 def homes_in(line: str) -> list[tuple[int, int]]:
     """Where each path in a home begins, up to the user's name."""
+    if not any(name in line for name in _IN_A_HOME):
+        return []
     for example in _NOBODYS:
         line = line.replace(example.decode(), "-" * len(example))
     return [match.span() for match in re.finditer(_HOME, line)]
@@ -78,6 +81,8 @@ def homes_in(line: str) -> list[tuple[int, int]]:
 
 def line_with_a_home(data: bytes) -> int:
     """Where the first such line begins; else the end."""
+    if not any(name.encode() in data for name in _IN_A_HOME):
+        return len(data)
     for example in _NOBODYS:
         data = data.replace(example, b"-" * len(example))
     found = lines.compiled(_HOME).search(data)
@@ -100,6 +105,8 @@ def is_context(text: str) -> bool:
 
 
 def is_only_wrapping(text: str) -> bool:
+    if "<" not in text:
+        return not text.strip()
     return not text.replace(OPEN, "").replace(CLOSE, "").strip()
 
 
@@ -109,6 +116,8 @@ def is_reminder(text: str) -> bool:
     if not (text.startswith(OPEN) and text.endswith(CLOSE)):
         return False
     # The text inside may mention the tags. It is two reminders if one opens after this has closed.
+    if text.count(OPEN) == 1:
+        return True
     depth = 0
     for number, tag in enumerate(re.findall(f"{OPEN}|{CLOSE}", text)):
         if tag == OPEN and number and depth <= 0:

@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from permafrost.align.wording import is_only_wrapping
 from permafrost.dialects.history import Numbers
+from permafrost.dialects.memo import memoised
 from permafrost.doctor.stretches import Stretch
 
 MAX_BYTES = 16 * 1024 * 1024
@@ -61,11 +62,16 @@ def lines_of(head: list[Stretch]) -> list[list[tuple[int, str]]]:
     """Each stretch's lines with their hashes, until MAX_LINES are reached."""
     found, room = [], MAX_LINES
     for stretch in head:
-        lines = stretch.text.split("\n", room)[:room]
-        room -= len(lines)
-        worded = (line for line in lines if not is_only_wrapping(line))
-        found.append([(xxh3_64_intdigest(line.encode()), line) for line in worded])
+        count = min(room, stretch.text.count("\n") + 1)
+        room -= count
+        found.append(list(_first_lines(stretch.text, count)))
     return found
+
+
+@memoised(lambda text, count: 2 * len(text) + 150 * count)
+def _first_lines(text: str, count: int) -> tuple[tuple[int, str], ...]:
+    worded = (line for line in text.split("\n", count)[:count] if not is_only_wrapping(line))
+    return tuple((xxh3_64_intdigest(line.encode()), line) for line in worded)
 
 
 def _print(head: list[Stretch], lines: Iterator[int]) -> Print:

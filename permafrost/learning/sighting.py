@@ -6,6 +6,7 @@ from hashlib import blake2b
 
 from msgspec import Struct
 
+from permafrost.dialects import memo
 from permafrost.learning import values
 from permafrost.learning.learned import File, Observed, Text
 from permafrost.learning.values import Span
@@ -90,8 +91,13 @@ def sight(observed: Observed, teacher: Teacher) -> Sighting:
         kind = owner, text.tool, *(frame for _, frame in frames)
         twins[kind] += 1  # two texts of one head differ without anything having varied
         name = digest("text", teacher.model, str(twins[kind]), *kind)
-        spans = values.cut(text.blanked)[1]
-        spans = spans[:MAX_VALUES]
+        # The name is salted, so what is remembered under it is the group's alone.
+        size = 8 * len(text.text)
+        remembered = SeenText, name, text.text, text.blanked
+        return memo.recall(remembered, lambda: size, lambda: hashed(name, text))
+
+    def hashed(name: bytes, text: Text) -> SeenText:
+        spans = values.cut(text.blanked)[1][:MAX_VALUES]
         hashes = (number(name, f"{n} {text.text[a:b]}") for n, (a, b) in enumerate(spans))
         return SeenText(name, text.text, spans, tuple(hashes))
 

@@ -14,20 +14,29 @@ Span = tuple[int, int]
 EXPLAINED = "\x01"
 MAX_VALUE = 200
 _AT_ONCE = 8000
+_WORTH_REMEMBERING = 200  # characters
 
 _BREAKS = rf"\s<>\"'`(),;=#*|\[\]{{}}{EXPLAINED}"
 _PART = rf"[^{_BREAKS}]"
 _WORD = rf"{_PART}{{0,{MAX_VALUE}}}[^{_BREAKS}.:!?](?=[.:!?]*+(?!{_PART}))"
 _NAMED_BY = ("user", "branch", "named", "host", "id", "nonce", "session", "repository", "project")
-_AFTER_A_LABEL = "|".join(rf"(?<=\b(?i:{word}) )" for word in _NAMED_BY)
+_LABEL_ENDS = "".join(sorted({word[-1] for word in _NAMED_BY}))
+_LABELS = "|".join(rf"(?<=\b(?i:{word}) )" for word in _NAMED_BY)
+_AFTER_A_LABEL = rf"(?<=(?i:[{_LABEL_ENDS}]) )(?:{_LABELS})"
 # Letters that English seldom puts side by side. Of random words of eight letters, 98% have a pair.
 _ODD_PAIR = (
-    "(?i:a[aq]|b[cdfghkmnpqvwxz]|c[bdfgjmnpvwxz]|d[cfhkpqtxz]|f[bcdghjkmnpqvwxz]|g[bcdfjkpqvwxz]"
+    "(?:a[aq]|b[cdfghkmnpqvwxz]|c[bdfgjmnpvwxz]|d[cfhkpqtxz]|f[bcdghjkmnpqvwxz]|g[bcdfjkpqvwxz]"
     "|h[cdfghjkpqvxz]|i[hijwy]|j[b-df-np-tv-z]|k[bcdfghjkmpqtvxz]|l[hjqxz]|m[cdghjkqrtvwxz]|n[xz]"
     "|oq|p[bcfgjknqvwxz]|q[a-tv-z]|r[jqxz]|s[gjrvxz]|t[dgjkqvxz]|u[hjquvw]|v[b-df-hj-np-tv-xz]"
     "|w[bcfgjkmpqt-z]|x[bdfgj-nq-sv-xz]|y[fghjkquvxyz]|z[b-df-hjkmnp-x])"
 )
-_RANDOM = re.compile(rf"(?=[A-Za-z]{{6}})[A-Za-z]{{0,64}}?{_ODD_PAIR}")
+_SMALL_TO_ITS_END = r"[a-z]++(?!\w)"
+# Ignoring case is slow, so it is done only where it matters.
+_RANDOM = re.compile(
+    rf"(?=[A-Za-z]{{6}})(?:(?={_SMALL_TO_ITS_END})[a-z]{{0,64}}?{_ODD_PAIR}"
+    rf"|(?!{_SMALL_TO_ITS_END})[A-Za-z]{{0,64}}?(?i:{_ODD_PAIR}))"
+)
+_PLAIN_WORD = rf"[A-Z]?[a-z]*+[.:!?]*+(?!{_PART})"  # is ruled out first, which is quick
 # A title is free text, so only what stands around it says where it ends. Each form is what comes
 # before a mark, and what follows from it. The mark is looked for first, which is quick.
 _TITLED = r"(?i:title|subject|summary|description|message|topic|labels|name)\**"
@@ -43,9 +52,10 @@ _TITLES = [
         ("", rf"#(?=\d+ \({_TEXT}\)(?!\)))"),
     )
 ]
+_A_MARK = re.compile(r'[:>"\u201c#]')
 _VALUE = re.compile(
-    rf"(?<!{_PART})(?:https?://[^\s<>\"'`){EXPLAINED}]{{1,{MAX_VALUE}}}(?<![.,;:!?])"
-    rf"|(?={_PART}{{0,{MAX_VALUE}}}?(?:[\d/\\@_]|[a-z][A-Z]|\w\.\w)){_WORD}"
+    rf"(?<!{_PART})(?={_PART})(?:https?://[^\s<>\"'`){EXPLAINED}]{{1,{MAX_VALUE}}}(?<![.,;:!?])"
+    rf"|(?!{_PLAIN_WORD})(?={_PART}{{0,{MAX_VALUE}}}?(?:[\d/\\@_]|[a-z][A-Z]|\w\.\w)){_WORD}"
     # A capital in mid-sentence begins a name. A word that is all in capitals is emphasis.
     rf"|(?<=[^\W_A-Z] |[,:] |.[(\"`>])(?=[^\W\d_a-z][^\W\dA-Z]){_WORD}"
     rf"|(?<=[:=] ){_WORD}(?=\.?[ \t]*(?:[\r\n,;)\]]|-->|\Z))"
@@ -82,14 +92,25 @@ def _candidates(text: str) -> Iterator[Span]:
             else text.rfind("\n", start, start + _AT_ONCE)
         )
         if end >= 0:
-            words = (match.span() for match in _VALUE.finditer(text, start, end))
-            yield from sorted([*words, *_titles(text, start, end)])
+            at = start
+            for part in text[start:end].split("\n\n"):
+                found = _remembered(part) if len(part) >= _WORTH_REMEMBERING else _in_lines(part)
+                yield from ((at + first, at + last) for first, last in found)
+                at += len(part) + 2
         start = (end if end >= 0 else text.find("\n", start)) + 1 or len(text)
 
 
-def _titles(text: str, start: int, end: int) -> Iterator[Span]:
-    for before, following in _TITLES:
-        for match in following.finditer(text, start, end):
+def _in_lines(text: str) -> list[Span]:
+    """No pattern looks beyond its line."""
+    return sorted([*(match.span() for match in _VALUE.finditer(text)), *_titles(text)])
+
+
+_remembered = memoised(lambda text: 8 * len(text))(_in_lines)
+
+
+def _titles(text: str) -> Iterator[Span]:
+    for before, following in _TITLES if _A_MARK.search(text) else ():
+        for match in following.finditer(text):
             if before.search(text, max(0, match.start() - _LOOK_BACK), match.start()):
                 yield match.span("text")
 

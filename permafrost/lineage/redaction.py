@@ -19,6 +19,7 @@ from permafrost.align.pieces import files_in
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
 from permafrost.dialects import rawjson
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with_text
 
 _OPENING_BEGINS = b'[{"role"'  # which tells it from the other texts of a pin
@@ -30,6 +31,8 @@ _OURS = re.compile(
     rf"\s*|{wording.OPEN}|{wording.CLOSE}|The [\w ]{{1,100}}, from the system prompt:"
     rf"|{scope.LINE.pattern}"
 )
+
+_skeleton = memoised(lambda line: 2 * len(line))(volatile.skeleton)
 
 
 class _Cipher(NamedTuple):
@@ -51,7 +54,7 @@ def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SH
         for rule, line, cipher in _keyed(block, key, rules):
             if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
                 continue
-            if cipher and (rule or volatile.skeleton(line) != line):
+            if cipher and (rule or _skeleton(line) != line):
                 hidden = b64encode(cipher.aes.encrypt(line.encode(), None)).decode()
                 forms.setdefault(line, f"{NOT_STORED}{_hash(line, key)} {cipher.name} {hidden}]")
             else:
@@ -132,7 +135,7 @@ def _keyed(block: str, key: str, rules: Rules) -> list[tuple[Rule | None, str, _
 
 def _cipher(text: str, key: str) -> _Cipher:
     """It is the same for as long as no word of the text changes."""
-    words = (volatile.skeleton(line.strip()) for line in text.split("\n") if line.strip())
+    words = (_skeleton(line.strip()) for line in text.split("\n") if line.strip())
     secret = blake2b("\n".join([key, *words]).encode(), person=b"permafrost lines").digest()
     return _Cipher(secret[32:40].hex(), AESSIV(secret[:32]))
 

@@ -19,7 +19,14 @@ def volatile_found(head: Head, rules: Rules) -> Counter[str]:
 
 @memoised(lambda tools, _: len(tools))
 def _in_tools(tools: bytes, rules: Rules) -> Counter[str]:
-    return _in_texts([tool.description for tool in parse_tools(tools)], rules)
+    texts = (tool.description for tool in parse_tools(tools))
+    return _in_texts([text for text in texts if _has_any(text)], rules)
+
+
+@memoised(len)
+def _has_any(text: str) -> bool:
+    """Few descriptions have, and this is quicker than to find their sections."""
+    return bool(volatile.count(text[:MAX_SEARCHED]))
 
 
 def _in_texts(texts: list[str], rules: Rules) -> Counter[str]:
