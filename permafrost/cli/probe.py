@@ -157,6 +157,7 @@ def probe(
 
 def _name_in_service(name: str, upstream: Upstream) -> str:
     """It is asked before anything is spent."""
+    network.admin("POST", "probes", [])  # which books nothing, and refuses a role that is too low
     servers = network.admin("GET", "findings")["servers"]
     names = [each for each, server in servers.items() if server == upstream.server]
     if not names:

@@ -53,7 +53,7 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "GET admin/keys": _EVERY_ROLE,
     "GET admin/budgets": _EVERY_ROLE,
     "GET admin/prices": _EVERY_ROLE,
-    "GET admin/drift": _TEAM_READERS,
+    "GET admin/drift": _EVERY_ROLE,
     "GET admin/audit": _TEAM_READERS,
     "GET admin/reconcile": _READERS,
     "GET admin/reprice": _READERS,

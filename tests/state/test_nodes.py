@@ -463,3 +463,22 @@ async def test_a_repricing_moves_the_budget_on_every_node_once(rig, twin):
     await wait(rig, twin)
     for node in (rig, twin):
         assert [budget["spent_usd"] for budget in await node.admin("budgets")] == [0.5]
+
+
+@ensureDeferred
+async def test_a_named_token_and_a_change_of_the_config_are_one_for_all_nodes(rig, twin):
+    both(rig, twin, f"admin_token: {'t' * 20}")
+    for node in (rig, twin):
+        (node.folder / "state/admin.token").write_text("t" * 20)
+    made = await administered(rig.admin("tokens", {"name": "ci", "role": "viewer"}), rig, twin)
+    assert (await twin.view("admin/keys", made["token"])).status == 200
+    await administered(twin.admin(f"tokens/{made['id']}/revoke", {}), rig, twin)
+    assert (await rig.view("admin/keys", made["token"])).status == 403
+    for node in (rig, twin):
+        node.write_config(f"admin_token: {'t' * 20}\nmode: safe")
+        node.service.hang_up()
+    await until(lambda: len(rig.logged("reloaded")) == 2)
+    await wait(rig, twin)
+    assert [(e["source"], e["details"]) for e in await rig.admin("audit")][2:] == [
+        ("SIGHUP", {"mode": "safe"})
+    ]
