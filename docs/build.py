@@ -50,6 +50,7 @@ _TYPE_NAMES = {
     Fraction: "number or ratio",
     values.Id: "name",
     Annotated[values.Id, str.lower]: "name",
+    values.MemberName: "name",
     values.Name: "name",
     values.Rate: "dollars",
     values.Secret: "key",

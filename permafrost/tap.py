@@ -22,8 +22,10 @@ from permafrost.api.routes import Routes
 from permafrost.api.rules import RulesView
 from permafrost.api.scrape import MetricsRoutes
 from permafrost.api.sessions import Sessions
+from permafrost.api.sign_in import SignInViews
 from permafrost.api.stats import Stats
 from permafrost.api.stored_text import StoredText
+from permafrost.auth.flows import Flows
 from permafrost.config.schema import MIB, Config, Limits
 from permafrost.config.sources import load
 from permafrost.dialects import memo
@@ -197,6 +199,7 @@ def build(
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
     admin = AdminViews(live, accounts, balances, clock.seconds)
+    flows = Flows(accounts, reactor.callFromThread, clock)
     routes = Routes(
         Health(accounts, lineages).routes,
         page_routes(),
@@ -212,6 +215,7 @@ def build(
             **RulesView(live, totals.credits, learning).routes,
             "keys/*/forget": {b"POST": text.forget_for_admin},
         },
+        SignInViews(flows, accounts).routes,
         proxy,
         accounts,
         limiter,
@@ -253,6 +257,13 @@ def build(
                 )
             ),
         ],
-        closers=[cache_objects.close, accounts.close, recorder.sweep, lineages.close, live.close],
+        closers=[
+            flows.close,
+            cache_objects.close,
+            accounts.close,
+            recorder.sweep,
+            lineages.close,
+            live.close,
+        ],
         workers=workers,
     )

@@ -7,6 +7,7 @@ from functools import partial
 
 from twisted.internet.interfaces import IReactorTime
 
+from permafrost.api import sign_in
 from permafrost.api.actors import actor_of
 from permafrost.dialects import targets
 from permafrost.dialects.refusal import KeyWanted, Refusal
@@ -30,12 +31,13 @@ _WITHOUT_V1 = ("/chat/completions", "/responses", "/models")
 
 @dataclass
 class Routes:
-    """`keyed` and `admin` are by their names under /permafrost and /permafrost/admin."""
+    """`keyed` and `signing_in` are by their names under /permafrost, `admin` under its /admin."""
 
     public: Mapping[str, Handler]
     page: Mapping[str, Handler]
     keyed: Mapping[str, Mapping[bytes, Handler]]
     admin: Mapping[str, Mapping[bytes, Handler]]
+    signing_in: Mapping[str, Mapping[bytes, Handler]]
     proxy: Proxy
     accounts: Accounts
     limiter: Limiter
@@ -56,6 +58,12 @@ class Routes:
             self._check(request, name)
             # The status line is asked for several times a second.
             return handler if name == "statusline" else partial(self._logged, handler)
+        if name != path and name in self.signing_in:
+            request.label.route = "signin"
+            handler = allowed(request, self.signing_in[name])
+            self._check(request, name)
+            sign_in.screen(request)
+            return partial(self._logged, handler)
         target = targets.target_of(path, request.header_values)
         if target is None:
             served = [*targets.SERVED, *self.public, *(_OWN + name for name in self.keyed)]

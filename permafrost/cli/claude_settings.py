@@ -16,7 +16,7 @@ from xml.parsers.expat import ExpatError
 import click
 
 from permafrost.cli import discovery
-from permafrost.cli.discovery import HELPER, KEYS, NO_KEY, SECRETS, Environ
+from permafrost.cli.discovery import HELPER, HELPER_COMMAND, KEYS, NO_KEY, SECRETS, Environ
 
 MANAGED = Path(
     {
@@ -126,6 +126,8 @@ def erase_keys(environ: Environ) -> None:
     for path in discovery.home(environ).glob(_OURS):
         source = Source(str(path), _read(path))
         held = [name for name in SECRETS if source.values.get(name)]
+        if f" {HELPER_COMMAND} " in source.values.get(HELPER, ""):  # ours, which has no key now
+            held.remove(HELPER)
         write_private(path, _with(source.content, {n: NO_KEY if n in KEYS else "" for n in held}))
 
 

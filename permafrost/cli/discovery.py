@@ -20,6 +20,9 @@ KEYS = TOKEN, API_KEY
 SECRETS = *KEYS, HEADERS, HELPER
 # With no key, Claude Code would send its own login to the provider. The service refuses this.
 NO_KEY = "pf-no-key-was-set"
+# How the key of a sign-in begins, and what stands in for it once that has ended.
+SIGNED_IN, SIGNED_OUT = "pf-sso-", "pf-sso-ended"
+HELPER_COMMAND = "print-key"
 
 Environ = Mapping[str, str]
 
@@ -98,7 +101,7 @@ def variables_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> 
         ours += [record.get("asked", ""), record.get("upstream", "")]
     bases = [layer.get(BASE_URL, "") for layer in layers]
     others = {base for base in bases if base and not any(is_same(base, own) for own in ours)}
-    unwanted = {*KEYS, HELPER} if _login_key(url, environ) else set()
+    unwanted = {*KEYS, HELPER} if login_key(url, environ) else set()
     values: dict[str, str] = {}
     for layer, base in zip(layers, bases, strict=True):
         if base in others:
@@ -110,6 +113,8 @@ def variables_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> 
             dropped = set(SECRETS) - issued | unwanted
         else:
             dropped = unwanted
+        if unwanted:  # a copy of a sign-in's key soon expires, and the login has the latest
+            dropped = dropped | {name for name in KEYS if layer.get(name, "").startswith(SIGNED_IN)}
         values |= {name: value for name, value in layer.items() if name not in dropped}
     return values
 
@@ -117,13 +122,13 @@ def variables_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> 
 def key_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> str | None:
     values = variables_for(url, environ, files)
     own = values.get(TOKEN) or values.get(API_KEY)
-    other = _login_key(url, environ) or environ.get("DEEPSEEK_API_KEY")
+    other = login_key(url, environ) or environ.get("DEEPSEEK_API_KEY")
     # A key for Anthropic is often in the environment for other work, and DeepSeek must not get it.
     key = other if other and (own or "").startswith("sk-ant-") else own or other
     return key and key.strip()
 
 
-def _login_key(url: str, environ: Environ) -> str | None:
+def login_key(url: str, environ: Environ) -> str | None:
     """A stored key goes only to the service that it was stored for."""
     login = stored(environ, LOGIN_FILE)
     return login.get("key") if is_same(url, login.get("url", "")) else None

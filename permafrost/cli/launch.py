@@ -22,6 +22,7 @@ from permafrost.cli import (
     discovery,
     engine,
     network,
+    renewal,
     watcher,
 )
 from permafrost.cli.claude_code import BYPASSES, NO_PROXY
@@ -62,6 +63,15 @@ _SHELLS: dict[str, Callable[[str, str], str]] = {
     "powershell": lambda name, value: "$env:{} = '{}'".format(name, value.replace("'", "''")),
 }
 _UNSET = {"sh": "unset {}", "fish": "set -e {}", "powershell": "$env:{} = $null"}
+
+# No variable can name a key helper, so in that shell `claude` is given a settings file.
+_WITH_HELPER = {
+    "sh": "unalias claude 2>/dev/null || :\n"
+    'claude() { command claude --settings "$PERMAFROST_CLAUDE_SETTINGS" "$@"; }',
+    "fish": "function claude; command claude --settings $PERMAFROST_CLAUDE_SETTINGS $argv; end",
+    "powershell": "function claude { & @(Get-Command claude -Type Application)[0] "
+    "--settings $env:PERMAFROST_CLAUDE_SETTINGS @args }",
+}
 
 
 class _PassThrough(click.Command):
@@ -169,17 +179,27 @@ def env(form: str) -> None:
     if secret is not None and daemon.is_taken(url) and not network.health(url, secret):
         raise network.UnverifiedService(url)
     changes, _ = _changes(url, (), read_settings(os.environ, Path.cwd()))
-    changes.pop(HELPER, None)
+    renews = changes.pop(HELPER, None) == (helper := renewal.helper(url))
+    if renews and form == "settings":
+        changes |= dict.fromkeys(KEYS)  # either would beat the helper
+    elif renews:  # for other programs, until it expires
+        changes[TOKEN] = discovery.login_key(url, os.environ)
     values = {name: value for name, value in changes.items() if value is not None}
     if form == "json":
         print_json(values)
     elif form == "settings":
         command = shlex.quote(str(Path(values["PERMAFROST_BIN"], "permafrost-statusline")))
         values = {name: value or "" for name, value in changes.items()}
-        print_json({"env": values, "statusLine": {"type": "command", "command": command}})
+        line = {"type": "command", "command": command}
+        print_json({"env": values, "statusLine": line} | ({HELPER: helper} if renews else {}))
     else:
         for name, value in changes.items():
             click.echo(_UNSET[form].format(name) if value is None else _SHELLS[form](name, value))
+        if renews:
+            pinned = dict.fromkeys(KEYS, "") | {BASE_URL: url, HELPER: helper}
+            flag = claude_settings.write_flag(os.environ, None, pinned)
+            click.echo(_SHELLS[form]("PERMAFROST_CLAUDE_SETTINGS", str(flag)))
+            click.echo(_WITH_HELPER[form])
 
 
 def _pinned(changes: Mapping[str, str | None], settings: Settings) -> dict[str, str]:
@@ -193,7 +213,7 @@ def _pinned(changes: Mapping[str, str | None], settings: Settings) -> dict[str, 
     return blank | {
         name: value or ""
         for name, value in changes.items()
-        if name in (*_ROUTE, *NO_PROXY) or name in found
+        if name in (*_ROUTE, *NO_PROXY, HELPER) or name in found
     }
 
 
@@ -226,6 +246,7 @@ def _changes(
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
     engine.check_in_force(url, os.environ)
     found = discovery.key_for(url, os.environ, settings.layers)
+    found = found and renewal.fresh(url, found, network.call)
     key = found if theirs.get(HELPER) else network.key_at(url, found)
     stats = _stats(url, key)
     keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key == found}
@@ -243,6 +264,8 @@ def _changes(
         )
         keys = {TOKEN: NO_KEY}
     keys |= {name: theirs[name] for name in (HEADERS, HELPER) if theirs.get(name)}
+    if key and key.startswith(discovery.SIGNED_IN) and renewal.signed_in(url):
+        keys = {n: v for n, v in keys.items() if n not in KEYS} | {HELPER: renewal.helper(url)}
     # Each of these is another gateway's, unless it is set again below.
     cleared = {
         name: None if name in (*SECRETS, *BYPASSES) else theirs.get(name)

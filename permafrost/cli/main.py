@@ -14,6 +14,7 @@ _SECTIONS = {
         "env": "launch",
         "login": "login",
         "logout": "login",
+        "print-key": "login",
         "completion": "main",
     },
     "See what the cache is doing": {

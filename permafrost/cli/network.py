@@ -12,7 +12,7 @@ from urllib.parse import urlencode, urlsplit
 
 import click
 
-from permafrost.cli import discovery
+from permafrost.cli import discovery, renewal
 from permafrost.cli.claude_code import callers_key
 from permafrost.cli.claude_settings import write_private
 from permafrost.cli.discovery import ENGINE_KEY_FILE
@@ -183,6 +183,7 @@ def ask(
     body: bytes | None = None,
     timeout: float = TIMEOUT_S,
 ) -> bytes:
+    key = renewal.fresh(url, key, call)
     if not (key.isascii() and key.isprintable()):
         raise Refused(401, "The key has a character that no key has. Copy it again.")
     try:

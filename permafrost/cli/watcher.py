@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from permafrost.cli import discovery
 from permafrost.cli.statusline import end_replays
 
 LOOK_S = 0.1
@@ -41,7 +42,7 @@ def main() -> None:
     sys.stdin.buffer.read()  # which ends when `wrap` becomes the agent, or on Windows exits
     while sys.platform != "win32" and os.getppid() == parent:
         time.sleep(LOOK_S)
-    if key:
+    if key := key or discovery.login_key(url, os.environ):  # a sign-in's key has changed by now
         end_replays(url, key, f"run={run}")
     if spent_file:
         Path(spent_file).unlink(missing_ok=True)

@@ -27,6 +27,7 @@ from permafrost.settings.values import (
 )
 from permafrost.tenants.addresses import Network
 from permafrost.tenants.settings import Policy, Tenancy, near_team
+from permafrost.tenants.sign_in_settings import SignIn
 from permafrost.warmth.settings import Coalesce, Keepalive
 
 MIB = 1024 * 1024
@@ -115,6 +116,7 @@ class Config(Tenancy):
     database: DatabaseUrl | None = field(default=None, repr=False)
     admin_token: Token | None = field(default=None, repr=False)
     trusted_proxies: tuple[Network, ...] = ()
+    sign_in: SignIn | None = None
     metrics: Scraping = Scraping()
     ledger_days: Annotated[int, between(1, 36_500)] = 90
 
@@ -145,6 +147,11 @@ class Config(Tenancy):
             if meant := near_team(developer.team or "", self.teams):
                 advice = f"Did you mean {meant!r}? If not, declare it under `teams`"
                 raise Invalid(["developers", name, "team"], f"is not a declared team. {advice}")
+        for name, given in self.sign_in.groups.items() if self.sign_in else ():
+            if meant := near_team(given.team or "", self.teams):
+                advice = f"Did you mean {meant!r}? If not, declare it under `teams`"
+                path = ["sign_in", "groups", name, "team"]
+                raise Invalid(path, f"is not a declared team. {advice}")
         secrets = [key.key or key.sha256 for key in self.keys.values()]
         for name, secret in zip(self.keys, secrets, strict=True):
             if secret and secrets.count(secret) > 1:

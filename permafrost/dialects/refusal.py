@@ -23,3 +23,14 @@ class KeyWanted(Refusal):
 
     def __init__(self, message: str) -> None:
         super().__init__(401, message)
+
+
+class Lapsed(Refusal):
+    """A key that can be renewed. Claude Code asks its helper for another, and tries again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(401, message)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {}

@@ -63,6 +63,36 @@ $("sign-in").addEventListener("submit", guarded(async (event) => {
   $("key").value = "";
   await show();
 }));
+$("with-provider").addEventListener("click", guarded(async () => {
+  const begun = await api("signin/begin", {});
+  sessionStorage.setItem("ticket", begun.ticket);
+  location.assign(begun.url);
+}));
+
+// The provider's answer counts only in the tab that asked for it, which alone has the ticket.
+async function finishSignIn(answer) {
+  const ticket = sessionStorage.getItem("ticket");
+  sessionStorage.removeItem("ticket");
+  history.replaceState(null, "", location.pathname);
+  if (!ticket || !answer.has("code")) {
+    const why = ticket ? "The identity provider refused the sign-in." : "That sign-in did not begin in this tab.";
+    throw Object.assign(new Error(why), { status: 401 });
+  }
+  const issued = await api("signin/finish", { ticket, state: answer.get("state"), code: answer.get("code") });
+  sessionStorage.setItem("key", issued.key);
+  sessionStorage.setItem("renewal", issued.renewal);
+  await show();
+}
+
+async function signOut() {
+  const renewal = sessionStorage.getItem("renewal");
+  signedIn("");
+  if (renewal) await api("signin/end", { renewal });
+}
+
 $("refresh").addEventListener("click", guarded(show));
-$("sign-out").addEventListener("click", guarded(async () => signedIn("")));
-if (sessionStorage.getItem("key")) guarded(show)();
+$("sign-out").addEventListener("click", guarded(signOut));
+api("signin").then((found) => { $("provider").hidden = !found.offered; }, report);
+const answer = new URLSearchParams(location.hash.slice(1));
+if (answer.has("state")) guarded(finishSignIn)(answer);
+else if (sessionStorage.getItem("key")) guarded(show)();

@@ -81,6 +81,13 @@ class Admin:
         if self._lead:
             self._lead.reach(scope, name)
 
+    def place(self, developer: str, team: str | None, moves: bool) -> None:
+        """For one who signs in. If they `move`, it is to this team, unless the config names one."""
+        declared = self.directory.declared(self._set_up(NewKey(developer)))
+        if moves and not getattr(declared, "team", None):
+            spelt = team and self._update("team", team, {}).name
+            self._update("developer", developer, {"team": spelt})
+
     def add(self, new: NewKey) -> Result:
         self._reach("developer", new.developer)
         team = self.directory.member("developer", new.developer).team
@@ -143,6 +150,8 @@ class Admin:
 
     def rotate(self, key_id: str, rotation: Rotation) -> Result:
         key = self._changeable(key_id)
+        if key.person:
+            raise Refusal(409, f"Key {key_id} comes of a sign-in, and only that gives it secrets.")
         if not key.hashes or key.revoked_at is not None:
             raise Refusal(409, f"Key {key_id} is not a working issued key.")
         expires = rotation.expires or key.expires
@@ -268,12 +277,13 @@ class Admin:
 
 def describe(directory: Directory, key: Key, now: float) -> Result:
     developer, zone = directory.member("developer", key.developer), directory.config.time_zone
+    stored_by = "sign-in" if key.person else "admin"
     return {
         "id": key.id,
         "developer": developer.name,
         "team": developer.team,
         "kind": "own" if keys.is_fingerprint(key.id) else "issued",
-        "source": "config" if directory.is_declared(key.id) else "admin",
+        "source": "config" if directory.is_declared(key.id) else stored_by,
         "status": directory.status(key, now),
         "created": key.created_at and periods.spelt(key.created_at, zone),
         "expires": key.expires,

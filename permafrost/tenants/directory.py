@@ -13,7 +13,7 @@ from typing import Literal, get_args
 import msgspec
 from msgspec import Struct
 
-from permafrost.dialects.refusal import KeyWanted, Refusal
+from permafrost.dialects.refusal import KeyWanted, Lapsed, Refusal
 from permafrost.providers.settings import Upstream
 from permafrost.tenants import keys, periods
 from permafrost.tenants.periods import Period
@@ -165,6 +165,13 @@ class Directory:
         if not issued:
             return keys.fingerprint(presented[0], self.salt)
         found = self._by_hash.get(keys.hashed(issued[0]))
+        if issued[0].startswith(keys.SIGNED_IN_PREFIX) and not (
+            found and (found[1].until is None or now < found[1].until)
+        ):
+            self._need_keys()
+            if issued[0] == keys.SIGNED_OUT:
+                raise Refusal(401, "Your sign-in has ended. Run `permafrost login` again.")
+            raise Lapsed("That key has expired. If it is not renewed, run `permafrost login`.")
         if found is None:
             self._need_keys()
             raise Refusal(401, "This service did not issue that key.")
@@ -270,8 +277,13 @@ class Directory:
             team = self.member("developer", key.developer).team
             if (team or "").casefold() != (key.team or "").casefold():
                 return "suspended"
+        is_unrenewed = key.person and all(now >= (h.until or 0) for h in key.hashes)
+        return "expired" if is_unrenewed or self.has_ended(key, now) else "active"
+
+    def has_ended(self, key: Key, now: float) -> bool:
+        """By an operator's doing, so that no sign-in brings it back."""
         over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
-        return "expired" if over else "active"
+        return key.revoked_at is not None or bool(over)
 
     def member(self, scope: Scope, name: str) -> Member:
         """With the name as it was first spelt, and the settings that are in force."""

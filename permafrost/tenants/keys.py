@@ -9,6 +9,8 @@ from urllib.parse import unquote_to_bytes
 KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key")
 PROBE = "(probe)"  # in place of a key's id, for the probe's calls
 ISSUED_PREFIX = b"pf-"
+SIGNED_IN_PREFIX = b"pf-sso-"
+SIGNED_OUT = b"pf-sso-ended"  # what the key helper prints when it has no key
 OWN_PREFIX = "own-"
 TOKEN_PREFIX = "token-"  # of a named token's id
 MIN_LENGTH = 20

@@ -21,6 +21,14 @@ class Hash(msgspec.Struct, frozen=True):
     until: float | None = None
 
 
+class Person(msgspec.Struct, frozen=True):
+    """Who signed in, as the identity provider knows them, and the team that their groups gave."""
+
+    issuer: str
+    subject: str
+    team: str | None = None
+
+
 class Key(msgspec.Struct, frozen=True):
     """The id survives rotation. A developer's own key that has been named has no hashes."""
 
@@ -33,6 +41,7 @@ class Key(msgspec.Struct, frozen=True):
     role: Role = "developer"
     team: str | None = None  # the one that it leads (else its developer's), or that sealed it
     sealed: bool = False  # a lead has seen its secret, so it shows no prompt text
+    person: Person | None = None  # if it comes of a sign-in, and then every hash has an `until`
 
 
 class Member(msgspec.Struct, frozen=True):

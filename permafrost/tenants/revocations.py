@@ -18,7 +18,8 @@ def to_keep(keys: Iterable[Key], kept: Mapping[str, Key]) -> dict[str, Key]:
     """What has to be added to `kept`, now that these keys are in force."""
     found = {}
     for key in keys:
-        if key.revoked_at is not None or any(h.until is not None for h in key.hashes):
+        is_rotated = not key.person and any(h.until is not None for h in key.hashes)
+        if key.revoked_at is not None or is_rotated:
             held = {h.sha256 for h in key.hashes}
             earlier = kept[key.id].hashes if key.id in kept else ()
             dropped = [Hash(h.sha256, h.until or 0) for h in earlier if h.sha256 not in held]

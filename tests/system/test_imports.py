@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 PURE = ("settings", "dialects", "providers", "learning", "align", "lineage", "doctor", "warmth")
 PURE += ("tenants", "ledger", "config")
 ORDER = (*PURE, "store", "telemetry", "transport", "state", "upstream", "probe", "jobs", "proxy")
-ORDER += ("api", "page", "service", "tap", "emulator", "cli")
+ORDER += ("auth", "api", "page", "service", "tap", "emulator", "cli")
 IO = ("twisted", "treq", "sqlite3", "psycopg", "prometheus_client", "click", "rich")
 
 

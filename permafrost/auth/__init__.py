@@ -1,0 +1,1 @@
+"""Internal. Sign-in at an OpenID Connect provider."""
