@@ -5,7 +5,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY permafrost permafrost
 COPY twisted twisted
 RUN python -m venv /opt/permafrost
-RUN /opt/permafrost/bin/pip install --quiet --no-cache-dir . bcrypt
+RUN /opt/permafrost/bin/pip install --quiet --no-cache-dir '.[traces]' bcrypt
 # This writes Twisted's plugin cache, which the service could not.
 RUN cd / && /opt/permafrost/bin/twistd permafrost --help
 

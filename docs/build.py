@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from zoneinfo import ZoneInfo
 
 from permafrost.config.schema import NEED_A_RESTART, Config
+from permafrost.notices.settings import Address
 from permafrost.settings import values
 from permafrost.settings.reader import Verbatim, settings_of
 from permafrost.tenants.addresses import Network
@@ -52,6 +53,7 @@ _TYPE_NAMES = {
     Annotated[values.Id, str.lower]: "name",
     values.MemberName: "name",
     values.Name: "name",
+    Address: "address",
     values.Rate: "dollars",
     values.Secret: "key",
     values.Sha256: "64 hex digits",

@@ -31,6 +31,7 @@ from permafrost.state.worker import Worker
 from permafrost.store.interface import StoreError, UnknownSchema
 from permafrost.store.stores import mix_up
 from permafrost.telemetry.logs import log, log_error
+from permafrost.telemetry.traces import Traces
 from permafrost.tenants.roles import the_service
 from permafrost.transport import shortcuts
 from permafrost.transport.listener import Site
@@ -62,6 +63,7 @@ class Permafrost(Service):
     metrics_site: Site
     proxy: Proxy
     keepalive: Keepalive
+    traces: Traces
     chores: Sequence[tuple[float, Job]]
     closers: Sequence[Job]
     workers: Sequence[Worker]
@@ -86,6 +88,7 @@ class Permafrost(Service):
     def startService(self) -> None:
         super().startService()
         self.open_stores()
+        self.traces.start()
         for worker in self.workers:
             worker.start()
         self.live.on_change = self._apply

@@ -16,6 +16,7 @@ from permafrost.api.admin import AdminViews
 from permafrost.api.engine import Engine
 from permafrost.api.findings import FindingViews
 from permafrost.api.health import Health
+from permafrost.api.notices import NoticeViews
 from permafrost.api.projects import SessionProjects
 from permafrost.api.replays import Replays
 from permafrost.api.routes import Routes
@@ -32,7 +33,9 @@ from permafrost.dialects import memo
 from permafrost.jobs.balances import Balances
 from permafrost.jobs.booked import REFRESH_S, Booked
 from permafrost.jobs.cache_objects import CacheObjects
+from permafrost.jobs.courier import Courier
 from permafrost.jobs.keepalive import Keepalive
+from permafrost.jobs.notices import NOTICE_S, Notices
 from permafrost.jobs.probing import LOOK_S, Probing
 from permafrost.jobs.replay import Replayer
 from permafrost.ledger.forecast import Forecaster
@@ -48,6 +51,7 @@ from permafrost.proxy.plan import Planning
 from permafrost.proxy.read import Reader
 from permafrost.proxy.send import Sender
 from permafrost.proxy.settle import Settling
+from permafrost.proxy.tracing import Tracing
 from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state.accounts import LISTEN_S, Accounts
@@ -65,6 +69,7 @@ from permafrost.store.stores import Stores, stores_for
 from permafrost.telemetry.faults import Faults
 from permafrost.telemetry.logs import log_failure
 from permafrost.telemetry.metrics import TICK_S, Metrics
+from permafrost.telemetry.traces import Traces
 from permafrost.transport import certificates
 from permafrost.transport.client import Connector
 from permafrost.transport.listener import Site
@@ -170,6 +175,9 @@ def build(
     keepalive = Keepalive(replayer, lambda: live.config, clock, metrics)
     cache_objects = CacheObjects(live, accounts, totals, clock, metrics)
     balances, booked = Balances(live, accounts, clock, metrics), Booked(accounts, clock, metrics)
+    courier, aside = Courier(reactor.callFromThread, clock, metrics), worker("telling", 1000)
+    notices = Notices(accounts, bookkeeper.answers, balances, booked, courier, aside, clock)
+    tracing = Tracing(Traces(environ, metrics), aside, clock, reactor)
 
     learning = Learning(lineages, executors.quick, totals.accepted, clock.seconds)
     planning = Planning(lineages, learning, totals, executors, faults, clock.seconds)
@@ -183,7 +191,7 @@ def build(
         forecasting,
         holding,
         Sender(dispatcher, planning, cache_objects, recorder, accounts.projects),
-        Settling(bookkeeper, ownership),
+        Settling(bookkeeper, ownership, tracing),
         clock,
     )
 
@@ -211,6 +219,7 @@ def build(
         | {"engine": {b"GET": engine.describe}},
         {
             **admin.routes,
+            **NoticeViews(notices).routes,
             **FindingViews(findings).routes,
             **RulesView(live, totals.credits, learning).routes,
             "keys/*/forget": {b"POST": text.forget_for_admin},
@@ -237,6 +246,7 @@ def build(
         metrics_site=Site(scraping, clock, _SCRAPER_LIMITS, config.timeouts),
         proxy=proxy,
         keepalive=keepalive,
+        traces=tracing.traces,
         chores=[
             (TICK_S, lambda: metrics.tick(clock.seconds())),
             (RECOVERY_S, accounts.recover),
@@ -245,6 +255,7 @@ def build(
             (REFRESH_S, findings.refresh),
             (LOOK_S, Probing(live, findings, dispatcher, clock).look),
             *([(LISTEN_S, accounts.listen)] if accounts.store.shared else []),
+            *((NOTICE_S, outbox.look) for outbox in notices.outboxes),
             (RENT_S, cache_objects.review),
             *(
                 (SWEEP_S, job)
@@ -259,6 +270,8 @@ def build(
         ],
         closers=[
             flows.close,
+            notices.close,
+            tracing.close,
             cache_objects.close,
             accounts.close,
             recorder.sweep,

@@ -35,6 +35,7 @@ _SECTIONS = {
         "findings": "findings",
         **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),
         "reprice": "reprice",
+        "notices": "notices",
         **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),
     },
 }

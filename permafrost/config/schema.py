@@ -12,6 +12,7 @@ from permafrost.align.plan import LateTools, Mode, ModeSetting, Plan, Share, pla
 from permafrost.align.rule_settings import Changes
 from permafrost.align.rules import Rules, configured
 from permafrost.dialects.names import DialectName
+from permafrost.notices.settings import Notifying
 from permafrost.providers.schema import Provider
 from permafrost.providers.settings import DEFAULT_PROVIDER, Upstream
 from permafrost.settings.reader import Invalid, suggestion
@@ -118,6 +119,7 @@ class Config(Tenancy):
     trusted_proxies: tuple[Network, ...] = ()
     sign_in: SignIn | None = None
     metrics: Scraping = Scraping()
+    notices: Notifying = field(default_factory=Notifying)
     ledger_days: Annotated[int, between(1, 36_500)] = 90
 
     def __post_init__(self) -> None:
@@ -152,6 +154,10 @@ class Config(Tenancy):
                 advice = f"Did you mean {meant!r}? If not, declare it under `teams`"
                 path = ["sign_in", "groups", name, "team"]
                 raise Invalid(path, f"is not a declared team. {advice}")
+        for name in self.notices.teams:
+            if meant := near_team(name, self.teams):
+                advice = f"Did you mean {meant!r}? If not, declare it under `teams`"
+                raise Invalid(["notices", "teams", name], f"is not a declared team. {advice}")
         secrets = [key.key or key.sha256 for key in self.keys.values()]
         for name, secret in zip(self.keys, secrets, strict=True):
             if secret and secrets.count(secret) > 1:

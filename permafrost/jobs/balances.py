@@ -35,7 +35,7 @@ class Balances:
         self._live = live
         self._accounts = accounts
         self._clock = clock
-        self._latest: dict[str, tuple[Balance, ...]] = {}
+        self._latest: dict[str, tuple[float, tuple[Balance, ...]]] = {}
         metrics.watch_each(
             "account_balance", "What the account has left.", ("upstream", "currency"), self._samples
         )
@@ -43,6 +43,10 @@ class Balances:
     def upstreams(self) -> list[str]:
         upstreams = self._live.config.upstreams.items()
         return [name for name, u in upstreams if u.credentials and u.profile.balance_path]
+
+    def readings(self) -> list[tuple[str, float, tuple[Balance, ...]]]:
+        """The latest of each upstream that has one, with its time."""
+        return [(name, *self._latest[name]) for name in self.upstreams() if name in self._latest]
 
     async def poll(self) -> None:
         for name in self.upstreams():
@@ -65,7 +69,8 @@ class Balances:
         finally:
             if timer.active():
                 timer.cancel()
-        self._latest[name], store, now = balances, self._accounts.store, self._clock.seconds()
+        store, now = self._accounts.store, self._clock.seconds()
+        self._latest[name] = now, balances
         await self._accounts.write(lambda: store.note_balance(name, now, balances))
 
     async def _fetch(self, setup: Setup, name: str) -> tuple[Balance, ...]:
@@ -91,8 +96,8 @@ class Balances:
         return tuple(known.values())
 
     def _samples(self) -> Iterator[tuple[tuple[str, ...], float]]:
-        for name in self.upstreams():
-            for balance in self._latest.get(name, ()):
+        for name, _, balances in self.readings():
+            for balance in balances:
                 yield (name, balance.currency), float(balance.total_balance)
 
 

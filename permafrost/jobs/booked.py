@@ -49,6 +49,7 @@ class Booked:
         self._accounts = accounts
         self._clock = clock
         self._series: dict[str, Series] = {}
+        self.versions: list[drift.Version] = []
         for name, (text, labels) in _FAMILIES.items():
             metrics.watch_each(name, text, ("period", *labels), partial(self._samples, name))
         for name, (text, labels) in _OF_VERSIONS.items():
@@ -58,7 +59,8 @@ class Booked:
         """After a failure there are no series, or this node's old figures could hide new ones."""
         config, now = self._accounts.config, self._clock.seconds()
         try:
-            self._series = await self._accounts.read(lambda: self._read(config, now))
+            read = partial(self._read, config, now)
+            self._series, self.versions = await self._accounts.read(read)
         except Exception:
             self._series = {}
             raise
@@ -66,7 +68,7 @@ class Booked:
     def _samples(self, name: str) -> Iterator[tuple[tuple[str, ...], float]]:
         return iter(self._series.get(name, {}).items())
 
-    def _read(self, config: Config, now: float) -> dict[str, Series]:
+    def _read(self, config: Config, now: float) -> tuple[dict[str, Series], list[drift.Version]]:
         """Blocks."""
         zone, sums = config.time_zone, self._accounts.reports.sums
         models = {m.name for upstream in config.upstreams.values() for m in upstream.profile.models}
@@ -97,9 +99,10 @@ class Booked:
                     result[name][period, *labels] = amount
                 if rest := ranked[MAX_SERIES:]:
                     result[name][period, *[OTHERS] * len(rest[0][0])] = sum(n for _, n in rest)
-        for version in drift.versions(self._accounts.reports.starts(now), now):
+        versions = drift.versions(self._accounts.reports.starts(now), now)
+        for version in versions:
             result["booked_start_missed_tokens"][version.client,] = version.missed_tokens
             if version.previous:
                 pair = version.client, version.previous
                 result["booked_start_drift_tokens"][pair] = version.extra_tokens
-        return result
+        return result, versions

@@ -84,17 +84,16 @@ def versions(sums: Iterable[Starts], now: float) -> list[Version]:
 
 def alarms(sums: Iterable[Starts], now: float) -> list[dict[str, object]]:
     """The versions that have drifted, each with what to tell the operator."""
-    return [
-        asdict(version)
-        | {
-            "message": f"A first request of {version.client} misses about "
-            f"{counted(version.extra_tokens, 'token')} more than one of {version.previous}. "
-            "Have someone who uses it run `permafrost doctor`, which quotes the line that differs. "
-            "Hold back the upgrade until that line is gone, or a rule in the config covers it."
-        }
-        for version in versions(sums, now)
-        if version.extra_tokens
-    ]
+    return [asdict(v) | {"message": advice(v)} for v in versions(sums, now) if v.extra_tokens]
+
+
+def advice(version: Version) -> str:
+    return (
+        f"A first request of {version.client} misses about "
+        f"{counted(version.extra_tokens, 'token')} more than one of {version.previous}. "
+        "Have someone who uses it run `permafrost doctor`, which quotes the line that differs. "
+        "Hold back the upgrade until that line is gone, or a rule in the config covers it."
+    )
 
 
 def _release(client: str) -> tuple[str, list[int]]:

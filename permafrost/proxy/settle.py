@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from twisted.internet.defer import CancelledError
 
 from permafrost.proxy.admit import Incoming
+from permafrost.proxy.tracing import Tracing
 from permafrost.state.containers import ContainerSessions
 from permafrost.state.ownership import Ownership
 from permafrost.upstream.booking import Bookkeeper
@@ -17,6 +18,7 @@ from permafrost.upstream.call import Cleanup, Ending, Result
 class Settling:
     bookkeeper: Bookkeeper
     ownership: Ownership
+    tracing: Tracing
     containers: ContainerSessions = field(default_factory=ContainerSessions)
 
     async def settle(
@@ -29,6 +31,7 @@ class Settling:
             where, at = results[-1].attempt.to.served_by, results[-1].sent_at
             scanner.usage = self.containers.billed(scanner.usage, scanner.containers, where, at)
         stored = self.bookkeeper.settle(caller, route, started, results, ending, cleanup)
+        self.tracing.write(incoming, cleanup.settlement)
         with suppress(CancelledError):  # the row is written all the same
             if scanner and caller.payer == "org":
                 call, to = results[-1].call, results[-1].attempt.to

@@ -92,7 +92,7 @@ def _secret_itself(text: str) -> str:
     return text
 
 
-def _filled_in(url: str) -> str:
+def filled_in(url: str) -> str:
     if _STAND_IN_IN_URL.search(url):
         raise ValueError(f"has a part that only stands for a value. {_USE_A_VARIABLE}")
     return url
@@ -148,7 +148,7 @@ def _matching(pattern: str, description: str) -> Callable[[str], str]:
     return check
 
 
-Url = Annotated[str, _filled_in, _url]
+Url = Annotated[str, filled_in, _url]
 Endpoint = Annotated[str, _endpoint]
 Name = Annotated[str, _name]
 MemberName = Annotated[str, lambda text: member_name(_name(text))]
@@ -159,7 +159,7 @@ Secret = Annotated[
     str, _secret_itself, _matching(r"[!-~]{1,512}", "a key, in ASCII with no spaces")
 ]
 DatabaseUrl = Annotated[
-    str, _filled_in, _matching(r"postgres(ql)?://\S*", "a URL that starts with postgresql://")
+    str, filled_in, _matching(r"postgres(ql)?://\S*", "a URL that starts with postgresql://")
 ]
 Token = Annotated[
     str, _secret_itself, _matching(r"[\w-]{20,200}", "20 or more letters, digits and dashes")

@@ -299,9 +299,11 @@ class Accounts:
         await self.ledger_writer.flushed()
         return await self._bounded(self.reader.run(job))
 
-    async def write(self, job: Callable[[], T]) -> T:
+    async def write(self, job: Callable[[], T], flushed: bool = True) -> T:
+        """`flushed`: the ledger's rows that wait are stored first."""
         self._need_store()
-        await self.ledger_writer.flushed()
+        if flushed:
+            await self.ledger_writer.flushed()
         return await self._bounded(self.writer.run(job))
 
     async def adjust(self, changes: Changes) -> Changes:

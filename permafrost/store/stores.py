@@ -9,6 +9,7 @@ from permafrost.store.database import Database, Sqlite
 from permafrost.store.findings import FindingStore
 from permafrost.store.lineages import LineageStore
 from permafrost.store.migrations import ACCOUNTS, LINEAGES
+from permafrost.store.notices import NoticeStore
 from permafrost.store.reports import Reports
 from permafrost.store.revocations import Revocations
 from permafrost.store.spool import Spool
@@ -24,6 +25,7 @@ class Stores:
     lineages: LineageStore
     spool: Spool
     findings: FindingStore
+    notices: NoticeStore
 
     def close(self) -> None:
         for store in (self.accounts, self.reports, self.lineages, self.spool):
@@ -54,6 +56,7 @@ def stores_for(config: Config) -> Stores:
         LineageStore(lineages, kept.disk_mib * MIB, kept.retention_s),
         Spool(config.state_dir / SPOOL_FILE),
         FindingStore(writer, reader),
+        NoticeStore(writer, reader),
     )
 
 

@@ -50,6 +50,8 @@ Outcome = Literal[
     "internal_error",
 ]
 
+Blame = Literal["provider", "credential", "caller"]
+
 Samples = Callable[[], Iterable[tuple[Sequence[str], float]]]
 
 MAX_CLIENTS = 100
@@ -110,7 +112,7 @@ class Metrics:
         info = Gauge("permafrost_build_info", "The version.", ["version"], registry=self._registry)
         info.labels(__version__).set(1)
 
-        counter, histogram = self._counter, self._histogram
+        counter, histogram = self.counter, self._histogram
         routes, causes = (*DIALECT_NAMES, "keepalive"), get_args(Cause)
         by_model = partial(counter, upstream=(), model=())
         self._by_model = {
@@ -155,6 +157,9 @@ class Metrics:
         )
         self.requests = counter(
             "requests", "Requests, by how they ended.", route=routes, outcome=get_args(Outcome)
+        )
+        self.upstream_failures = counter(
+            "upstream_failures", "Requests that failed at the provider.", blame=get_args(Blame)
         )
         self._missed_tokens = counter("missed_tokens", "Missed tokens, by cause.", cause=causes)
         self._missed_usd = counter("missed_usd", "What they cost over a hit.", cause=causes)
@@ -289,7 +294,7 @@ class Metrics:
     def scrape(self, private: bool) -> bytes:
         return generate_latest(self._registry if private else _Public(self._registry))
 
-    def _counter(self, name: str, text: str, **labels: Sequence[str]) -> Counter:
+    def counter(self, name: str, text: str, **labels: Sequence[str]) -> Counter:
         """The labels' known values start at zero, so that a series shows its first increase."""
         counter = Counter(f"permafrost_{name}", text, labels, registry=self._registry)
         for values in product(*labels.values()) if labels else ():

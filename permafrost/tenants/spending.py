@@ -173,7 +173,7 @@ class Spending:
             yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
 
     def _used_up(self, limit: _Limit, spent: Decimal, now: float) -> Refusal:
-        amounts = f"{_money(spent)} of {_money(limit.most)}"
+        amounts = f"{money(spent)} of {money(limit.most)}"
         if limit.budget is None:
             advice = "It does not reset; start a new session."
             return Refusal(402, f"This session has reached its ceiling: {amounts}. {advice}")
@@ -281,5 +281,5 @@ def _holders(developer: str, team: str) -> tuple[Holder, ...]:
     return (" developer", developer.casefold()), (" team", team.casefold()), (" organisation", "")
 
 
-def _money(amount: Decimal) -> str:
+def money(amount: Decimal) -> str:
     return f"${amount:,.2f}" if amount >= 1 or not amount else f"${amount:.4g}"

@@ -21,6 +21,7 @@ from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Caller
 from permafrost.tenants.in_flight import Reservation
 from permafrost.upstream import charges
+from permafrost.upstream.blame import KEY_REFUSED, blame_for, uses_credential
 from permafrost.upstream.call import Call, Cleanup, Ending, Result, Settlement
 from permafrost.upstream.limiter import Limiter
 
@@ -36,6 +37,8 @@ class Bookkeeper:
     metrics: Metrics
     faults: Faults
     cached_counts: CachedCounts = field(default_factory=CachedCounts)
+    # By credential: the last status that showed whether it works, and when it was asked.
+    answers: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     def knows(self, caller: Caller) -> bool:
         """Whether the key is known to be good."""
@@ -89,8 +92,14 @@ class Bookkeeper:
         if ending.fault:
             self.faults.in_request(ending.fault)
         metrics.requests.labels(route, ending.outcome).inc()
+        if results and results[-1].call.kind == "request" and ending.outcome.startswith("upstream"):
+            is_own_key = results[-1].call.caller.payer == "own"
+            metrics.upstream_failures.labels(blame_for(results[-1].status, is_own_key)).inc()
         for result in results:
             call, purpose = result.call, result.attempt.purpose
+            works = 200 <= result.status < 300 and call.target.spends
+            if uses_credential(result) and (works or result.status in KEY_REFUSED):
+                self.answers[result.attempt.to.served_by] = result.status, result.sent_at
             if result.first_byte_s is not None:
                 metrics.first_byte.observe(result.first_byte_s)
             if purpose == "first" and call.kind == "request":

@@ -10,7 +10,7 @@ import pytest
 from tests.support.processes import ROOT
 
 PURE = ("settings", "dialects", "providers", "learning", "align", "lineage", "doctor", "warmth")
-PURE += ("tenants", "ledger", "config")
+PURE += ("tenants", "ledger", "notices", "config")
 ORDER = (*PURE, "store", "telemetry", "transport", "state", "upstream", "probe", "jobs", "proxy")
 ORDER += ("auth", "api", "page", "service", "tap", "emulator", "cli")
 IO = ("twisted", "treq", "sqlite3", "psycopg", "prometheus_client", "click", "rich")

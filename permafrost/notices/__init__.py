@@ -1,0 +1,1 @@
+"""What people are told without asking: which notices are due, and who has had each."""
