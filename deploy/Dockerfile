@@ -14,7 +14,7 @@ RUN useradd --uid 10001 permafrost && install -d -o permafrost -m 700 /var/lib/p
 RUN install -d -o permafrost /var/lib/secrets
 COPY --from=build /opt/permafrost /opt/permafrost
 COPY --chown=permafrost deploy/permafrost.yaml /etc/permafrost/permafrost.yaml
-COPY --chown=permafrost deploy/make_secrets.py /opt/permafrost/
+COPY --chown=permafrost deploy/make_secrets.py deploy/alert_receivers.py /opt/permafrost/
 ENV PATH=/opt/permafrost/bin:$PATH PERMAFROST_CONFIG=/etc/permafrost/permafrost.yaml PERMAFROST_HOME=/var/lib/permafrost
 USER 10001
 VOLUME /var/lib/permafrost

@@ -1,4 +1,4 @@
-# DEEPSEEK_API_KEY=sk-... docker compose -f deploy/compose.yaml up -d
+# DEEPSEEK_API_KEY=sk-... ALERTS_TO=https://hooks.slack.com/services/... docker compose -f deploy/compose.yaml up -d
 # Every port is published on loopback only. Put TLS in front of 8787 before others use it.
 name: permafrost
 
@@ -10,6 +10,7 @@ services:
       PERMAFROST_DATABASE: ${PERMAFROST_DATABASE:-}
       PERMAFROST_ADMIN_TOKEN: ${PERMAFROST_ADMIN_TOKEN:-}
       PERMAFROST_METRICS_TOKEN: ${PERMAFROST_METRICS_TOKEN:-}
+      PERMAFROST_NOTICES_TO: ${PERMAFROST_NOTICES_TO:-}
       TZ: ${TZ:-UTC}
     ports: ["127.0.0.1:8787:8787"]
     volumes:
@@ -25,12 +26,13 @@ services:
       secrets: {condition: service_completed_successfully}
     restart: unless-stopped
 
-  secrets: # makes the passwords and the scrape token, and ends
+  secrets: # makes the passwords, the scrape token and Alertmanager's config, and ends
     build: *build
     command: [python, /opt/permafrost/make_secrets.py, /var/lib/secrets]
     environment:
       <<: *environment
       GRAFANA_PASSWORD: ${GRAFANA_PASSWORD:-}
+      ALERTS_TO: ${ALERTS_TO:-}
     volumes:
       - state:/var/lib/permafrost
       - secrets:/var/lib/secrets
@@ -54,6 +56,20 @@ services:
     depends_on: *after_secrets
     restart: unless-stopped
 
+  alertmanager: # it has no login, so it publishes no port
+    image: prom/alertmanager:v0.28.1
+    command:
+      - --config.file=/var/lib/secrets/alertmanager.yml
+      - --storage.path=/alertmanager
+      - --cluster.listen-address=
+    environment:
+      ALERTS_TO: ${ALERTS_TO:-} # so that `up` starts it anew when this changes
+    volumes:
+      - alertmanager:/alertmanager
+      - secrets:/var/lib/secrets:ro
+    depends_on: *after_secrets
+    restart: unless-stopped
+
   grafana:
     image: grafana/grafana:12.1.0
     environment:
@@ -72,4 +88,5 @@ volumes:
   state:
   secrets:
   prometheus:
+  alertmanager:
   grafana:

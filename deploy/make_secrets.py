@@ -1,4 +1,4 @@
-"""Gives the Compose stack its passwords and its scrape token. It runs before the other services.
+"""Gives the Compose stack its passwords, scrape token and receivers of alerts. It runs first.
 
 Usage: make_secrets.py FOLDER. The folder is a volume. Every file in it is readable, because each
 container has a user of its own; on the host, only Docker's owner can reach a volume.
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import bcrypt
+from alert_receivers import alertmanager_config
 
 from permafrost.config.sources import load
 from permafrost.settings.reader import ConfigError
@@ -36,6 +37,10 @@ def main(folder: Path) -> None:
     hashed = bcrypt.hashpw(password("prometheus_password").encode(), bcrypt.gensalt(10))
     write("prometheus_login.yml", json.dumps({"basic_auth_users": {"admin": hashed.decode()}}))
     write("metrics_token", config.metrics.token or metrics_token(config.state_dir).decode())
+    addresses = os.environ.get("ALERTS_TO", "")
+    write("alertmanager.yml", json.dumps(alertmanager_config(addresses), ensure_ascii=False))
+    if not addresses.strip():
+        print("ALERTS_TO is not set, so alerts reach nobody.")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ database: ${PERMAFROST_DATABASE:-}
 admin_token: ${PERMAFROST_ADMIN_TOKEN:-}
 metrics:
   token: ${PERMAFROST_METRICS_TOKEN:-}
+notices:
+  to:
+    - ${PERMAFROST_NOTICES_TO:-}
 upstreams:
   deepseek:
     api_key: ${DEEPSEEK_API_KEY:-} # without it, developers use their own keys

@@ -85,9 +85,15 @@ def stat(title: str, text: str, unit: str, query: str, width: int = 6) -> Json:
     return made
 
 
-def bars(title: str, text: str, unit: str, legend: str, query: str, width: int = 8) -> Json:
-    made = panel("bargauge", title, text, unit, {legend: f"sort_desc(topk(15, {query}))"}, width)
+def bars(
+    title: str, text: str, unit: str, legend: str, query: str, width: int = 8, whole: bool = False
+) -> Json:
+    """Only the largest 15, unless it is `whole`."""
+    shown = query if whole else f"topk(15, {query})"
+    made = panel("bargauge", title, text, unit, {legend: f"sort_desc({shown})"}, width)
     made["options"] |= {"orientation": "horizontal", "displayMode": "basic"}
+    if whole:  # bars keep their height, and the panel scrolls
+        made["options"] |= {"sizing": "manual", "minVizHeight": 16, "maxVizHeight": 40}
     made["fieldConfig"]["defaults"]["min"] = 0
     return made
 
@@ -223,10 +229,11 @@ def organisation() -> Json:
             *(
                 bars(
                     f"Spend by {by}",
-                    "The dearest 15, from the ledger.",
+                    f"{'Every team' if by == 'team' else 'The dearest 15'}, from the ledger.",
                     USD,
                     f"{{{{{by}}}}}",
                     booked("booked_usd", WHO, by),
+                    whole=by == "team",
                 )
                 for by in ("team", "developer", "model")
             ),

@@ -4,6 +4,10 @@ global:
 
 rule_files: [rules.yml]
 
+alerting:
+  alertmanagers:
+    - static_configs: [{targets: ["alertmanager:9093"]}]
+
 scrape_configs:
   - job_name: permafrost # the rules go by this name
     authorization:

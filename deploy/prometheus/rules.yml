@@ -61,11 +61,21 @@ groups:
           action: Have someone who uses it run `permafrost doctor`. Hold back the upgrade until the line that it quotes is gone, or a rule in the config covers it.
 
       - alert: PermafrostBudgetNearlySpent
-        expr: name:permafrost_budget_used:ratio >= 0.9 or name:permafrost_token_budget_used:ratio >= 0.9
+        expr: >-
+          (name:permafrost_budget_used:ratio >= 0.9 or name:permafrost_token_budget_used:ratio >= 0.9)
+          unless (name:permafrost_budget_used:ratio >= 1 or name:permafrost_token_budget_used:ratio >= 1)
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.period }} budget of {{ $labels.scope }} {{ $labels.name }} is 90% spent."
+          summary: "The {{ $labels.period }} budget of {{ $labels.scope }} {{ $labels.name }} is over 90% spent."
           action: See `permafrost report --by session`, and raise it with `permafrost budgets set` if that is right.
+
+      - alert: PermafrostBudgetSpent
+        expr: name:permafrost_budget_used:ratio >= 1 or name:permafrost_token_budget_used:ratio >= 1
+        labels:
+          severity: '{{ if eq $labels.scope "developer" }}warning{{ else }}critical{{ end }}'
+        annotations:
+          summary: "The {{ $labels.period }} budget of {{ $labels.scope }} {{ $labels.name }} is used up, and requests are refused."
+          action: Raise it with `permafrost budgets set`, or wait for the next period.
 
       - alert: PermafrostBalanceNearlySpent
         expr: >-
@@ -79,13 +89,13 @@ groups:
 
       - alert: PermafrostUpstreamErrors
         expr: >-
-          (sum by (job) (increase(permafrost_requests_total{route!="keepalive", outcome=~"upstream_.*"}[10m])) >= 5)
+          (sum by (job) (increase(permafrost_upstream_failures_total{blame!="caller"}[10m])) >= 5)
           / sum by (job) (increase(permafrost_requests_total{route=~"messages|chat|responses|gemini"}[10m]))
           > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Over 5% of requests fail at the provider.
+          summary: Over 5% of requests fail at the provider, through no fault of their callers.
           action: Find the status in the log. 401 and 402 are your key and balance; for 429 and 5xx, set a `fallback`.
 
       - alert: PermafrostUnpricedModel

@@ -9,7 +9,7 @@ from msgspec import Struct
 from permafrost.ledger.drift import Version, advice
 from permafrost.ledger.reconcile import Balance
 from permafrost.tenants import periods
-from permafrost.tenants.directory import Budget, Directory
+from permafrost.tenants.directory import Directory
 from permafrost.tenants.spending import Spending, money
 
 Kind = Literal[
@@ -83,13 +83,7 @@ def of_budgets(directory: Directory, spending: Spending, now: float) -> Iterator
             percent = int(100 * spent / budget.limit)
             text = f"The {budget} is {percent}% spent: {amounts}. It resets at"
         text += f" {periods.spelt(resets, zone)}. `permafrost budgets set` raises it."
-        yield Notice(kind, topic.casefold(), text, now, resets, _team_of(budget, directory))
-
-
-def _team_of(budget: Budget, directory: Directory) -> str:
-    if budget.scope == "developer":
-        return directory.member("developer", budget.name).team or ""
-    return budget.name
+        yield Notice(kind, topic.casefold(), text, now, resets, directory.team_of(budget))
 
 
 def of_keys(directory: Directory, days: int, now: float) -> Iterator[Notice]:

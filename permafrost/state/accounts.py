@@ -103,7 +103,7 @@ class Accounts:
         self._lapsed = False
         self._is_looking = False
         self.configure(config)
-        labels = "scope", "name", "period"
+        labels = "scope", "name", "period", "team"
         for unit in ("usd", "tokens"):
             for name, text in (("limit", "A budget."), ("spent", "Spent of it.")):
                 read = partial(self._budgets, f"{name}_{unit}")
@@ -373,7 +373,8 @@ class Accounts:
         now = self.clock.seconds()
         for budget in self.directory.budgets(now, idle_too=False):
             if (amount := self.spending.figures(budget, now).get(figure)) is not None:
-                yield (budget.scope, budget.name, budget.period), float(amount)
+                team = self.directory.team_of(budget)
+                yield (budget.scope, budget.name, budget.period, team), float(amount)
 
     def _need_store(self) -> None:
         if self._registry is None:

@@ -306,6 +306,13 @@ class Directory:
     def declared(self, member: Member) -> Group | None:
         return self._groups.get((member.scope, member.name.casefold()), ("", None))[1]
 
+    def team_of(self, budget: Budget) -> str:
+        """Empty for the organisation's, and for that of a developer in no team."""
+        team = (
+            self.member(budget.scope, budget.name).team if budget.scope != "team" else budget.name
+        )
+        return self.member("team", team).name if team else ""
+
     def budgets(self, now: float, idle_too: bool = True) -> Iterator[Budget]:
         """Without `idle_too`, a developer whose keys have all stopped working is left out."""
         active = {

@@ -74,10 +74,38 @@ def test_each_stack_has_passwords_of_its_own_and_keeps_them(tmp_path):
     first = made("a")
     assert len({*first, *made("b")}) == 6 and min(map(len, first)) >= 32
     assert made("a") == first
+    checked(
+        tmp_path / "a",
+        need("amtool", "prometheus-alertmanager"),
+        "check-config",
+        "secrets/alertmanager.yml",
+    )
     chosen = {"GRAFANA_PASSWORD": "my own", "PERMAFROST_METRICS_TOKEN": "t" * 20}
     assert made("a", **chosen) == ["my own", first[1], "t" * 20]
     refused = make_secrets(tmp_path, GRAFANA_PASSWORD="admin")
     assert refused.returncode == 1 and "GRAFANA_PASSWORD" in refused.stderr
+
+
+def test_one_setting_gives_the_stacks_alertmanager_its_receivers(tmp_path):
+    amtool, config = need("amtool", "prometheus-alertmanager"), "secrets/alertmanager.yml"
+    slack, hook = "https://hooks.slack.com/services/T/B/s3cret", "http://127.0.0.1:1/s3cret"
+    mail = "smtp://me:p%40ss@localhost?from=a@example.com&to=b+ops@example.com"
+    assert make_secrets(tmp_path, ALERTS_TO=f"{slack} {hook} {mail}").returncode == 0
+    checked(tmp_path, amtool, "check-config", config)
+    (found,) = json.loads((tmp_path / config).read_text())["receivers"]
+    (to_slack,), (to_mail,) = found["slack_configs"], found["email_configs"]
+    assert (to_slack["api_url"], found["webhook_configs"][0]["url"]) == (slack, hook)
+    wanted = {"smarthost": "localhost:587", "auth_password": "p@ss", "to": "b+ops@example.com"}
+    assert (wanted | {"require_tls": True}).items() <= to_mail.items()
+    alert = {"annotations": {"summary": "R&D <!channel>", "action": "Act."}}
+    (tmp_path / "data").write_text(json.dumps({"alerts": [alert]}))
+    flags = "--template.glob=none", "--template.data=data", f"--template.text={to_slack['text']}"
+    shown = checked(tmp_path, amtool, "template", "render", *flags).stdout
+    assert shown.strip() == "R&amp;D &lt;!channel&gt; Act."
+
+    refused = make_secrets(tmp_path, ALERTS_TO=f"{hook} smtp://me:s3cret@localhost")
+    assert refused.returncode == 1 and "address 2 of ALERTS_TO" in refused.stderr
+    assert "s3cret" not in refused.stderr
 
 
 def test_the_stacks_prometheus_has_the_token_and_wants_the_login_that_grafana_has(tmp_path):
@@ -101,6 +129,7 @@ def test_the_stacks_prometheus_has_the_token_and_wants_the_login_that_grafana_ha
     port, metrics_port = free_port(), free_port()
     config = here((DEPLOY / "prometheus/prometheus.yml").read_text()).replace("15s", "500ms")
     config = config.replace("permafrost:9787", f"127.0.0.1:{metrics_port}")
+    config = config.replace("alertmanager:9093", f"127.0.0.1:{free_port()}")
     (tmp_path / "prometheus.yml").write_text(config)
     (tmp_path / "rules.yml").symlink_to(DEPLOY / "prometheus/rules.yml")
     flags = [

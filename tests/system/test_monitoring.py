@@ -35,12 +35,15 @@ DASHBOARDS = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("gra
 def bundled_prometheus(token_file):
     config = yaml.safe_load((RULES.parent / "prometheus.yml").read_text())
     config["scrape_configs"][0]["authorization"]["credentials_file"] = str(token_file)
+    del config["alerting"]  # its host is in the stack's network
     return config | {"rule_files": [str(RULES.parent / name) for name in config["rule_files"]]}
 
 
 def test_the_dashboards_are_as_built_and_fit_grafanas_schema(tmp_path):
     built = runpy.run_path(str(ROOT / "grafana/build.py"))["files"]()
     assert {path: path.read_text() for path in built} == built
+    (teams,) = (p for p in DASHBOARDS["organisation"]["panels"] if p["title"] == "Spend by team")
+    assert "topk" not in teams["targets"][0]["expr"]
     need_client("tsc")
     (tmp_path / "node_modules").symlink_to(CLIENTS.parent)
 
@@ -144,6 +147,22 @@ def client(avoidable):
     ]
 
 
+def budget(unit, spent):
+    return [
+        gauge(f"budget_{name}_{unit}", f"_x295 {n}x5", instance=node, scope="team", team="research")
+        for name, n in (("limit", 100), ("spent", spent))
+        for node in "ab"
+    ]
+
+
+def failures(blame, count):
+    return [
+        counter("requests", 100, 100, route="messages", outcome="ok"),
+        counter("requests", 0, count, route="messages", outcome="upstream_error"),
+        counter("upstream_failures", 0, count, blame=blame),
+    ]
+
+
 # Each gives series that should fire the alert, or else keep it quiet.
 ALERTS = {
     "HitRateFell": lambda bad: [
@@ -157,59 +176,77 @@ ALERTS = {
         for node in "ab"
         for values in ["0x270 9000x60" if bad else "0x295 9000x5 0x30"]
     ],
-    "BudgetNearlySpent": lambda bad: [
-        gauge(name, f"{amount}x330", instance=node, scope="team")
-        for name, amount in (("budget_limit_usd", 100), ("budget_spent_usd", 91 if bad else 60))
-        for node in "ab"
-    ],
+    "BudgetNearlySpent": lambda bad: budget("usd", 91 if bad else 60),
+    "BudgetSpent": lambda bad: budget("tokens", 100 if bad else 99),
     "BalanceNearlySpent": lambda bad: [
         gauge("account_balance", f"500-{0.5 if bad else 0.1}x330", currency="CNY"),
         gauge("account_balance", "0x330", currency="USD"),
     ],
-    "UpstreamErrors": lambda bad: [
-        counter("requests", 100, 100, route="messages", outcome="ok"),
-        counter("requests", 0, 20 if bad else 2, route="messages", outcome="upstream_error"),
-    ],
+    "UpstreamErrors": lambda bad: failures("provider", 20 if bad else 2),
     "UnpricedModel": lambda bad: [counter("unpriced_requests", 0, int(bad))],
     "LedgerBehind": lambda bad: [gauge("store_up", "1x290 0x40" if bad else "1x299 0 1x30")],
     "NodeDown": lambda bad: [gauge("up", "1x290 0x40" if bad else "1x299 0 1x30")],
 }
 
 
+def needed_by(rule, rules):
+    """The rule, after those that record what it reads."""
+    read = set(re.findall(r"\w+:\w+:\w+", rule["expr"]))
+    found = [r for each in rules if each.get("record") in read for r in needed_by(each, rules)]
+    return [each for each in rules if each in found or each is rule]
+
+
 def test_each_alert_fires_and_stays_quiet_and_says_what_to_do(tmp_path):
-    promtool, rules = (
-        need("promtool", "prometheus"),
-        yaml.safe_load(RULES.read_text())["groups"][0]["rules"],
-    )
-    actions = {rule["alert"]: rule["annotations"]["action"] for rule in rules if "alert" in rule}
-    assert set(actions) == {f"Permafrost{name}" for name in ALERTS}
-    cases = [
-        (name, series(bad), "300m", bad) for name, series in ALERTS.items() for bad in (True, False)
-    ]
+    """Each alert is evaluated alone and only every 5 minutes, which is far quicker."""
+    promtool = need("promtool", "prometheus")
+    rules = yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
+    alerts = {rule["alert"].removeprefix("Permafrost"): rule for rule in rules if "alert" in rule}
+    assert alerts.keys() == ALERTS.keys()
+    cases = {
+        name: [(series(bad), "300m", bad) for bad in (True, False)]
+        for name, series in ALERTS.items()
+    }
     old = [
         series | {"values": f"0+{step}x1700"}
         for series, step in zip(client(0), (10**5, 30_000), strict=True)
     ]
-    cases.append(("NewClientBreaksCache", old, "1690m", False))
-    tests = [
-        {
-            "name": f"{name}, firing: {fires}",
-            "interval": "1m",
-            "input_series": series,
-            "promql_expr_test": [
-                {
-                    "expr": f'count(ALERTS{{alertname="Permafrost{name}",alertstate="firing"}})',
-                    "eval_time": at,
-                    "exp_samples": [{"labels": "{}", "value": 1}] * fires,
-                }
-            ],
-        }
-        for name, series, at, fires in cases
+    cases["NewClientBreaksCache"].append((old, "1690m", False))
+    cases["BudgetNearlySpent"].append((budget("usd", 100), "300m", False))
+    cases["BudgetNearlySpent"].append((budget("usd", 95) + budget("tokens", 100), "300m", False))
+    cases["UpstreamErrors"] += [
+        (failures("credential", 20), "300m", True),
+        (failures("caller", 90), "300m", False),
     ]
-    (tmp_path / "t.yml").write_text(yaml.dump({"rule_files": [str(RULES)], "tests": tests}))
+    labels = {
+        "BudgetNearlySpent": '{severity="warning",team="research"}',
+        "BudgetSpent": '{severity="critical",team="research"}',
+    }
+    for name, rule in alerts.items():
+        assert rule["annotations"]["action"]
+        firing = f'ALERTS{{alertname="Permafrost{name}",alertstate="firing"}}'
+        wanted = labels.get(name) or f'{{severity="{rule["labels"]["severity"]}"}}'
+        tests = [
+            {
+                "name": f"{name}, case {number}",
+                "interval": "1m",
+                "input_series": series,
+                "promql_expr_test": [
+                    {
+                        "expr": f"count by (severity, team) ({firing})",
+                        "eval_time": at,
+                        "exp_samples": [{"labels": wanted, "value": 1}] * fires,
+                    }
+                ],
+            }
+            for number, (series, at, fires) in enumerate(cases[name])
+        ]
+        group = {"name": name, "rules": needed_by(rule, rules)}
+        (tmp_path / f"{name}.rules").write_text(json.dumps({"groups": [group]}))
+        suite = {"rule_files": [f"{name}.rules"], "evaluation_interval": "5m", "tests": tests}
+        (tmp_path / name).write_text(json.dumps(suite))
     (tmp_path / "token").touch()
     (tmp_path / "p.yml").write_text(yaml.dump(bundled_prometheus(tmp_path / "token")))
-    for arguments in (["test", "rules", "t.yml"], ["check", "config", "p.yml"]):
+    for arguments in (["test", "rules", *alerts], ["check", "config", "p.yml"]):
         result = run([promtool, *arguments], tmp_path)
         assert result.returncode == 0, result.stdout + result.stderr
 
@@ -262,6 +299,7 @@ async def test_names_and_money_are_shown_only_for_a_token(rig):
         ),
     }
     assert sum(sample.value for sample in public["cache_hit_tokens"]) == 1280
+    assert {sample.labels["team"] for sample in whole["budget_spent_usd"]} == {"research"}
     as_admin = (await rig.scrape_with(rig.token)).body.decode()
     for name in ("mariana", "research"):
         assert name in as_admin and name not in text
