@@ -1,6 +1,7 @@
 """Puts cache markers into a request that has none. `MarkerHistory` says where they will pay.
 
-All of them have the short lifetime, so their order is never at fault.
+All of them have the short lifetime, so their order is never at fault. A client's own marker is
+moved only off a tail, where nothing that it wrote would ever be read.
 """
 
 from collections.abc import Iterator
@@ -9,9 +10,18 @@ from itertools import islice
 
 from permafrost.align.cache_control import markers_in
 from permafrost.align.head import billing_blocks
-from permafrost.align.state import Context, Draft
+from permafrost.align.state import Context, Draft, Moving
 from permafrost.dialects import rawjson
-from permafrost.dialects.parts import MARKER, Block, Tool, Tools, Turn, is_text, text_of
+from permafrost.dialects.parts import (
+    MARKER,
+    MARKER_HINT,
+    Block,
+    Tool,
+    Tools,
+    Turn,
+    is_text,
+    text_of,
+)
 from permafrost.dialects.prompt import Prompt
 
 MAX_MARKERS = 4
@@ -27,40 +37,74 @@ Place = tuple[int, Turn, int]  # a turn's number, below zero in the opening; the
 def mark(draft: Draft, context: Context) -> Draft:
     prompt, wanted = draft.prompt, context.marking
     if markers_in(prompt):
-        return draft
+        return _ahead_of_the_tail(draft, wanted.tail) if wanted.tail else draft
     places = _in_turns(prompt, context) if wanted.last_turn else []
     ends = [len(billing_blocks(prompt)) + count - 1 for count in reversed(wanted.system)]
     ends = [end for end in ends if _can_carry(prompt.system[end])][: MAX_MARKERS - len(places)]
 
     system = [block | _EPHEMERAL if n in ends else block for n, block in enumerate(prompt.system)]
-    tools, opening, history = list(prompt.tools), list(prompt.opening), prompt.history
+    tools = list(prompt.tools)
     last = next((n for n in reversed(range(len(tools))) if not tools[n].deferred), None)
     if wanted.tools and last is not None and len(places) + len(ends) < MAX_MARKERS:
         tools[last] = Tool.of(tools[last].fields | _EPHEMERAL)
-    for number in {number for number, _, _ in places}:
-        here = [place for place in places if place[0] == number]
+    draft = draft.edited(system=system, tools=Tools(tools))
+    return _at(draft, [(place, _EPHEMERAL) for place in places])
+
+
+def _ahead_of_the_tail(draft: Draft, tail: Moving) -> Draft:
+    """For a client that has markers. One that is moved keeps its lifetime."""
+    prompt = draft.prompt
+    ahead = _last_but(prompt, tail.blocks)
+    if tail.behind or not ahead:
+        return draft
+    within = list(islice(_backwards(prompt), tail.blocks))
+    marked = [place for place in within if MARKER in _block(place)]
+    holders = [*map(_block, reversed(marked)), *[prompt.fields] * (MARKER in prompt.fields)]
+    has_room = markers_in(prompt) < MAX_MARKERS and not prompt.history.having(MARKER_HINT)
+    if MARKER in _block(ahead[0]) or not (holders or has_room):
+        return draft
+    marker = {MARKER: holders[0][MARKER]} if holders else _EPHEMERAL
+    draft = draft.edited(fields=rawjson.without(prompt.fields, MARKER))
+    return _at(draft, [(ahead[0], marker), *((place, {}) for place in marked)])
+
+
+def _at(draft: Draft, markers: list[tuple[Place, Block]]) -> Draft:
+    """With each of these markers in its place. An empty one takes away the marker that is there."""
+
+    def marked(number: int, turn: Turn) -> list[Turn]:
+        blocks = list(turn.blocks)
+        for (at, holder, block), marker in markers:
+            if at == number and holder == turn:
+                blocks[block] = rawjson.without(blocks[block], MARKER) | marker
+        return [turn.with_blocks(blocks)]
+
+    opening, history = list(draft.prompt.opening), draft.prompt.history
+    for number in {place[0] for place, _ in markers}:
         if number < 0:
-            (opening[number],) = _marked(here, opening[number])
+            (opening[number],) = marked(number, opening[number])
         else:
-            history = history.edited([number], partial(_marked, here))
-    return draft.edited(system=system, tools=Tools(tools), opening=opening, history=history)
-
-
-def _marked(places: list[Place], turn: Turn) -> list[Turn]:
-    chosen = {block for _, holder, block in places if holder == turn}
-    blocks = [block | _EPHEMERAL if n in chosen else block for n, block in enumerate(turn.blocks)]
-    return [turn.with_blocks(blocks)]
+            history = history.edited([number], partial(marked, number))
+    return draft.edited(opening=opening, history=history)
 
 
 def _in_turns(prompt: Prompt, context: Context) -> list[Place]:
     """The end of the prompt and, if that is too far on to find it, the end of the one before."""
-
-    def last_but(blocks: int) -> list[Place]:
-        near = islice(_backwards(prompt), blocks, blocks + _SEARCHED)
-        return list(islice((p for p in near if _can_carry(p[1].blocks[p[2]])), 1))
-
+    if (tail := context.marking.tail) and tail.behind:
+        return [p for blocks in (0, tail.blocks, tail.behind) for p in _last_but(prompt, blocks)]
+    if tail:  # and the model's reply, in case the tail is not the last of the newest blocks
+        newest = len(context.places) - context.places.before(prompt.history.roles.rfind(b"a") + 1)
+        return _last_but(prompt, tail.blocks) + _last_but(prompt, max(newest, tail.blocks))
     new = len(context.places) - context.parent.position if context.parent else 0
-    return last_but(0) + (last_but(new) if new >= LOOKBACK else [])
+    return _last_but(prompt, 0) + (_last_but(prompt, new) if new >= LOOKBACK else [])
+
+
+def _last_but(prompt: Prompt, blocks: int) -> list[Place]:
+    near = islice(_backwards(prompt), blocks, blocks + _SEARCHED)
+    return list(islice((place for place in near if _can_carry(_block(place))), 1))
+
+
+def _block(place: Place) -> Block:
+    return place[1].blocks[place[2]]
 
 
 def _backwards(prompt: Prompt) -> Iterator[Place]:

@@ -21,6 +21,8 @@ _LIST_ITEM = re.compile(r"(?:[-*+]|\d+[.)]) ")
 _WORD = re.compile(r"\w")
 _MAX_DEPTH = 12
 _MAX_TRIES, _LONGEST_TRIED = 200, 2000  # to find lines again among those that a file gained
+_NO_RULES = Rules({})
+_TAIL = Rule("attached context", "instruction", nested=True)
 _SYSTEM = Rule("system prompt", "instruction")
 UNKNOWN_OPENING = Rule("opening context", "instruction")
 _FILES = Rule("instruction files", "rules", nested=True)  # known by their shape
@@ -94,6 +96,35 @@ def between(was: Head, now: Head, rules: Rules) -> list[Change]:
         _read(rules, was.system_texts(), was.opening_texts()),
         _read(rules, now.system_texts(), now.opening_texts()),
     )
+
+
+def in_a_tail(was: str, now: str) -> tuple[list[Line], Change | None]:
+    """The lines that have only new values, and all else that changed.
+
+    Such a line says which it replaces, as no other is worded like it. The text is `restated` if
+    it lost one of two equal lines.
+    """
+    if was == now:
+        return [], None
+    old, current = (list(_lines(_NO_RULES, _TAIL, text)) for text in (was, now))
+    same = {line.text for line in old} & {line.text for line in current}
+    gone, new = (_by_wording(lines, same) for lines in (old, current))
+    values = {gone[words]: line for words, line in new.items() if words in gone}
+    rest = next(_change(_TAIL, [values.get(line, line) for line in old], current), None)
+    if rest and not rest.revalued:
+        stayed = Counter(n.meaning for n in current) - Counter(n.meaning for n in rest.new)
+        rest = replace(rest, restated=any(stayed[line.meaning] for line in rest.gone))
+    return [*values.values()], rest
+
+
+def _by_wording(lines: list[Line], same: set[str]) -> dict[tuple[str, ...], Line]:
+    """Those that are not the `same`, have words, and have no other line's."""
+    worded = [(volatile.skeleton(line.text), line) for line in lines if line.text not in same]
+    starts = tuple({words.partition("\0")[0] for words, _ in worded[:_MAX_TRIES]})
+    alike = (line.text for line in lines if line.text in same and line.text.startswith(starts))
+    counts = Counter([*(words for words, _ in worded), *map(volatile.skeleton, alike)])
+    worded = worded[:_MAX_TRIES]
+    return {(*n.under, w): n for w, n in worded if counts[w] == 1 and _WORD.search(w)}
 
 
 def is_passed_on(change: Change, *heads: Head) -> bool:
@@ -333,6 +364,22 @@ def _lacking(lines: list[Line], others: list[Line]) -> list[Line]:
 
 def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Line]]:
     """Order is part of the meaning of prose, so a line that moved is both gone and new."""
+    gone, kept = _matched(old, current)
+    if len(gone) > 1:  # a line that moved far on would take all that it passed with it
+        lost, found = _matched(old[::-1], current[::-1])
+        if len(lost) < len(gone):
+            gone, kept = lost[::-1], {len(current) - 1 - place for place in found}
+    new, following = [], ""
+    for place, line in reversed(list(enumerate(current))):
+        if place not in kept:
+            new.append(replace(line, before=following))
+        else:
+            following = "" if isinstance(line.text, _FileHeading) else line.text
+    return gone, new[::-1]
+
+
+def _matched(old: list[Line], current: list[Line]) -> tuple[list[Line], set[int]]:
+    """The old lines that are not found in their turn, and the places of those that are."""
     places: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for place in reversed(range(len(current))):
         places[current[place].meaning].append(place)
@@ -346,10 +393,4 @@ def _in_order(old: list[Line], current: list[Line]) -> tuple[list[Line], list[Li
             kept.add(reached)
         else:
             gone.append(line)
-    new, following = [], ""
-    for place, line in reversed(list(enumerate(current))):
-        if place not in kept:
-            new.append(replace(line, before=following))
-        else:
-            following = "" if isinstance(line.text, _FileHeading) else line.text
-    return gone, new[::-1]
+    return gone, kept

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from permafrost.align import wording
-from permafrost.dialects import memo, rawjson
+from permafrost.dialects import memo, rawjson, texts
 from permafrost.dialects.messages import BILLING
 from permafrost.dialects.names import DialectName
 from permafrost.dialects.parts import (
@@ -25,6 +25,7 @@ from permafrost.dialects.parts import (
 from permafrost.dialects.prompt import Prompt
 
 TASK_SLOT: Block = {"type": rawjson.raw("permafrost_task")}
+JOINS = "permafrost_joins"  # marks the first copy of a tail that shares the block ahead of it
 _LINE_END = rawjson.raw("\n")
 
 
@@ -107,9 +108,17 @@ def with_head(prompt: Prompt, head: Head) -> Prompt:
         prompt = replace(prompt, tools=parse_tools(head.tools))
     if head.opening != own.opening:
         task = task_of(prompt)
-        opening = [
-            turn.with_blocks([next(task) if b == TASK_SLOT else b for b in turn.blocks])
-            for turn in parse_turns(head.opening)
-        ]
+        opening = [turn.with_blocks(_filled(turn, task)) for turn in parse_turns(head.opening)]
         prompt = replace(prompt, opening=opening)
     return prompt
+
+
+def _filled(turn: Turn, task: Iterator[Block]) -> list[Block]:
+    blocks: list[Block] = []
+    for block in turn.blocks:
+        if JOINS in block and blocks:
+            is_after = rawjson.string_at(block, JOINS) == "after"
+            blocks[-1] = texts.joined(blocks[-1], text_of(block), "after" if is_after else "before")
+        else:
+            blocks.append(next(task) if block == TASK_SLOT else block)
+    return blocks

@@ -4,20 +4,23 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import groupby
 
 import msgspec
 
 from permafrost.align import wording
 from permafrost.align.changes import Change, Line
-from permafrost.align.state import Additions, Cut, Note, Places
-from permafrost.dialects import rawjson
+from permafrost.align.state import Additions, Attached, Cut, Note, Places
+from permafrost.dialects import rawjson, texts
 from permafrost.dialects.history import History
 from permafrost.dialects.parts import Block, Tool, Turn, text_block, text_of, with_text
 
 _LEAD = "Update to this conversation's context, added by the Permafrost proxy."
+_TAIL_LEAD = "Permafrost: the context that begins"
+_SIGNS = {"-": "- withdrawn", "+": "+ added", "=": "= new value"}
 _CITED = 80  # characters from each end of a long line that only gives the place
 _TAG = re.compile(r"<(?=[\s/]{0,8}(?:system-reminder|quoted-(?:data|text)))", re.IGNORECASE)
+
+_Edit = Note | Cut | Attached
 
 
 def note_text(paragraphs: Sequence[str]) -> str:
@@ -25,7 +28,35 @@ def note_text(paragraphs: Sequence[str]) -> str:
 
 
 def is_note(text: str) -> bool:
-    return text.startswith(f"{wording.OPEN}\n{_LEAD}\n")
+    return text.startswith((f"{wording.OPEN}\n{_LEAD}\n", f"{wording.OPEN}\n{_TAIL_LEAD} "))
+
+
+def tail_restated(first_line: str, text: str) -> str:
+    lead = f"{_TAIL_LEAD} {cited(first_line)} is replaced by what follows."
+    return f"{wording.reminder(lead)}\n{text}"
+
+
+def tail_withdrawn(first_line: str) -> str:
+    return f"The earlier context that begins {cited(first_line)} is withdrawn."
+
+
+def about_a_tail(first_line: str, values: list[Line], rest: Change | None, is_back: bool) -> str:
+    """It comes on every turn, so it is terse. No quoted line is without its sign."""
+    places: dict[str, list[str]] = {"": [f"= {line.text}" for line in values]}
+    replaced = {line.under for line in rest.gone} if rest else set()
+    for sign, lines in (("-", rest.gone), ("+", rest.new)) if rest else ():
+        for line in lines:
+            place = [f"under {cited(heading)}" for heading in line.under if heading]
+            if line.before and line.under not in replaced:
+                place.append(f"just before {cited(line.before)}")
+            places.setdefault(f"@ {', '.join(place) or 'at the top level'}", []).append(
+                f"{sign} {line.text}"
+            )
+    said = [line for place, lines in places.items() for line in (place, *lines) if line]
+    legend = ", ".join(words for sign, words in _SIGNS.items() if any(n[0] == sign for n in said))
+    verbs = ["holds again"] * is_back + [f"has changed ({legend})"] * bool(said)
+    lead = f"{_TAIL_LEAD} {cited(first_line)} {' and '.join(verbs)}."
+    return wording.reminder("\n".join([lead, *map(_inert, said)]))
 
 
 def about_text(change: Change) -> str:
@@ -61,10 +92,10 @@ def _quoted(verb: str, lines: list[Line], tag: str, last_place: str = "") -> Ite
         else:
             passages.append([line])
     for passage in passages:
-        place = "".join(f", under {_cited(heading)}" for heading in passage[0].under if heading)
-        place += f", just before {_cited(passage[0].before)}" if passage[0].before else last_place
+        place = "".join(f", under {cited(heading)}" for heading in passage[0].under if heading)
+        place += f", just before {cited(passage[0].before)}" if passage[0].before else last_place
         text = "\n".join(line.drawn or line.text for line in passage)
-        yield f"{verb}{_inert(place)}:\n<{tag}>\n{_inert(text)}\n</{tag}>"
+        yield f"{verb}{place}:\n<{tag}>\n{_inert(text)}\n</{tag}>"
 
 
 def _follows(line: Line, last: Line) -> bool:
@@ -72,9 +103,9 @@ def _follows(line: Line, last: Line) -> bool:
     return line.under == (*last.under, last.text)[: len(line.under)]
 
 
-def _cited(line: str) -> str:
+def cited(line: str) -> str:
     short = line if len(line) <= 2 * _CITED else f"{line[:_CITED]} ... {line[-_CITED:]}"
-    return rawjson.encode(str(short)).decode()
+    return _inert(rawjson.encode(str(short)).decode())
 
 
 def _inert(text: str) -> str:
@@ -107,9 +138,9 @@ def newest_place(history: History, places: Places, already_sent: int) -> int:
 
 
 def inserted(history: History, places: Places, added: Additions) -> History:
-    """With the notes, and without the text that has gone to the head."""
-    after: dict[int, dict[int, list[Note | Cut]]] = defaultdict(lambda: defaultdict(list))
-    edits: list[Note | Cut] = [*added.cuts, *added.notes]
+    """With the notes and what stands for tails, and without the text that has gone to the head."""
+    after: dict[int, dict[int, list[_Edit]]] = defaultdict(lambda: defaultdict(list))
+    edits: list[_Edit] = [*added.cuts, *added.attached, *added.notes]
     for note in edits:
         turn, block = places.at(note.position)
         after[turn][block].append(note)
@@ -118,24 +149,48 @@ def inserted(history: History, places: Places, added: Additions) -> History:
     return history
 
 
-def _with_notes(after: dict[int, list[Note | Cut]], turn: Turn) -> Iterator[Turn]:
-    """The turn, cut where a note of another role stands inside it."""
-    parts: list[tuple[str, Block]] = []
+def _with_notes(after: dict[int, list[_Edit]], turn: Turn) -> Iterator[Turn]:
+    """The turn, cut where text of another role, or a turn of its own, stands inside it."""
+    turns: list[tuple[str, list[Block]]] = [(turn.role, [])]
+
+    def add(role: str, blocks: list[Block], begins: bool = False) -> None:
+        if blocks and (begins or role != turns[-1][0]):
+            turns.append((role, []))
+        turns[-1][1].extend(blocks)
+
     for number, block in enumerate(turn.blocks):
-        parts.append((turn.role, block))
-        for note in after.get(number, ()):
-            if isinstance(note, Cut):
-                parts[-1:] = [(turn.role, left) for left in _left_of(block, note)]
-                continue
-            if note.text:
-                parts.append(("user", text_block(note.text)))
-            parts += [("addition", _addition(name)) for name in note.tools]
-    for number, (role, group) in enumerate(groupby(parts, key=lambda part: part[0])):
-        blocks = [block for _, block in group]
-        if number == 0 and role == turn.role:
-            yield turn.with_blocks(blocks)
-        else:
-            yield Turn.new("system" if role == "addition" else role, blocks)
+        edits = after.get(number, [])
+        add(turn.role, _edited(block, edits))
+        # A note was put in the user's turn, and so ahead of a system turn that followed it.
+        for edit in sorted(edits, key=lambda e: turn.role == "user" and _is_aside(e)):
+            if isinstance(edit, Note):
+                add("user", [text_block(edit.text)] * bool(edit.text))
+                add("addition", [*map(_addition, edit.tools)])
+            elif isinstance(edit, Attached) and edit.how in ("block", "turn"):
+                add(edit.role, [text_block(edit.text)], begins=edit.how == "turn")
+    if own := turns[0][1]:
+        yield texts.with_blocks(turn, own)
+    for role, blocks in turns[1:]:
+        yield Turn.new("system" if role == "addition" else role, blocks)
+
+
+def _is_aside(edit: _Edit) -> bool:
+    return isinstance(edit, Attached) and edit.role != "user"
+
+
+def _edited(block: Block, edits: list[_Edit]) -> list[Block]:
+    """The block as it is sent, behind any that are attached ahead of it."""
+    ahead, left = [], [block]
+    for edit in edits:
+        if isinstance(edit, Cut):
+            left = _left_of(block, edit)
+        elif isinstance(edit, Attached) and edit.how == "first":
+            ahead.append(text_block(edit.text))
+        elif isinstance(edit, Attached) and edit.how == "after":
+            left = [texts.joined(left[0], edit.text, "after")]
+        elif isinstance(edit, Attached) and edit.how == "before":
+            left = [texts.joined(left[0], edit.text, "before")]
+    return ahead + left
 
 
 def _left_of(block: Block, cut: Cut) -> list[Block]:

@@ -6,7 +6,7 @@ from os.path import commonprefix
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align import changes, credit, late_tools, loads, notes, own_calls, wording
+from permafrost.align import changes, credit, late_tools, loads, notes, own_calls, tail, wording
 from permafrost.align.head import TASK_SLOT, Head, task_of, with_head
 from permafrost.align.state import (
     Additions,
@@ -26,6 +26,9 @@ from permafrost.providers.steps import StepName
 
 MAX_NOTES = 128  # a clock adds one on every turn
 
+_MAX_NOTES_OF_A_TAIL = 8 * MAX_NOTES
+# Beyond half of the prompt, its notes may come to so many copies of it, or so many bytes.
+_COPIES_OF_A_TAIL, _ROOM_FOR_A_TAIL = 4, 32 * 1024
 _NOT_STORED = wording.NOT_STORED.encode()
 _HITS_PER_MISS = 10  # by price
 _LATER_TURNS = 0.5  # twenty more turns, at a fortieth of the price
@@ -76,7 +79,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         if isinstance(changed, Break):
             return changed
     prompt = replace(prompt, history=restored.history)
-    context = replace(context, places=restored.places)
+    own_places, context = len(context.places), replace(context, places=restored.places)
     sent, added = parent.sent, parent.added()
     paragraphs = [notes.about_text(change) for change in changed]
     by: set[StepName] = {"pins"} if changed else set()
@@ -95,6 +98,14 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
         if repair.paragraphs or introduced:
             by.add("pins" if found.changed else "late_tools")
 
+    before, lines = added, sum(len(change.gone) + len(change.new) for change in changed)
+    if context.tail:
+        if len(context.places) != own_places:
+            return Break("history_edited", "a result that loaded tools")
+        added, gone, tail_lines = tail.noted(added, context.tail)
+        paragraphs, lines = paragraphs + gone, lines + tail_lines
+        by |= {"pins"} if gone or added.attached != before.attached else set()
+
     if by:
         if prompt.history.roles.endswith(b"a") or not context.places:
             return Break(
@@ -102,7 +113,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
             )
         new = [*_notes(prompt, told, paragraphs, introduced, parent, context)]
         added = replace(added, notes=(*added.notes, *new))
-        if too_many := _too_many(added.notes, new, parent, told, changed, prompt):
+        if too_many := _too_many(before, added, parent, told, changed, prompt):
             return Break("rewrite_dropped", too_many)
 
     calls = own_calls.reordered(prompt.history, context.places, parent)
@@ -111,7 +122,6 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     history = own_calls.as_written(prompt.history, context.places, calls)
     history = late_tools.without_references(history, added.inlined)
     history = notes.inserted(history, context.places, added)
-    lines = sum(len(change.gone) + len(change.new) for change in changed)
     noted = credit.of_rules(change.rule for change in changed if not change.revalued)
     noted |= {credit.CHANGED_VALUE for change in changed if change.revalued}
     prompt = replace(with_head(prompt, sent), history=history)
@@ -131,26 +141,35 @@ def _loads_differ(parent: Pins, now: Sequence[Load], lost: set[str], tools: Tool
 
 
 def _too_many(
-    kept: Sequence[Note],
-    new: Sequence[Note],
+    before: Additions,
+    added: Additions,
     parent: Pins,
     now: Head,
     changed: Sequence[changes.Change],
     prompt: Prompt,
 ) -> str | None:
     """Why the miss is the better buy. Old notes are paid for again, as hits, on every turn."""
-    size, history = sum(len(note.text) for note in kept), prompt.history.size()
-    if size > now.size + history:
+    kept, history = _texts(added), prompt.history.size()
+    size, attached = sum(map(len, kept)), sum(len(part.text) for part in added.tail)
+    room = max(_COPIES_OF_A_TAIL * attached, _ROOM_FOR_A_TAIL) if added.tail else 0
+    if size > now.size + history + room:
         return "notes would have been over half of the prompt"
-    if len(kept) > MAX_NOTES:
-        return f"there would have been over {MAX_NOTES} notes"
-    said = sum(len(note.text) for note in new)
+    # A tail's notes go on until what they have saved pays for the miss.
+    has_paid = not attached or len(kept) * attached > 2 * history
+    if len(kept) > (most := MAX_NOTES if has_paid else _MAX_NOTES_OF_A_TAIL):
+        return f"there would have been over {most} notes"
+    # A rebase would send the tail whole.
+    said = max(0, size - sum(map(len, _texts(before))) - attached)
     # By this much, every later prompt is longer than it would be under the client's own head.
     surplus = max(0, said - (now.size - parent.told.size) - _PART_OF_A_UNIT)
     cost = said + size // _HITS_PER_MISS + int(surplus * _LATER_TURNS)
     if cost > max(_SMALL_NOTES, history) and cost > history + _missed(parent, now, changed):
         return "notes would have cost more than the miss"
     return None
+
+
+def _texts(added: Additions) -> list[str]:
+    return [note.text for note in added.notes] + [a.text for a in added.attached if not a.is_copy]
 
 
 def _missed(parent: Pins, now: Head, changed: Sequence[changes.Change]) -> int:

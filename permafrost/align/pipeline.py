@@ -77,15 +77,16 @@ class Aligned(Struct, frozen=True):
     suspects: frozenset[StepName]
 
 
-def align(prompt: Prompt, head: Head, context: Context) -> Aligned:
-    """`head` is the prompt's own. Pins and late tools follow the head's steps."""
+def align(prompt: Prompt, head: Head, context: Context, broke: Break | None = None) -> Aligned:
+    """`head` is the prompt's own. `broke` is why the parent's cannot be kept, if that is known."""
     draft = Draft(prompt, context.client.betas)
     for name, step in HEAD_STEPS:
         draft = _run(name, step, draft, context)
     told = replace(head, tools=draft.prompt.tools.unmarked().json)
 
-    parent, outcome = context.parent, None
-    if parent:
+    parent = context.parent
+    outcome: pins.Carried | Break | None = broke
+    if parent and not broke:
         try:
             outcome = pins.carry(draft.prompt, told, parent, context)
         except Exception as error:

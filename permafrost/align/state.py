@@ -97,17 +97,67 @@ class Reordered(msgspec.Struct, frozen=True):
     order: Order
 
 
+# How text is attached at a position: within that block's text, as a block ahead of it or behind
+# it, or as a turn of its own.
+How = Literal["before", "after", "first", "block", "turn"]
+
+
+class Attached(msgspec.Struct, frozen=True):
+    """Text that stands for good where the client had its tail: the first copy, or a note."""
+
+    position: int
+    how: How
+    role: str
+    text: str
+    message: int = 0  # as in `Note`. A first copy has none.
+
+    @property
+    def is_copy(self) -> bool:
+        return not self.message
+
+
+class TailPart(msgspec.Struct, frozen=True):
+    """One text of a tail, as the client last had it in the turns from `start`.
+
+    `side` is where it stands in a longer text, if it ever has, and `gap` what parts the two.
+    """
+
+    text: str
+    system: bool
+    start: int
+    side: Literal["", "before", "after"] = ""
+    gap: str = ""
+    gone: bool = False
+
+
+class Sighted(msgspec.Struct, frozen=True):
+    """A part of a tail in the request at hand."""
+
+    part: TailPart
+    position: int
+    how: How
+    role: str
+    message: int
+
+
 class Additions(msgspec.Struct, frozen=True):
-    """`inlined` names the tools given as text; `withdrawn` defines those that have gone."""
+    """`inlined` names the tools given as text; `withdrawn` defines those that have gone.
+
+    `tail` is the client's latest, which the model knows from its first copy and the notes.
+    """
 
     notes: tuple[Note, ...] = ()
     inlined: frozenset[str] = frozenset()
     withdrawn: tuple[str, ...] = ()
     cuts: tuple[Cut, ...] = ()
+    attached: tuple[Attached, ...] = ()
+    tail: tuple[TailPart, ...] = ()
 
     def encode(self) -> bytes:
-        """Stored pins are compared by their bytes, and most have no `cuts`."""
-        fields = {k: v for k, v in asdict(self).items() if v or k != "cuts"}
+        """Stored pins are compared by their bytes, and most have no cuts and no tail."""
+        fields = {
+            k: v for k, v in asdict(self).items() if v or k not in ("cuts", "attached", "tail")
+        }
         return msgspec.json.encode(fields, order="deterministic")
 
 
@@ -134,6 +184,11 @@ class Pins(msgspec.Struct, frozen=True):
     reordered: tuple[Reordered, ...] = ()
     wrote: tuple[Order, ...] = ()  # the calls in the reply, once that has come
 
+    @property
+    def has_tail(self) -> bool:
+        """Without decoding the additions. A quote inside one of their texts is escaped."""
+        return b'"tail":[{' in self.additions
+
     def added(self) -> Additions:
         return _decode_additions(self.additions)
 
@@ -146,6 +201,16 @@ class Pins(msgspec.Struct, frozen=True):
         return replace(self, told=told, sent=sent, additions=texts[6], rules=rules)
 
 
+class Moving(msgspec.Struct, frozen=True):
+    """The request is expected to lose its last `blocks`.
+
+    A tail that stays for some turns was taken from a place that now has `behind` blocks after it.
+    """
+
+    blocks: int
+    behind: int = 0
+
+
 class Marking(msgspec.Struct, frozen=True):
     """Where a write is likely to be read: after the tools, some system blocks, the last turn.
 
@@ -155,6 +220,7 @@ class Marking(msgspec.Struct, frozen=True):
     tools: bool = False
     system: tuple[int, ...] = ()
     last_turn: bool = False
+    tail: Moving | None = None
 
 
 class Places:
@@ -208,6 +274,7 @@ class Context(msgspec.Struct, frozen=True):
     confines_calls: bool = False
     tool_form: ToolForm = "auto"  # what `late_tools: auto` stands for at present
     recent_tools: bytes = b"[]"  # this key's lately, if they had only a passing tool more
+    tail: tuple[Sighted | None, ...] = ()  # what was taken off the request, by the parent's parts
 
 
 class Draft(msgspec.Struct, frozen=True):

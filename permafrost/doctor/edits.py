@@ -38,6 +38,11 @@ def edits(snapshot: Snapshot) -> dict[str, Any]:
         "notes": [
             {"message": note.message, "text": note.text, "tools_introduced": list(note.tools)}
             for note in added.notes
+        ]
+        + [
+            {"message": note.message, "text": note.text, "tools_introduced": []}
+            for note in added.attached
+            if not note.is_copy
         ],
         "tool_order": declared,
         "tools_kept_declared": [name for name in declared if name not in offered],

@@ -27,7 +27,7 @@ class NewHead(Struct, frozen=True):
 
 
 class PlannedRequest(Struct, frozen=True):
-    """It holds no turn of the conversation, but for the excerpts in `turnover`."""
+    """Of the turns it holds only the excerpts in `turnover`, and its snapshot's loose text."""
 
     snapshot: Snapshot
     mode: str
@@ -46,6 +46,7 @@ class PlannedRequest(Struct, frozen=True):
     credit: Credit = NO_CREDIT
     trial: Trial | None = None  # if its conversation is in an arm of a holdout
     turnover: Turnover = Turnover()
+    tail_stays: bool = False  # it lies ahead of the latest reply, where the client will take it off
 
 
 def rebased(planned: PlannedRequest, head: Head, overflowed: bool) -> PlannedRequest:

@@ -23,11 +23,11 @@ from permafrost.dialects.chat import CHAT
 from permafrost.dialects.client import Client
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
-from permafrost.lineage import ancestry, repairs, resent
+from permafrost.lineage import ancestry, loose, repairs, resent, tails
 from permafrost.lineage.expectation import expect
 from permafrost.lineage.planned import NewHead, PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
-from permafrost.lineage.relatives import Relatives
+from permafrost.lineage.relatives import Relatives, is_next_turn
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.shapes import Shape, measure
 from permafrost.lineage.snapshot import Promise, Snapshot
@@ -76,7 +76,33 @@ class Outgoing(Struct, frozen=True):
 def plan_request(
     request: ParsedRequest, family: Relatives, settings: PlanSettings, now: float
 ) -> tuple[Outgoing, PlannedRequest]:
+    """A request that has a tail is planned without it, unless its pins then cannot be kept."""
+    found = None if settings.plan.mode == "off" else tails.detached(request, family)
+    if found is None:
+        return _planned(request, family, settings, now)
+    try:
+        return _planned(found.request, found.family, settings, now, found, request)
+    except _Unpinned as unpinned:
+        return _planned(request, found.family, settings, now, broke=unpinned.broke)
+
+
+class _Unpinned(Exception):
+    def __init__(self, broke: Break | None) -> None:
+        self.broke = broke
+
+
+def _planned(
+    request: ParsedRequest,
+    family: Relatives,
+    settings: PlanSettings,
+    now: float,
+    tail: tails.Detached | None = None,
+    asked: ParsedRequest | None = None,
+    broke: Break | None = None,
+) -> tuple[Outgoing, PlannedRequest]:
+    """`asked` is the request with its `tail`."""
     prompt, client, line = request.prompt, request.client, request.ancestry
+    asked = asked or request
     # A first request never inherits a pin, though it may repeat one that was answered.
     parent = family.parent if prompt.history else None
     if parent and not parent.pins.plan.steps <= settings.profile.steps_for(prompt.dialect):
@@ -107,9 +133,12 @@ def plan_request(
         confines_calls=settings.profile.confines_calls,
         tool_form=settings.profile.tool_form if settings.plan.late_tools == "auto" else "auto",
         recent_tools=_recent_tools(family, settings, now),
+        tail=tail.parts if tail else (),
     )
-    aligned = pipeline.align(prompt, request.head, context)
+    aligned = pipeline.align(prompt, request.head, context, broke)
     broke = aligned.broke
+    if tail and (broke or not parent or "pins" not in plan.steps):
+        raise _Unpinned(broke)
     if broke and plan.share != settings.plan.share:  # it misses anyway, so it can change its scope
         born = plan = settings.plan_in(draw, request.body)
         aligned = pipeline.align(prompt, request.head, replace(context, plan=plan, parent=None))
@@ -125,17 +154,18 @@ def plan_request(
     setting = f"{fence.user_id or fence.marker} {settings.model.name} {effort}"
     own_cache = f"{settings.scope.developer} {settings.served_by} {settings.model.name} {effort}"
     earlier = family.predecessor if prompt.history else None
-    newest, turnover = resent.compare(request, earlier, draft.prompt)
+    newest, turnover = resent.compare(asked, earlier, draft.prompt, bool(tail and not tail.stays))
     before = earlier.shape if earlier else Shape()
     shapes = measure(prompt, request.head, draft.prompt, pins.sent, setting, settings.model, before)
+    shapes = replace(shapes, added_bytes=shapes.added_bytes - tail.size) if tail else shapes
     foreign = repairs.foreign_thinking(request, family.parent, settings.profile, settings.is_guest)
     snapshot = Snapshot(
-        id=_snapshot_id(request, settings.model, effort),
+        id=_snapshot_id(asked, settings.model, effort),
         key=settings.key,
         lineage=_lineage(request, family),
         root=line.root,
         thread=line.thread,
-        handles=line.handles,
+        handles=tuple(dict.fromkeys([*line.handles, *asked.ancestry.handles])),
         at=now,
         session=client.session,
         agent=client.agent,
@@ -148,6 +178,7 @@ def plan_request(
         tokens_per_byte=parent.tokens_per_byte if parent else 0.0,
         foreign_thinking=foreign,
         newest=newest,
+        loose=None if tail and tail.size else _loose(request, family, plan),
     )
     expectation = expect(
         request, family, snapshot, broke, partial(_unpinned_break, request, settings)
@@ -155,14 +186,15 @@ def plan_request(
     promise = replace(expectation.promise or Promise(), pending=expectation.suspect)
     mended = repairs.repaired(draft.prompt, line.places, settings.profile, foreign)
     data = _written(mended, request.body, plan, fence)
+    is_adopted = tail is not None and tail.is_new
     return _outgoing(data, draft.betas, request.body, settings.profile), PlannedRequest(
         replace(snapshot, promise=promise),
         plan.mode,
         expectation,
         shapes,
-        pins_are_new=not parent or _binding(snapshot) != _binding(parent),
+        pins_are_new=is_adopted or not parent or _binding(snapshot) != _binding(parent),
         head_is_new=not parent or broke is not None,
-        rewritten=(draft.prompt, draft.betas) != (prompt, client.betas),
+        rewritten=(draft.prompt, draft.betas) != (asked.prompt, client.betas),
         applied=draft.applied,
         failed=draft.failed,
         suspects=aligned.suspects - _kept(settings, family.parent),
@@ -173,7 +205,18 @@ def plan_request(
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
         turnover=turnover,
+        tail_stays=tail is not None and tail.stays,
     )
+
+
+def _loose(request: ParsedRequest, family: Relatives, plan: Plan) -> loose.Loose | None:
+    """Results are held only of a client that may have taken text out of one."""
+    if "pins" not in plan.steps or plan.mode == "off":
+        return None
+    parent = family.parent
+    goes_on = is_next_turn(request.ancestry, parent) and not (parent and parent.pins.has_tail)
+    held = loose.hold(request.prompt, request.ancestry.roles, with_results=not goes_on)
+    return held or (parent.loose if parent and goes_on else None)
 
 
 def _keeps_markers(request: ParsedRequest, parent: Snapshot | None, profile: Profile) -> bool:

@@ -8,6 +8,8 @@ from permafrost.align.head import Head
 from permafrost.align.tool_order import kit_of
 from permafrost.dialects.parts import parse_tools
 from permafrost.lineage.ancestry import Ancestry
+from permafrost.lineage.loose import stems_of
+from permafrost.lineage.newest import OPENING
 from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.resent import first_of
 from permafrost.lineage.snapshot import Snapshot
@@ -24,6 +26,7 @@ class Relatives(Struct, frozen=True):
     predecessor: Snapshot | None = None
     latest: Snapshot | None = None  # of the same conversation, if that is not the parent
     better_equipped: Snapshot | None = None  # it had the same tools, and a passing one too
+    unfinished: tuple[Snapshot, ...] = ()  # one may be the parent, but for a tail
 
 
 def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Relatives:
@@ -46,8 +49,10 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
     latest = None if latest is parent else latest
     equipped = None if parent and ancestry.turns else next(iter(under(kit_of(head.tools)[0])), None)
-    if _is_next_turn(ancestry, parent):
-        return Relatives(parent, parent, latest, equipped)
+    if is_next_turn(ancestry, parent):
+        # A tail that looks like the context of an opening leaves the chain as it was.
+        lost = parent and parent.loose and len(head.opening) < len(parent.pins.told.opening)
+        return Relatives(parent, parent, latest, equipped, (parent,) if parent and lost else ())
 
     # The model's turns that follow the parent were answers to requests that are not ancestors.
     known = len(parent.turns) if parent else 0
@@ -56,7 +61,24 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
         same_task = [*same_task, *under(ancestry.thread)]
     relatives = (snapshot for snapshot in same_task if later.intersection(snapshot.turns[known:]))
     predecessor = next(relatives, parent) or first_of(request, same_task)
-    return Relatives(parent, predecessor, latest, equipped)
+    return Relatives(parent, predecessor, latest, equipped, _unfinished(request, under))
+
+
+def _unfinished(
+    request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]
+) -> tuple[Snapshot, ...]:
+    """Those that hold their last text, which may have had a tail. The likeliest come first."""
+    line, who = request.ancestry, (request.client.session, request.client.agent)
+    names = line.root, *stems_of(request.prompt), line.thread
+    found = {
+        one.id: one
+        for name in names
+        for one in under(name)
+        if one.loose and (one.session, one.agent) == who
+        if one.loose.start == OPENING or one.root == line.root
+    }
+    system = request.head.system
+    return tuple(sorted(found.values(), key=lambda one: (one.pins.told.system != system, -one.at)))
 
 
 def is_complete(ancestry: Ancestry, parent: Snapshot | None) -> bool:
@@ -66,7 +88,7 @@ def is_complete(ancestry: Ancestry, parent: Snapshot | None) -> bool:
 
 def is_certain(ancestry: Ancestry, head: Head, parent: Snapshot | None) -> bool:
     """Whether no other request could be a better parent."""
-    return _is_next_turn(ancestry, parent) and not (parent and any(_likeness(parent, head)))
+    return is_next_turn(ancestry, parent) and not (parent and any(_likeness(parent, head)))
 
 
 def _likeness(snapshot: Snapshot, head: Head) -> tuple[int, ...]:
@@ -87,7 +109,7 @@ def _lines(json: bytes) -> frozenset[bytes]:
     return frozenset(json.split(rb"\n"))
 
 
-def _is_next_turn(ancestry: Ancestry, parent: Snapshot | None) -> bool:
+def is_next_turn(ancestry: Ancestry, parent: Snapshot | None) -> bool:
     """Whether there was no room for a request between the parent and this one."""
     if parent is None:
         return ancestry.last_reply < 0

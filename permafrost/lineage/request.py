@@ -18,6 +18,7 @@ class ParsedRequest(Struct, frozen=True):
     client: Client
     head: Head
     ancestry: Ancestry
+    resumed: Trail | None = None  # from which the ancestry was traced
 
 
 def parse(body: Body, client: Client, trail: Trail | None = None) -> ParsedRequest | None:
@@ -26,4 +27,4 @@ def parse(body: Body, client: Client, trail: Trail | None = None) -> ParsedReque
     if prompt is None or (head := head_of(prompt)).size > MAX_HEAD_BYTES:
         return None
     line = ancestry.trace(prompt, head, client, trail, bookmarks.place_in(prompt.history))
-    return ParsedRequest(body, prompt, client, head, line)
+    return ParsedRequest(body, prompt, client, head, line, trail)

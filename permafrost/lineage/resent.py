@@ -77,9 +77,9 @@ class Turnover(Struct, frozen=True):
 
 
 def compare(
-    request: ParsedRequest, earlier: Snapshot | None, sent: Prompt
+    request: ParsedRequest, earlier: Snapshot | None, sent: Prompt, has_tail: bool = False
 ) -> tuple[Newest, Turnover]:
-    """`sent` is the prompt as it goes to the provider."""
+    """`sent` is the prompt as it goes to the provider. `has_tail`: ancestry is blind to a tail."""
     prompt, line = request.prompt, request.ancestry
     start = line.roles.rfind(b"a") + 1 or OPENING
     reply = 0 if start == OPENING else start << 32 | line.turns[start - 1]
@@ -87,7 +87,7 @@ def compare(
     newest = Newest(start, reply, *_sizes(prompt, turns), prompt.history.readable_bytes())
     earlier = earlier if start != OPENING else None
     before = earlier.newest if earlier else Newest()
-    edit = _first_edit(request, earlier) if earlier else None
+    edit = before.start if has_tail else _first_edit(request, earlier) if earlier else None
 
     def is_edited(first: int) -> bool:
         return (
@@ -153,7 +153,7 @@ def _texts(prompt: Prompt, turns: list[Turn], with_results: bool) -> Iterator[st
 def _against(
     request: ParsedRequest, sent: Prompt, found: list[Passage], newest: Newest, last: Copy | None
 ) -> tuple[Copy, Resent | None]:
-    prompt, roles = request.prompt, request.ancestry.roles
+    prompt = request.prompt
     sections = array("I", [passage.digest for passage in found])
     copy = Copy(newest.start, newest.reply, digests(found), sections)
     if last is None:
@@ -165,7 +165,8 @@ def _against(
         return copy, None
 
     def held_by(holder: Prompt, start: int) -> set[int]:
-        return set(digests(passages(_texts(holder, span(holder, roles, start), True))))
+        turns = span(holder, holder.history.roles, start)
+        return set(digests(passages(_texts(holder, turns, True))))
 
     copy = replace(copy, in_a_row=last.in_a_row + 1)
     moved = again - held_by(prompt, last.start)

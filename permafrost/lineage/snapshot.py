@@ -8,6 +8,7 @@ from permafrost.dialects.calls import Calls
 from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.lineage.ancestry import digest
+from permafrost.lineage.loose import Loose
 from permafrost.lineage.newest import Newest
 from permafrost.lineage.shapes import Shape
 
@@ -49,6 +50,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     foreign_thinking: tuple[int, ...] | None = None  # positions; None if it was not looked for
     answered_elsewhere: bool = False  # by a fallback at another provider
     newest: Newest = Newest()
+    loose: Loose | None = None  # never stored
 
 
 def with_reply(snapshot: Snapshot, calls: Calls) -> Snapshot:

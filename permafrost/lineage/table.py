@@ -7,6 +7,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from permafrost.align.tool_order import kit_of
+from permafrost.lineage.loose import HELD_S
 from permafrost.lineage.snapshot import Snapshot
 
 # Of the snapshots under one handle, or with one task, only the newest few are worth comparing.
@@ -29,7 +30,8 @@ class Table:
 
     def add(self, snapshot: Snapshot) -> Snapshot:
         """Returns the snapshot as it is held, sharing its texts with the others."""
-        snapshot = replace(snapshot, pins=snapshot.pins.map_texts(self._hold))
+        loose = snapshot.loose and replace(snapshot.loose, held=self._hold(snapshot.loose.held))
+        snapshot = replace(snapshot, pins=snapshot.pins.map_texts(self._hold), loose=loose)
         self._remove(snapshot.key, snapshot.id)
         self._snapshots[snapshot.key, snapshot.id] = snapshot
         kit, has_passing_tools = kit_of(snapshot.pins.told.tools)
@@ -67,10 +69,18 @@ class Table:
     def expire(self, now: float) -> None:
         for snapshot in [v for v in self._snapshots.values() if v.at < now - self._retention_s]:
             self._remove(snapshot.key, snapshot.id)
+        for snapshot in [v for v in self._snapshots.values() if v.at < now - HELD_S]:
+            if snapshot.loose and snapshot.loose.held:
+                self._let_go(snapshot.loose.held)
+                bare = replace(snapshot, loose=replace(snapshot.loose, held=self._hold(b"")))
+                self._snapshots[bare.key, bare.id] = bare
+                for name in self._names(bare):
+                    self._index[bare.key, name][bare.id] = bare
 
     def _names(self, snapshot: Snapshot) -> list[bytes]:
         kit = self._kits.get((snapshot.key, snapshot.id))
-        return [snapshot.root, snapshot.thread, *snapshot.handles, *filter(None, [kit])]
+        stems = snapshot.loose.stems if snapshot.loose else ()
+        return [snapshot.root, snapshot.thread, *snapshot.handles, *stems, *filter(None, [kit])]
 
     def _hold(self, text: bytes) -> bytes:
         if text not in self._texts:
@@ -91,10 +101,15 @@ class Table:
                 del self._index[key, name]
         self._kits.pop((key, snapshot_id), None)
         for text in snapshot.pins.texts():
-            self._users[text] -= 1
-            if not self._users[text]:
-                del self._users[text], self._texts[text]
-                self.size -= len(text)
+            self._let_go(text)
+        if snapshot.loose:
+            self._let_go(snapshot.loose.held)
+
+    def _let_go(self, text: bytes) -> None:
+        self._users[text] -= 1
+        if not self._users[text]:
+            del self._users[text], self._texts[text]
+            self.size -= len(text)
 
 
 def _own_size(snapshot: Snapshot) -> int:

@@ -69,7 +69,7 @@ class Planning:
         planned = replace(payload.planned, snapshot=snapshot)
         cleanup.notify(self._remember)
         if self.totals.accepted(caller.key) and not is_forgotten():
-            if read.keep_bookmark:
+            if read.keep_bookmark and not planned.tail_stays:  # the last one will fit for longer
                 read.keep_bookmark()
             if planned.pins_are_new:  # stored first, so that any node can go on from them
                 await self.lineages.remember(snapshot, urgent=True)

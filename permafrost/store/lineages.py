@@ -53,8 +53,8 @@ class LineageStore:
         salted, kept = cache(digest), set[tuple[str, bytes]]()
         with self._database.transaction() as db:
             for snapshot in sorted(snapshots, key=lambda snapshot: (snapshot.key, -snapshot.at)):
-                # What is stored of a text depends on the rules, so its name does too.
-                name_of = partial(salted, snapshot.pins.rules)
+                # What is stored of a text depends on the rules and on a tail, so its name does too.
+                name_of = partial(salted, snapshot.pins.rules + b"tail" * snapshot.pins.has_tail)
                 texts = {name_of(text): text for text in snapshot.pins.texts()}
                 if new := {n: text for n, text in texts.items() if (snapshot.key, n) not in kept}:
                     self._keep(db, snapshot, new)
@@ -191,9 +191,9 @@ class LineageStore:
 def _without_excerpts(snapshot: Snapshot) -> Snapshot:
     """Those of an instruction or of unknown text may be of an attachment or a hook's output.
 
-    Hashes of a turn's single lines could be guessed, so they are left out too.
+    A turn's text is left out too, and so are the hashes of its lines, which could be guessed.
     """
-    snapshot = replace(snapshot, newest=replace(snapshot.newest, copy=None))
+    snapshot = replace(snapshot, newest=replace(snapshot.newest, copy=None), loose=None)
     pending = snapshot.promise.pending
     if not (
         pending and (pending.cause == "instruction_changed" or pending.where in UNKNOWN_SOURCES)

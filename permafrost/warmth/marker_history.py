@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 from permafrost.align.head import Head
 from permafrost.align.state import Marking
 from permafrost.dialects import rawjson
+from permafrost.lineage.moving import tail_moved
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
 from permafrost.providers.facts import LIFETIME_S
@@ -36,10 +37,12 @@ class MarkerHistory:
         self._seen_at.update(dict.fromkeys(prefixes, now))
 
         parent, blocks = family.parent, len(prefixes) - 1
+        tail = tail_moved(request, family)
+        parent = family.predecessor if tail else parent
         continues = (
             parent is not None
             and parent is family.predecessor
-            and parent.pins.told == request.head
+            and (parent.pins.told == request.head or tail is not None)
             and now - parent.at < LIFETIME_S
         )
         new_heads, orphans = self._streaks.get(prefixes[0], (0, 0))
@@ -53,6 +56,7 @@ class MarkerHistory:
             tools=whole_head or seen > 0,
             system=tuple(sorted(counts)),
             last_turn=continues or (whole_head and converses and orphans < IN_VAIN),
+            tail=tail,
         )
 
 
