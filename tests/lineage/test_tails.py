@@ -277,7 +277,7 @@ def test_if_the_first_copy_is_no_longer_held_the_second_is_pinned(loss, tmp_path
     agent.work()
     second = read(line.send(agent.turns()))
     agent.work()
-    assert second.endswith(agent.block)
+    assert second.index("Output") < second.index(agent.block)
     assert read(line.send(agent.turns())).startswith(second)
 
 
