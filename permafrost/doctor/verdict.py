@@ -68,8 +68,10 @@ def judge(
     miss = _with_turnover(miss, planned, usage, resent)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     direct = shadow.direct_usage(planned, snapshot, usage, profile)
-    if "breakpoints" in planned.applied:  # with no marker, nothing is cached
-        direct = replace(usage, hit=0, miss=usage.prompt, write=0)
+    if "breakpoints" in planned.applied:  # the client's markers, if any, cache only its head
+        head = round(snapshot.pins.sent.size * snapshot.tokens_per_byte) * planned.had_markers
+        hit = min(head, usage.hit)
+        direct = replace(usage, hit=hit, miss=usage.prompt - hit, write=0, long_write=0)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)
     tokens = (direct.prompt - direct.hit) - (usage.prompt - usage.hit)
     lost = rates.overpaid(usage, miss.tokens) if miss else Decimal(0)

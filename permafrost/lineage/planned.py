@@ -46,6 +46,7 @@ class PlannedRequest(Struct, frozen=True):
     credit: Credit = NO_CREDIT
     trial: Trial | None = None  # if its conversation is in an arm of a holdout
     turnover: Turnover = Turnover()
+    had_markers: bool = False  # of the client's own, when `breakpoints` acted
     tail_stays: bool = False  # it lies ahead of the latest reply, where the client will take it off
 
 

@@ -205,6 +205,7 @@ def _planned(
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
         turnover=turnover,
+        had_markers="breakpoints" in draft.applied and markers_in(prompt) > 0,
         tail_stays=tail is not None and tail.stays,
     )
 
