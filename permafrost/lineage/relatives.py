@@ -7,6 +7,7 @@ from msgspec import Struct
 from permafrost.align.head import Head
 from permafrost.align.tool_order import kit_of
 from permafrost.dialects.parts import parse_tools
+from permafrost.dialects.rawjson import canonical
 from permafrost.lineage.ancestry import Ancestry
 from permafrost.lineage.loose import stems_of
 from permafrost.lineage.newest import OPENING
@@ -35,7 +36,9 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
 
     def fitness(snapshot: Snapshot) -> tuple[float, ...]:
         same_agent = (snapshot.session, snapshot.agent) == (client.session, client.agent)
-        return *_likeness(snapshot, head), snapshot.pins.position, same_agent, snapshot.at
+        # A note can make up for most differences, but never for a tool's parameters.
+        fits = not _redefines(snapshot.pins.told.tools, head.tools)
+        return fits, *_likeness(snapshot, head), snapshot.pins.position, same_agent, snapshot.at
 
     # A side request or a fork may have been first to send the newest turn, under a head of its own.
     candidates: list[Snapshot] = []
@@ -102,6 +105,18 @@ def _likeness(snapshot: Snapshot, head: Head) -> tuple[int, ...]:
         apart(told.system, head.system, _lines),
         apart(told.tools, head.tools, lambda tools: parse_tools(tools).spellings),
         apart(told.opening, head.opening, _lines),
+    )
+
+
+def _redefines(was: bytes, now: bytes) -> bool:
+    if was == now:
+        return False
+    earlier = {tool.name: tool for tool in parse_tools(was)}
+    pairs = ((earlier.get(tool.name, tool), tool) for tool in parse_tools(now))
+    return any(
+        canonical(bytes(old.parameters)) != canonical(bytes(new.parameters))
+        for old, new in pairs
+        if old.json != new.json
     )
 
 

@@ -8,6 +8,17 @@ from tests.support.offline import Bench, fork, session
 from tests.support.prompts import NUDGE, chat, noted
 
 
+def test_a_fork_that_changes_a_tool_and_is_first_with_a_turn_does_not_take_the_trunks_cache():
+    bench, agent = Bench(), session(layout="legacy")
+    trunk = bench.step(agent)
+    agent.workspace.status = [" M cart.py"]
+    agent._launch()
+    twin = fork(agent, name="fork", requests=99)
+    twin.tools[0]["input_schema"]["title"] = "Another"
+    bench.step(twin)
+    assert bench.step(agent).prompt.startswith(trunk.prompt)
+
+
 def test_a_fork_inherits_the_pins_under_a_name_of_its_own():
     bench, agent = noted()
     trunk, lineage = bench.answer, bench.verdict.snapshot.lineage
