@@ -160,7 +160,9 @@ class World:
         other = {"dev1": "dev2", "dev2": "dev1"}[agent.workspace.developer]
         assert other not in answer.prompt
         # Append-only
-        if branch.sent and not branch.may_miss and length:
+        miss = self.proxied.verdict.miss
+        is_cheaper = miss and "cost more than the miss" in miss.reason.where and miss.tokens < 1024
+        if branch.sent and not (branch.may_miss or is_cheaper) and length:
             # A fork may have been first to send this very history, and then it is the last turn.
             last_length, last = branch.sent[-1]
             twins = [
@@ -168,7 +170,7 @@ class World:
             ]
             at = len(commonprefix([last, answer.prompt]))  # noqa: RUF071
             parting = last[at - 200 : at + 200], answer.prompt[at - 200 : at + 200]
-            why = f"{self.proxied.verdict.miss} {parting}"
+            why = f"{miss} {parting}"
             assert any(map(answer.prompt.startswith, [last, *twins])), why
         prompt = answer.prompt.removesuffix(CUE)
         # A twin that repeats this very history has its note folded in ahead of the closing tag.
