@@ -57,7 +57,7 @@ class Round(Struct, frozen=True):
         entries = _kept(before, self.now)
         for message, arrived in self.outcomes.items():
             _record(entries, message, arrived, self.now)
-        _take_in(entries, self.signs, self.settings)
+        _take_in(entries, (s for s in self.signs if self.now - s.at < STALE_S), self.settings)
         return entries, _claim(entries, self.free, self.now)
 
 

@@ -16,7 +16,7 @@ from permafrost.dialects.reply import scanner_for
 from permafrost.proxy.send import Answered
 from permafrost.transport.listener import Request
 from permafrost.transport.relay import BodyEnd, Relay, encoding_of, is_stream
-from permafrost.upstream import headers
+from permafrost.upstream import blame, headers
 from permafrost.upstream.call import Ending, ending_for
 
 MAX_HELD_BYTES = 256 * 1024  # after the closing event
@@ -53,7 +53,7 @@ class Delivery:
         self._held_back: bytearray | None = None
         self._left: int | None = None
         self._tail = b"\n\n"
-        self._unchecked = b""
+        self._unchecked = self._error = b""
 
     async def relay(self) -> Ending:
         """Returns once the outcome is known, whatever that is."""
@@ -154,6 +154,7 @@ class Delivery:
         if self._left is not None:
             self._left -= len(data)
         if self._is_error and self._secret:
+            self._error += data[: blame.ERROR_BYTES - len(self._error)]
             data = self._blanked(data)
         if self._capture:
             self._capture.add(data, self._streamed)
@@ -225,5 +226,5 @@ class Delivery:
         if self._is_error or (
             scanner and (scanner.failed or scanner.gave_up or not scanner.complete)
         ):
-            return Ending("upstream_error")
+            return Ending("upstream_error", bad_key=blame.names_a_bad_key(self._error))
         return Ending("ok")

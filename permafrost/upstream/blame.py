@@ -1,9 +1,19 @@
 """Whose fault a failure at the provider is. Nothing here does I/O."""
 
+import re
+
 from permafrost.telemetry.metrics import Blame
 from permafrost.upstream.call import Result
 
 KEY_REFUSED = (401, 402)
+ERROR_BYTES = 2048  # of an error's body, which are searched
+
+# Google's APIs answer a dead key with 400. A request's text, if quoted, has its quotes escaped.
+_BAD_KEY = re.compile(rb'[{,]\s*"reason"\s*:\s*"API_KEY_INVALID"')
+
+
+def names_a_bad_key(error: bytes) -> bool:
+    return _BAD_KEY.search(error) is not None
 
 
 def uses_credential(result: Result) -> bool:

@@ -94,11 +94,13 @@ class Bookkeeper:
         metrics.requests.labels(route, ending.outcome).inc()
         if results and results[-1].call.kind == "request" and ending.outcome.startswith("upstream"):
             is_own_key = results[-1].call.caller.payer == "own"
-            metrics.upstream_failures.labels(blame_for(results[-1].status, is_own_key)).inc()
+            status = 401 if ending.bad_key else results[-1].status
+            metrics.upstream_failures.labels(blame_for(status, is_own_key)).inc()
         for result in results:
             call, purpose = result.call, result.attempt.purpose
             works = 200 <= result.status < 300 and call.target.spends
-            if uses_credential(result) and (works or result.status in KEY_REFUSED):
+            is_refused = result.status in KEY_REFUSED or (ending.bad_key and result is results[-1])
+            if uses_credential(result) and (works or is_refused):
                 self.answers[result.attempt.to.served_by] = result.status, result.sent_at
             if result.first_byte_s is not None:
                 metrics.first_byte.observe(result.first_byte_s)

@@ -131,6 +131,7 @@ class Ending(Struct, frozen=True):
     relayed: bool = False  # the client has had the provider's status
     fault: Fault | None = None
     first_token_s: float | None = None  # of a stream, since the request came
+    bad_key: bool = False  # the error says so, whatever its status
 
 
 class Settlement(Struct, frozen=True):

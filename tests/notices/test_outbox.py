@@ -91,6 +91,12 @@ def test_a_fault_is_news_again_only_after_it_was_seen_to_end():
     assert [told(9, 2 * DAY + 2), told(4, 2 * DAY + 3)] == [False, False]
 
 
+def test_an_old_refusal_of_an_unused_credential_does_not_come_back():
+    box, answers = Box(), {"deepseek/old": (401, NOW)}
+    assert box.play(due.of_credentials(answers), NOW)
+    assert (box.play(due.of_credentials(answers), NOW + 40 * DAY), box.entries) == ([], {})
+
+
 def test_drift_is_told_once_for_a_version():
     box, versions = Box(), [Version("a/2", 9, 2, 5, "a/1", 9000), Version("a/1", 9, 2, 5)]
     first, _ = box.play(due.of_drift(versions, NOW), NOW)

@@ -47,10 +47,12 @@ async def test_a_budget_is_told_to_its_team_once_across_restarts_and_nodes(rig, 
     everyone, team = Receiver(rig), Receiver(rig)
     text = f"notices: {{to: ['{everyone.address}'], teams: {{Research: ['{team.address}']}}}}"
     rigs = [rig.start_for_org(text)]
+    key = await rig.issue("ana", team="research", daily_tokens=1500)
+    await rig.issue("bo", team="other")
     if rig.database:
         (tmp_path / "b").mkdir()
         rigs.append(Rig(tmp_path / "b", rig.database, rig.clock).start_for_org(text))
-    await rig.exchange(key=await rig.issue("ana", team="research", daily_tokens=1500))
+    await rig.exchange(key=key)
     await tick(*rigs)
     await rig.stop()
     rig.start_from_file()
@@ -65,6 +67,10 @@ async def test_a_budget_is_told_to_its_team_once_across_restarts_and_nodes(rig, 
     (row,) = await rig.admin("notices?team=RESEARCH")
     assert row["deliveries"] == [{"receiver": "teams.Research[1]", "state": "sent", "attempts": 1}]
     assert await rig.admin("notices?team=other") == []
+    for led, rows in (("research", [row]), ("other", [])):
+        lead = (await rig.admin("tokens", {"name": led, "role": "lead", "team": led}))["token"]
+        assert (await rig.view("admin/notices", lead)).json() == rows
+    assert (await rig.view("admin/notices?team=research", lead)).status == 403
     assert line in (await command(rig)).output
 
 
@@ -84,6 +90,9 @@ async def test_dead_receivers_hold_up_nothing_and_no_address_is_shown(rig):
     assert ["has 4.20 USD left" in line for line in good.lines] == [True]
     assert broken.lines == good.lines * 2
     assert [await rig.metric("notices_total", result=r) for r in ("sent", "failed")] == [2, 2]
+    rig.write_config(f"notices: {{to: {addresses}, teams: {{a: ['{good.address}']}}}}")
+    await rig.admin("reload", {})
+    assert "notices.teams.a" in str(await rig.admin("audit"))
     shown = [await rig.admin("notices"), await rig.admin("audit"), await rig.scrape()]
     assert SECRET not in str([shown, rig.events, rig.service.config])
     await until(lambda: len(hung.hanging) == 2)
@@ -97,10 +106,11 @@ async def test_only_the_organisations_credential_is_told_of_or_counts_against_th
     rig.start_for_org(f"mode: off\nnotices: {{to: ['{hook.address}']}}")
     issued = await rig.issue()
 
-    async def fail(key, *statuses):
+    async def fail(key, *statuses, error=None):
         for status in statuses:
             wire = await rig.send(key=key)
-            (await rig.call()).error(status)
+            body = {"error": error or {"message": 'You sent {"reason": "API_KEY_INVALID"}'}}
+            (await rig.call()).answer(json.dumps(body).encode(), status)
             assert (await wire.reply()).status == status
         await tick(rig)
         blames = "caller", "credential", "provider"
@@ -117,6 +127,8 @@ async def test_only_the_organisations_credential_is_told_of_or_counts_against_th
     await tick(rig, seconds=30)
     await fail(issued, 402)
     assert "status 402" in hook.lines[1]
+    googles = {"details": [{"@type": "ErrorInfo", "reason": "API_KEY_INVALID"}]}
+    assert await fail(issued, 400, error=googles) == [6, 4, 2]
 
 
 @ensureDeferred
