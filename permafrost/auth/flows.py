@@ -143,7 +143,7 @@ class Flows:
 
     async def _change(self, operation: Callable[[Admin], T], address: str) -> T:
         """The next request may reach another node, so they are given time to hear of it."""
-        actor = Actor("(sign-in)", "developer", address=address)
+        actor = Actor("(sign-in)", "admin", address=address)
         result = await self._accounts.administer(actor, operation)
         with suppress(Refusal):
             await self._accounts.await_nodes()

@@ -246,7 +246,7 @@ def _changes(
     locators = {name: value for name, value in os.environ.items() if name in _LOCATORS and value}
     engine.check_in_force(url, os.environ)
     found = discovery.key_for(url, os.environ, settings.layers)
-    found = found and renewal.fresh(url, found, network.call)
+    found = found and renewal.tested(url, found, network.call)
     key = found if theirs.get(HELPER) else network.key_at(url, found)
     stats = _stats(url, key)
     keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key == found}

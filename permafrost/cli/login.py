@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -106,14 +105,9 @@ def print_key(url: str | None, home: str | None) -> None:
         os.environ["PERMAFROST_HOME"] = home
     url = network.checked(url or discovery.service_url(os.environ), "URL")
     # With no key at all, Claude Code would send its own login.
-    key = renewal.fresh(url, discovery.login_key(url, os.environ) or SIGNED_OUT, network.call)
-    if key == SIGNED_OUT:
+    if (key := discovery.login_key(url, os.environ) or SIGNED_OUT) == SIGNED_OUT:
         warn(f"you are not signed in. Run: permafrost login {url}")
-    elif renewal.signed_in(url):  # the service's clock and records decide, and not ours
-        with suppress(*network.ERRORS):
-            if network.call(f"{url}/permafrost/statusline", key, network.QUICK_S)[0] == 401:
-                key = renewal.fresh(url, key, network.call, is_refused=True)
-    click.echo(key)
+    click.echo(renewal.tested(url, key, network.call))
 
 
 @click.command()

@@ -23,7 +23,7 @@ from permafrost.cli.discovery import HELPER_COMMAND, LOGIN_FILE, SIGNED_OUT
 from permafrost.cli.output import printable, warn
 
 WAIT_S = 120  # longer than the service takes over a renewal
-RETRY_S = 60
+RETRY_S, TEST_S = 60, 3
 
 Call = Callable[[str, str | None, float, str, bytes], tuple[int, bytes]]
 
@@ -65,6 +65,16 @@ def fresh(url: str, key: str, call: Call, is_refused: bool = False) -> str:
             return login.get("key", SIGNED_OUT)
         with _undisturbed():
             return _renew(login, call)
+
+
+def tested(url: str, key: str, call: Call) -> str:
+    """As `fresh`, but the service's clock and records have the last word."""
+    key = fresh(url, key, call)
+    if key.startswith(discovery.SIGNED_IN) and signed_in(url).get("renewal"):
+        with suppress(OSError, HTTPException, ValueError):
+            if call(f"{url}/permafrost/statusline", key, TEST_S, "GET", b"")[0] == 401:
+                return fresh(url, key, call, is_refused=True)
+    return key
 
 
 @contextmanager

@@ -32,6 +32,7 @@ function signedIn(who) {
   $("who").textContent = who;
   $("sign-in").hidden = Boolean(who);
   $("refresh").hidden = $("sign-out").hidden = !who;
+  $("switch").hidden = !who || (sessionStorage.getItem("role") ?? "developer") === "developer";
   if (!who) {
     sessionStorage.clear();
     $("view").replaceChildren();
@@ -52,7 +53,9 @@ async function show() {
     throw error;
   }
   signedIn(stats ? [stats.developer, stats.team].filter(Boolean).join(" \u00b7 ") : "Operator");
-  await (stats ? developerView : operatorView)($("view"), api, guarded, stats);
+  const isOwn = stats && ($("switch").hidden || sessionStorage.getItem("view") === "own");
+  $("switch").textContent = isOwn ? "Reports" : "My usage";
+  await (isOwn ? developerView : operatorView)($("view"), api, guarded, stats);
 }
 
 $("sign-in").addEventListener("submit", guarded(async (event) => {
@@ -81,6 +84,7 @@ async function finishSignIn(answer) {
   const issued = await api("signin/finish", { ticket, state: answer.get("state"), code: answer.get("code") });
   sessionStorage.setItem("key", issued.key);
   sessionStorage.setItem("renewal", issued.renewal);
+  sessionStorage.setItem("role", issued.role);
   await show();
 }
 
@@ -90,6 +94,10 @@ async function signOut() {
   if (renewal) await api("signin/end", { renewal });
 }
 
+$("switch").addEventListener("click", guarded(() => {
+  sessionStorage.setItem("view", sessionStorage.getItem("view") === "own" ? "reports" : "own");
+  return show();
+}));
 $("refresh").addEventListener("click", guarded(show));
 $("sign-out").addEventListener("click", guarded(signOut));
 api("signin").then((found) => { $("provider").hidden = !found.offered; }, report);

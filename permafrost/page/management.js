@@ -46,7 +46,7 @@ export async function management(place, api, guarded) {
       ["Status", (key) => h("span", { class: `status ${key.status}` }, key.status)],
       ["Last day", (key) => key.expires],
       ["Actions", (key) => key.source === "config" ? "in the config" : key.status !== "revoked" && [
-        key.kind === "issued" && action("Rotate", key.id, `Give ${key.developer} a new secret? The old one works for 24 hours more.`, `keys/${key.id}/rotate`),
+        key.kind === "issued" && key.source !== "sign-in" && action("Rotate", key.id, `Give ${key.developer} a new secret? The old one works for 24 hours more.`, `keys/${key.id}/rotate`),
         action("Revoke", key.id, `Revoke this key of ${key.developer}, for good?`, `keys/${key.id}/revoke`),
       ], true],
     ], found.slice(-MOST_KEYS_SHOWN).reverse()) : empty("There are no such keys."));

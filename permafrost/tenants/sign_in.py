@@ -104,9 +104,9 @@ def admit(
         team=best.team if best.role == "lead" else None,
         person=Person(settings.issuer, who.subject, team),
     )
-    admin.actor = Actor(name, key.role, key.team or "", admin.actor.address, key.id)
     # A team that an operator gave stays, unless a group gives one.
     admin.place(name, team, moves=bool(team or (was.person and was.person.team)))
+    admin.actor = Actor(name, key.role, key.team or "", admin.actor.address, key.id)
     admin.change.keys.append(key)
     before, after = _standing(was) if was.person else {}, _standing(key)
     if not renews or before != after:

@@ -15,7 +15,7 @@ from permafrost.config.sources import load
 from permafrost.settings.reader import ConfigError
 from tests.support.browser import CHROMIUM, browser
 from tests.support.commands import Machine
-from tests.support.processes import NOWHERE
+from tests.support.processes import NOWHERE, eventually
 from tests.support.signing_in import (
     SECRET,
     IdentityProvider,
@@ -83,6 +83,11 @@ def test_a_key_expires_and_is_renewed_under_the_same_id(office):
     assert [(line["actor"], line["details"]["subject"]) for line in audit(office, "signed_in")] == [
         ("ana@example.com", "ana")
     ] * 2
+    config = office.rig.folder / "c.yaml"
+    config.write_text(config.read_text().replace(SECRET, f"{SECRET}-2"))
+    office.admin("reload", {})
+    eventually(lambda: "client_secret" in json.dumps(office.admin("audit")), 10)
+    office.renew(second, 502)
     written = json.dumps(office.admin("audit")) + str(office.rig.events)
     assert not any(text in written for text in (SECRET, first["key"], first["renewal"], "code="))
     rotate = f"admin/keys/{first['id']}/rotate"
@@ -268,6 +273,7 @@ def test_the_commands_sign_in_renew_once_for_many_sessions_and_sign_out(office, 
 @started()
 def test_the_page_signs_in_and_leaves_nothing_in_its_address(office, provider):
     assert "offline_access" not in office.call("signin/begin", {})["url"]
+    provider.employ("ana", "leads")
     foreign = office.answer("ana", port=0)
     with browser() as page:
         page.goto(f"{office.base}/permafrost/#code={foreign['code']}&state={foreign['state']}")
@@ -275,6 +281,10 @@ def test_the_page_signs_in_and_leaves_nothing_in_its_address(office, provider):
         page.click("#with-provider")
         page.wait_for_selector("#who:has-text('ana@example.com')")
         assert page.url == f"{office.base}/permafrost/"
+        page.wait_for_selector("text=Nothing was spent")
+        page.click("text=My usage")
+        page.wait_for_selector("text=Spend over time", state="detached")
+        assert page.is_hidden("#problem")
         key = page.evaluate("sessionStorage.getItem('key')")
         with page.expect_response("**/signin/end"):
             page.click("#sign-out")

@@ -34,7 +34,7 @@ function build(Provider, issuer) {
     claims: { email: ["email", "email_verified"], profile: ["name"], groups: ["groups"] },
     pkce: { required: () => true },
     rotateRefreshToken: true,
-    ttl: Object.fromEntries(lasting.map((kind) => [kind, 86400])),
+    ttl: Object.fromEntries(lasting.map((kind) => [kind, 3 * 86400])),
     features: {
       devInteractions: { enabled: false },
       revocation: { enabled: true },
