@@ -21,7 +21,7 @@ import msgspec
 from permafrost.config.schema import Config
 from permafrost.providers.settings import Upstream
 from permafrost.settings import values
-from permafrost.settings.reader import KEY_LIKE, settings_of
+from permafrost.settings.reader import KEY_LIKE, Verbatim, settings_of
 from permafrost.tenants.addresses import Network
 
 Snapshot = dict[str, Any]  # each setting that has a value, by its path
@@ -31,7 +31,7 @@ MAX_NODES = 16
 
 _HARMLESS = (
     *(values.Name, values.MemberName, values.Id, values.Endpoint, values.Regex, Network),
-    *(values.Header, values.AddedHeader),
+    *(values.Header, values.AddedHeader, Verbatim),
 )
 _SECRET_NAME = re.compile(r"secret|password|webhook|(token|key)$")
 _OF_ONE_NODE = ("listen", "metrics_listen", "state_dir", "database")

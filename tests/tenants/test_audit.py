@@ -8,9 +8,11 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.config.history import History, after, snapshot
 from permafrost.config.schema import Config
+from permafrost.notices.settings import Notifying
 from permafrost.settings.values import Name, Url
 from permafrost.tenants.addresses import real_address
 from permafrost.tenants.settings import Group
+from permafrost.tenants.sign_in_settings import Membership, SignIn
 from tests.support.rig import ORG_KEY
 from tests.support.stored import stored_bytes
 
@@ -88,6 +90,15 @@ def test_a_new_setting_is_hidden_unless_its_type_is_harmless():
     found = snapshot(config, b"pepper")
     assert {"plain", "hook", "hooks", "by_address", "client_secret", "database"} <= found.keys()
     assert "hunter2" not in json.dumps(found)
+
+
+def test_a_groups_role_is_shown_but_not_the_secrets_beside_it():
+    groups = {"Platform admins": Membership(role="admin")}
+    sign_in = SignIn("https://a.example", "https://b.example", "id", groups, "hunter2")
+    notices = Notifying(("jsons://hunter2",), {"web": ("jsons://hunter2",)})
+    found = snapshot(Config(sign_in=sign_in, notices=notices), b"pepper")
+    assert found["sign_in.groups.Platform admins.role"] == "admin"
+    assert "notices.teams.web" in found and "hunter2" not in json.dumps(found)
 
 
 def test_a_change_is_told_once_however_many_nodes_make_it():
