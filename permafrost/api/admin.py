@@ -25,9 +25,10 @@ from permafrost.settings.reader import convert, suggestion
 from permafrost.settings.values import Dollars, Id, MemberName, Name, Rate, Tokens, between
 from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig
-from permafrost.tenants import periods, tokens
+from permafrost.tenants import people, periods, tokens
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
 from permafrost.tenants.directory import Budget
+from permafrost.tenants.importing import Import, Listed, Terms
 from permafrost.tenants.leases import complaint, reload_complaint
 from permafrost.tenants.records import Change, Key, Scope
 from permafrost.tenants.roles import Actor
@@ -128,6 +129,8 @@ class AdminViews:
         self.routes: Mapping[str, Mapping[bytes, Handler]] = {
             "keys": {b"GET": self._list_keys, b"POST": self._add_key},
             "import": {b"POST": self._import_keys},
+            "stop": {b"POST": self._stop},
+            "resume": {b"POST": self._resume},
             "keys/*/rotate": {b"POST": self._rotate_key},
             "keys/*/revoke": {b"POST": self._revoke_key},
             "keys/*/name": {b"POST": self._name_key},
@@ -175,8 +178,16 @@ class AdminViews:
         await self._issue(request, lambda admin: admin.add(new))
 
     async def _import_keys(self, request: Request) -> None:
-        rows = _parse_list(NewKey, _body(request), "keys")
-        await self._issue(request, lambda admin: admin.add_all(rows))
+        rows, terms = _parse_list(Listed, _body(request), "keys"), _query(Terms, request)
+        await self._issue(request, lambda admin: Import(admin, terms).run(rows))
+
+    async def _stop(self, request: Request) -> None:
+        person = _parse(people.Person, _body(request))
+        await self._change(request, lambda admin: people.stop(admin, person.developer))
+
+    async def _resume(self, request: Request) -> None:
+        person = _parse(people.Person, _body(request))
+        await self._change(request, lambda admin: people.resume(admin, person.developer))
 
     async def _rotate_key(self, request: Request) -> None:
         rotation = _parse(Rotation, _body(request))
@@ -211,7 +222,12 @@ class AdminViews:
         if "team" in body and given.scope != "developer":
             raise Refusal(400, "Only a developer belongs to a team.")
         settings = {name: getattr(given, name) for name in body.keys() - {"scope", "name"}}
-        await self._change(request, lambda a: a.set(given.scope, given.name or "", settings))
+
+        def change(admin: Admin) -> dict[str, Any]:
+            member = admin.set(given.scope, given.name or "", settings)
+            return {f.name: getattr(member, f.name) for f in dataclasses.fields(_Settings)}
+
+        await self._change(request, change)
 
     async def _report(self, request: Request) -> None:
         query, sums = _query(_ReportQuery, request), self._accounts.reports.sums
@@ -440,7 +456,7 @@ def _parse(kind: type[T], given: Any) -> T:
         if name not in kinds:
             raise Refusal(400, f"There is no field {name[:24]!a}. {suggestion(name, kinds)}")
         try:
-            if isinstance(value, list | dict | bool):
+            if isinstance(value, list | dict | bool) and kinds[name] is not bool:
                 raise ValueError("must be text or a number")
             if value is not None:
                 values[name] = convert(kinds[name], str(value))

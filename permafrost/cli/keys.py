@@ -1,11 +1,11 @@
 """`permafrost keys`."""
 
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import click
 
+from permafrost.cli.importing import import_
 from permafrost.cli.network import admin
 from permafrost.cli.output import (
     format_option,
@@ -15,12 +15,14 @@ from permafrost.cli.output import (
     show,
 )
 from permafrost.settings.spelling import counted
-from permafrost.tenants import roster
+from permafrost.tenants import cells
 
 _LISTED = ("id", "developer", "team", "kind", "source", "status", "expires")
 
 _team = click.option("--team", help="Put the developer in this team.")
-_expires = click.option("--expires", metavar="YYYY-MM-DD", help="The last day on which it works.")
+_expires = click.option(
+    "--expires", metavar="YYYY-MM-DD", type=cells.day, help="The last day on which it works."
+)
 
 
 @click.group()
@@ -35,6 +37,7 @@ def keys() -> None:
 @click.option("--monthly-usd", metavar="X", help="Set the developer's monthly budget.")
 @click.option("--daily-tokens", metavar="N", help="Set their daily budget in tokens.")
 @click.option("--monthly-tokens", metavar="N", help="Set their monthly budget in tokens.")
+@click.option("--project", help="The project of its requests that name none.")
 @_expires
 @format_option
 def add(name: str, form: str, **settings: str | None) -> None:
@@ -95,26 +98,28 @@ def forget(key_id: str, form: str) -> None:
     show(form, result, f"Forgot {forgotten} of key {key_id}.")
 
 
-@keys.command("import")
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@rows_format_option
-def import_(file: Path, form: str) -> None:
-    """Issue a key to each developer in a CSV file who never had one: to all of them, or to none.
+@keys.command()
+@click.argument("name")
+@format_option
+def stop(name: str, form: str) -> None:
+    """Stop all the keys of a developer, given by NAME or address, and let them get no other."""
+    result = admin("POST", "stop", {"developer": name})
+    stopped = counted(len(result["keys"]), "key")
+    show(
+        form, result, f"Stopped {result['developer']}, who has {stopped}. `keys resume` undoes it."
+    )
 
-    The columns are developer (or name) and any of team, daily_usd, monthly_usd, daily_tokens,
-    monthly_tokens, expires and key.
-    """
-    try:
-        with file.open("rb") as opened:
-            found = roster.read(opened.read(roster.MAX_BYTES + 1))
-    except (roster.RosterError, OSError) as error:
-        raise click.ClickException(f"{file}: {error}. Nothing was imported.") from None
-    if found.ignored_columns:
-        click.echo(f"Columns passed over: {', '.join(map(ascii, found.ignored_columns))}", err=True)
-    results = admin("POST", "import", found.rows)
-    print_rows(results, form, ("developer", "team", "id", "status", "added", "key"))
-    for result in results:
-        _check_confirmed(result)
+
+@keys.command()
+@click.argument("name")
+@format_option
+def resume(name: str, form: str) -> None:
+    """Undo `stop`. The developer's keys work again, unless they are revoked or have expired."""
+    result = admin("POST", "resume", {"developer": name})
+    show(form, result, f"Resumed {result['developer']}.")
+
+
+keys.add_command(import_)
 
 
 def _check_confirmed(result: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from permafrost.store.interface import BadValue, News, Notice, Outdated, Spend, 
 from permafrost.store.revocations import Revocations
 from permafrost.tenants.leases import Lease
 from permafrost.tenants.records import Change, Event, Key, Member, Registry
-from permafrost.tenants.revocations import undone
+from permafrost.tenants.revocations import stops_undone, undone
 from permafrost.warmth.cache_objects import CacheObject
 from permafrost.warmth.endings import End
 
@@ -132,7 +132,7 @@ class AccountStore:
             members = [(m.scope, m.name.casefold(), _encode(m)) for m in change.members]
             db.executemany(_PUT_MEMBER, members)
             audit.append(db, change.events)
-        self.revocations.note(change.keys)
+        self.revocations.note(change.keys, change.members)
         return version
 
     def note_config(self, node: str, now: Snapshot, event: Event, always: bool) -> None:
@@ -265,11 +265,14 @@ class AccountStore:
         self.revocations.close()
 
     def _upheld(self, registry: Registry) -> Registry:
-        """With the revocations and rotations that a restore has undone, which are stored again."""
-        change = undone(registry, self.revocations.kept, self._seen_at)
-        if change.keys:
-            registry = registry.after(change, self.apply(change, registry.version))
-        self.revocations.note(registry.keys.values())
+        """With the revocations, rotations and stops that a restore has undone, stored again."""
+        for change in (
+            undone(registry, self.revocations.kept, self._seen_at),
+            stops_undone(registry, self.revocations.stops, self._seen_at),
+        ):
+            if change.keys or change.members:
+                registry = registry.after(change, self.apply(change, registry.version))
+        self.revocations.note(registry.keys.values(), registry.members.values())
         return registry
 
     def _beat(self, db: Connection, now: float) -> None:

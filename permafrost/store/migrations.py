@@ -185,6 +185,12 @@ REVOCATIONS: Migrations = {
             PRIMARY KEY (installation, id)
         )""",
     ),
+    2: (
+        """CREATE TABLE stops (
+            installation TEXT NOT NULL, name TEXT NOT NULL, record BLOB NOT NULL,
+            PRIMARY KEY (installation, name)
+        )""",
+    ),
 }
 
 

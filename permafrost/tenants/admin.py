@@ -1,17 +1,18 @@
 """The admin's operations, as changes to be stored. A new secret is returned once and never kept."""
 
 import secrets
-from collections import defaultdict
+from collections.abc import MutableSet
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import suggestion
-from permafrost.settings.values import Dollars, MemberName, Secret, Tokens, between
+from permafrost.settings.spelling import misspelt
+from permafrost.settings.values import Dollars, MemberName, Name, Secret, Sha256, Tokens, between
 from permafrost.tenants import keys, periods
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.leads import Lead
@@ -27,7 +28,7 @@ Result = dict[str, Any]
 
 @dataclass(frozen=True)
 class NewKey:
-    """With `key`, an existing secret is taken in: a pf- key is stored, any other is named."""
+    """With `key`, an existing secret is taken in: an issued key is stored, an own key is named."""
 
     developer: MemberName
     team: MemberName | None = None
@@ -37,6 +38,23 @@ class NewKey:
     monthly_tokens: Tokens | None = None
     expires: date | None = None
     key: Secret | None = field(default=None, repr=False)
+    sha256: Sha256 | None = None
+    kind: Literal["issued", "own"] | None = None
+    project: Name | None = None
+
+    @property
+    def digest(self) -> str:
+        return keys.hashed(self.key.encode()) if self.key else (self.sha256 or "").lower()
+
+    @property
+    def is_issued(self) -> bool:
+        secret = (self.key or "").encode()
+        if not secret or secret.startswith(keys.ISSUED_PREFIX):
+            return True
+        return self.kind == "issued" if self.kind else self._is_a_gateways(secret)
+
+    def _is_a_gateways(self, secret: bytes) -> bool:
+        return keys.is_issued(secret)
 
 
 @dataclass(frozen=True)
@@ -54,7 +72,6 @@ class Admin:
         self.now = now
         self.actor = actor
         self._members: dict[tuple[Scope, str], Member] = {}
-        self._taken: set[str] = set()
         self._lead = Lead(actor.team, directory) if actor.role == "lead" else None
 
     def finished(self) -> Change:
@@ -83,7 +100,7 @@ class Admin:
 
     def place(self, developer: str, team: str | None, moves: bool) -> None:
         """For one who signs in. If they `move`, it is to this team, unless the config names one."""
-        declared = self.directory.declared(self._set_up(NewKey(developer)))
+        declared = self.directory.declared(self.set_up(NewKey(developer)))
         if moves and not getattr(declared, "team", None):
             spelt = team and self._update("team", team, {}).name
             self._update("developer", developer, {"team": spelt})
@@ -94,58 +111,82 @@ class Admin:
         if team and new.team and team.casefold() != new.team.casefold():
             move = "permafrost budgets set developer NAME --team TEAM"
             raise Refusal(409, f"{new.developer} is in team {team}. To move them: {move}")
-        return self._add(new)
+        self._check_not_stopped(new.developer)
+        self.check_expiry(new.expires)
+        return self.take_in(new)
 
-    def add_all(self, rows: list[NewKey]) -> list[Result]:
-        """Whoever has or had a key gets no other, so a list can be brought in again as it grows."""
-        keys_of: dict[str, list[Key]] = defaultdict(list)
-        for key in self.directory.keys.values():
-            keys_of[key.developer.casefold()] += [key] if key.hashes else []
-        results: list[Result] = []
-        for row in rows:
-            theirs = keys_of[row.developer.casefold()]
-            if row.key:
-                theirs = [key for key in theirs if key == self.directory.holder(row.key.encode())]
-            try:
-                result = self._keep(theirs, row) if theirs else {"key": None} | self._add(row)
-            except Refusal as refusal:
-                raise Refusal(refusal.status, f"{row.developer}: {refusal.message}") from None
-            results.append(result | {"added": not theirs})
-        return results
-
-    def _keep(self, theirs: list[Key], row: NewKey) -> Result:
-        self._set_up(row)
-        key = max(reversed(theirs), key=lambda key: key.revoked_at is None)
-        if row.expires and row.expires != key.expires and key.revoked_at is None:
-            key = replace(self._changeable(key.id), expires=row.expires)
-            self._record(key, "key_expiry_set", {"expires": row.expires})
-        return self._describe(key) | {"key": None}
-
-    def _add(self, new: NewKey) -> Result:
+    def take_in(self, new: NewKey) -> Result:
+        """Stores the key that is given, or else a new one, even if it cannot work."""
         if len(self.directory.keys) + len(self.change.keys) >= MAX_KEYS:
             raise Refusal(409, f"There are {MAX_KEYS:,} keys already.")
-        if new.key and self._lead:
+        if new.digest and self._lead:
             raise Refusal(403, "Only an admin can take in a key that exists already.")
-        secret = (new.key or _new_secret()).encode()
+        if new.sha256 and (new.key or new.kind == "own"):
+            raise Refusal(400, "sha256 stands in place of key, and only for an issued key.")
+        secret, directory = (new.key or _new_secret()).encode(), self.directory
         if len(secret) < keys.MIN_LENGTH:
             raise Refusal(400, f"A key must have at least {keys.MIN_LENGTH} characters.")
-        digest, directory = keys.hashed(secret), self.directory
-        is_token = directory.is_admin([secret]) or directory.token_in([secret])
-        if directory.holder(secret) or is_token or digest in self._taken:
+        digest, own_id = new.digest or keys.hashed(secret), keys.fingerprint(secret, directory.salt)
+        if directory.is_admin([secret]) or directory.token_in([secret]) or digest in self._taken:
             raise Refusal(409, "That key is in use already.")
         self._taken.add(digest)
-        if not secret.startswith(keys.ISSUED_PREFIX):
-            return self.name(keys.fingerprint(secret, directory.salt), new)
+        self._check_not_revoked(own_id)
+        if not new.is_issued:
+            return self._enrol(own_id, (), new, "key_named")
         result = self._enrol(f"key-{secrets.token_hex(6)}", (Hash(digest),), new, "key_added")
-        return result | {"key": None if new.key else secret.decode()}
+        return result | {"key": None if new.digest else secret.decode()}
+
+    def amend(self, key_id: str, **fields: Any) -> Result:
+        made = next((key for key in reversed(self.change.keys) if key.id == key_id), None)
+        key = replace(made or self._changeable(key_id), **fields)
+        if fields.pop("revoked_at", None) is not None:
+            self._record(key, "key_revoked", {"developer": key.developer, "status": "revoked"})
+        for name, value in fields.items():
+            self._record(key, f"key_{name.replace('expires', 'expiry')}_set", {name: value})
+        return self._describe(key)
+
+    def developer(self, name: str) -> Member:
+        """As they are in force, with the changes so far."""
+        self._reach("developer", name)
+        known = self.directory.member("developer", name)
+        changed = self._members.get(("developer", name.casefold()), known)
+        declared = (n for n in ("team", *BUDGETS) if getattr(changed, n) is None)
+        return replace(changed, **{n: getattr(known, n) for n in declared})
+
+    def mark(self, name: str, action: str = "", **fields: Any) -> None:
+        """Notes something about a developer that is no setting. An `action` goes in the audit."""
+        was = self._update("developer", name, {})
+        if (member := replace(was, **fields)) != was:
+            self._members["developer", name.casefold()] = member
+            self.change.members.append(member)
+            if action:
+                self._log(action, member.name, fields, {n: getattr(was, n) for n in fields})
+
+    def make_team(self, name: str, however_close: bool) -> None:
+        if however_close and not self._lead:
+            self._known_teams[name.casefold()] = name
+        self._team(name, self._limited_teams)
+
+    def drop_change(self) -> None:
+        """For a dry run, which is refused wherever the real one would be."""
+        self.finished()
+        self.change = Change()
+
+    def _check_not_stopped(self, name: str) -> None:
+        if self.directory.is_stopped(name):
+            raise Refusal(409, f"{name} is stopped. To undo that: permafrost keys resume NAME")
+
+    def _check_not_revoked(self, key_id: str) -> None:
+        if key_id in self.directory.keys and self._changeable(key_id).revoked_at is not None:
+            raise Refusal(409, f"Key {key_id} is revoked.")
 
     def name(self, key_id: str, new: NewKey) -> Result:
         if not keys.is_fingerprint(key_id):
             raise Refusal(
                 400, "Only an own key can be named. `permafrost doctor` gives its own- id."
             )
-        if key_id in self.directory.keys and self._changeable(key_id).revoked_at is not None:
-            raise Refusal(409, f"Key {key_id} is revoked.")
+        self._check_not_revoked(key_id)
+        self.check_expiry(new.expires)
         return self._enrol(key_id, (), new, "key_named")
 
     def rotate(self, key_id: str, rotation: Rotation) -> Result:
@@ -158,6 +199,8 @@ class Admin:
         self.check_expiry(expires)
         secret, until = _new_secret(), self.now + rotation.overlap_hours * 3600
         old = [Hash(h.sha256, min(until, h.until or until)) for h in key.hashes[-MAX_OVERLAPPING:]]
+        if key.is_foreign and key.hashes[MAX_OVERLAPPING:]:  # if forgotten, it would be forwarded
+            old.insert(0, Hash(key.hashes[0].sha256, min(self.now, key.hashes[0].until or 0)))
         key = replace(key, hashes=(*old, Hash(keys.hashed(secret.encode()))), expires=expires)
         ends = periods.spelt(until, self.directory.config.time_zone)
         self._record(key, "key_rotated", {"old_key_works_until": ends, "expires": expires})
@@ -190,16 +233,30 @@ class Admin:
         return self._update(scope, name, settings)
 
     def _team(self, name: str, guarded: list[str]) -> str:
-        """Makes the team if it is new, unless its name looks like a slip for a guarded one."""
+        """Makes the team if it is new, unless its name looks like a slip for another.
+
+        For a `guarded` one, a looser likeness is enough.
+        """
         self._reach("team", name)
-        if name.casefold() not in self._known_teams and (meant := near_team(name, guarded)):
-            advice = "To make a team with so close a name, declare it in the config."
+        known = self._known_teams
+        if name.casefold() not in known and (
+            meant := misspelt(name, known.values()) or near_team(name, guarded)
+        ):
+            advice = (
+                "To make a team with so close a name, declare it in the config, or import with "
+                "--allow-close-teams."
+            )
             raise Refusal(404, f"There is no such team. Did you mean {meant!r}? {advice}")
+        known.setdefault(name.casefold(), name)
         return self._update("team", name, {}).name
 
     @cached_property
-    def _known_teams(self) -> frozenset[str]:
-        return frozenset(map(str.casefold, self.directory.names("team")))
+    def _taken(self) -> MutableSet[str]:
+        return {h.sha256 for key in self.directory.keys.values() for h in key.hashes}
+
+    @cached_property
+    def _known_teams(self) -> dict[str, str]:
+        return {name.casefold(): name for name in self.directory.names("team")}
 
     @cached_property
     def _limited_teams(self) -> list[str]:
@@ -216,6 +273,10 @@ class Admin:
                 whose = f"{scope} {in_force.name}".strip()
                 raise Refusal(409, f"The config sets {setting} for {whose}. Change it there.")
         stored = self._members.get(folded) or self.directory.registry.members.get(folded)
+        if scope == "developer" and not (stored or self.directory.keys_of(name)):
+            defaults = {n: getattr(self.directory.config.newcomers, n) for n in BUDGETS}
+            lacking = (n for n in BUDGETS if getattr(in_force, n) is None)
+            settings = {n: defaults[n] for n in lacking if defaults[n] is not None} | settings
         member = replace(stored or Member(scope, in_force.name), **settings)
         if member != stored:
             self._members[folded] = member
@@ -226,12 +287,12 @@ class Admin:
         return member
 
     def _enrol(self, key_id: str, hashes: tuple[Hash, ...], new: NewKey, action: str) -> Result:
-        self.check_expiry(new.expires)
-        key = Key(key_id, self._set_up(new).name, hashes, self.now, new.expires)
+        key = Key(key_id, self.set_up(new).name, hashes, self.now, new.expires)
+        key = replace(key, project=new.project, is_foreign=bool(hashes and new.digest))
         self._record(key, action, {"developer": key.developer, "expires": new.expires})
         return self._describe(key)
 
-    def _set_up(self, new: NewKey) -> Member:
+    def set_up(self, new: NewKey) -> Member:
         named = new.team or (self._lead and self._lead.team)
         team = self._team(named, self._limited_teams) if named else None
         given = {"team": team} | {name: getattr(new, name) for name in BUDGETS}
@@ -289,6 +350,7 @@ def describe(directory: Directory, key: Key, now: float) -> Result:
         "expires": key.expires,
         "role": key.role,
         "sealed": key.sealed,
+        "project": key.project,
     }
 
 

@@ -23,7 +23,7 @@ from permafrost.tenants.settings import Developer, Group, KeySetting, Policy, Te
 from permafrost.tenants.vendors import checks_keys
 
 Payer = Literal["org", "own"]
-Status = Literal["active", "expired", "revoked", "suspended"]
+Status = Literal["active", "expired", "revoked", "stopped", "suspended"]
 
 _CALLERS_KEPT = 4096
 # The settings that hold a key back, and that its holder would be rid of with another key.
@@ -137,11 +137,40 @@ class Directory:
         found = self._by_hash.get(keys.hashed(secret))
         return found[0] if found else None
 
+    def person(self, name: str) -> Member | None:
+        """The developer who has that address, or else that name."""
+        found = self._people.get(name.casefold())
+        return None if found is None else self.member("developer", found)
+
+    def is_stopped(self, name: str) -> bool:
+        """By name or by address."""
+        return name.casefold() in self._stopped
+
+    def keys_of(self, developer: str) -> list[Key]:
+        return self._keys_by_developer.get(developer.casefold(), [])
+
+    @cached_property
+    def _people(self) -> dict[str, str]:
+        addresses = {m.email.casefold(): m.name for m in self.registry.members.values() if m.email}
+        return {name.casefold(): name for name in self.names("developer")} | addresses
+
+    @cached_property
+    def _stopped(self) -> frozenset[str]:
+        stopped = (m for m in self.registry.members.values() if m.stopped_at is not None)
+        return frozenset(name.casefold() for m in stopped for name in (m.name, m.email) if name)
+
+    @cached_property
+    def _keys_by_developer(self) -> dict[str, list[Key]]:
+        found: dict[str, list[Key]] = {}
+        for key in self.keys.values():
+            found.setdefault(key.developer.casefold(), []).append(key)
+        return found
+
     def idle_entries(self) -> list[str]:
         """Entries under `keys` in the config that do not do what they say."""
         idle = []
         for name, setting in self.config.keys.items():
-            if setting.key and not setting.key.encode().startswith(keys.ISSUED_PREFIX):
+            if setting.key and not keys.is_issued(setting.key.encode()):
                 continue
             digest = _digest(setting)
             owner = self._by_hash[digest][0].id if digest in self._by_hash else None
@@ -161,7 +190,7 @@ class Directory:
             raise Refusal(401, "The admin token is only for /permafrost/admin. Use your own key.")
         if self.token_in(presented):
             raise Refusal(401, "A named token is only for /permafrost/admin. Use your own key.")
-        issued = [key for key in presented if key.startswith(keys.ISSUED_PREFIX)]
+        issued = [k for k in presented if k.startswith(keys.ISSUED_PREFIX) or self.holder(k)]
         if not issued:
             return keys.fingerprint(presented[0], self.salt)
         found = self._by_hash.get(keys.hashed(issued[0]))
@@ -256,7 +285,10 @@ class Directory:
         defaults = Policy(
             mode=self.config.mode, holdout=self.config.holdout, share=self.config.share
         )
-        policy = merged(self._key_policies.get(key_id), *map(self.declared, members), defaults)
+        stored = Policy(project=self.keys[key_id].project) if key_id in self.keys else None
+        policy = merged(
+            self._key_policies.get(key_id), stored, *map(self.declared, members), defaults
+        )
         team_name = teams[0].name if teams else ""
         if keys.is_fingerprint(key_id):
             policy = replace(policy, credential=None, fallback=None)
@@ -273,6 +305,8 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
+        if self.is_stopped(key.developer):
+            return "stopped"
         if key.sealed:  # or the lead who issued it could spend another team's budget
             team = self.member("developer", key.developer).team
             if (team or "").casefold() != (key.team or "").casefold():
@@ -283,7 +317,7 @@ class Directory:
     def has_ended(self, key: Key, now: float) -> bool:
         """By an operator's doing, so that no sign-in brings it back."""
         over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
-        return key.revoked_at is not None or bool(over)
+        return key.revoked_at is not None or bool(over) or self.is_stopped(key.developer)
 
     def member(self, scope: Scope, name: str) -> Member:
         """With the name as it was first spelt, and the settings that are in force."""
@@ -333,7 +367,7 @@ class Directory:
     def _declare_keys(self) -> None:
         for key_id, setting in self.config.keys.items():
             secret, digest = (setting.key or "").encode(), _digest(setting)
-            if secret and not secret.startswith(keys.ISSUED_PREFIX):
+            if secret and not keys.is_issued(secret):
                 key_id, digest = keys.fingerprint(secret, self.salt), ""
             self._key_policies[key_id] = setting
             key = self.keys.get(key_id)

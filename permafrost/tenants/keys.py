@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from urllib.parse import unquote_to_bytes
 
-KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key")
+KEY_HEADERS = (b"authorization", b"x-api-key", b"x-goog-api-key", b"x-litellm-api-key")
 PROBE = "(probe)"  # in place of a key's id, for the probe's calls
 ISSUED_PREFIX = b"pf-"
 SIGNED_IN_PREFIX = b"pf-sso-"
@@ -16,6 +16,7 @@ TOKEN_PREFIX = "token-"  # of a named token's id
 MIN_LENGTH = 20
 
 _FINGERPRINT = re.compile(rf"{OWN_PREFIX}[0-9a-f]{{16}}")
+_LITELLM = re.compile(rb"sk-[\w-]{22}")
 
 
 def presented(header: Callable[[bytes], Sequence[bytes]], query: bytes) -> list[bytes]:
@@ -28,6 +29,11 @@ def presented(header: Callable[[bytes], Sequence[bytes]], query: bytes) -> list[
 
 def is_key(pair: bytes) -> bool:
     return unquote_to_bytes(pair.partition(b"=")[0]) == b"key"
+
+
+def is_issued(secret: bytes) -> bool:
+    """Whether its shape shows it to be ours, or LiteLLM's. No provider takes either."""
+    return secret.startswith(ISSUED_PREFIX) or _LITELLM.fullmatch(secret) is not None
 
 
 def hashed(key: bytes) -> str:

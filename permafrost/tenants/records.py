@@ -42,6 +42,8 @@ class Key(msgspec.Struct, frozen=True):
     team: str | None = None  # the one that it leads (else its developer's), or that sealed it
     sealed: bool = False  # a lead has seen its secret, so it shows no prompt text
     person: Person | None = None  # if it comes of a sign-in, and then every hash has an `until`
+    project: str | None = None  # of a request that names none
+    is_foreign: bool = False  # its first secret is another gateway's, known only by its hash
 
 
 class Member(msgspec.Struct, frozen=True):
@@ -54,6 +56,10 @@ class Member(msgspec.Struct, frozen=True):
     monthly_usd: Decimal | None = None
     daily_tokens: int | None = None
     monthly_tokens: int | None = None
+    email: str | None = None
+    stopped_at: float | None = None  # while it is set, none of their keys works
+    resumed_at: float | None = None
+    listed: dict[str, Decimal] = {}  # the budgets as an import last gave them
 
 
 class Event(msgspec.Struct, frozen=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from permafrost.tenants.keys import TOKEN_PREFIX
-from permafrost.tenants.records import Change, Hash, Key, Registry
+from permafrost.tenants.records import Change, Hash, Key, Member, Registry
 from permafrost.tenants.roles import the_service
 
 MAX_SECRETS_KEPT = 1000  # for each key
@@ -41,6 +41,26 @@ def undone(registry: Registry, kept: Mapping[str, Key], now: float) -> Change:
             action = "token_revoked" if name.startswith(TOKEN_PREFIX) else action
             event = the_service("restore").did(now, action, name, {"developer": key.developer})
             change.events.append(event)
+    return change
+
+
+def stops_to_keep(members: Iterable[Member], kept: Mapping[str, Member]) -> dict[str, Member]:
+    """The last that was seen of each developer who is or was stopped."""
+    marked = (m for m in members if m.stopped_at is not None or m.resumed_at is not None)
+    found = {m.name.casefold(): m for m in marked}
+    return {name: member for name, member in found.items() if member != kept.get(name)}
+
+
+def stops_undone(registry: Registry, kept: Mapping[str, Member], now: float) -> Change:
+    """Stops again those whom the registry has as active, though nobody has resumed them since."""
+    change = Change()
+    for name, known in kept.items():
+        stored = registry.members.get(("developer", name), replace(known, stopped_at=None))
+        is_lost = stored.stopped_at is None and (stored.resumed_at or 0) <= (known.resumed_at or 0)
+        if known.stopped_at is not None and is_lost:
+            again = {"stopped_at": known.stopped_at, "resumed_at": known.resumed_at}
+            change.members.append(replace(stored, email=stored.email or known.email, **again))
+            change.events.append(the_service("restore").did(now, "developer_stopped", known.name))
     return change
 
 

@@ -71,6 +71,8 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "POST admin/keys/*/rotate": _MANAGERS,
     "POST admin/keys/*/revoke": _MANAGERS,
     "POST admin/budgets": _MANAGERS,
+    "POST admin/stop": _MANAGERS,
+    "POST admin/resume": _ADMIN,
     "POST admin/keys/*/name": _ADMIN,
     "POST admin/keys/*/forget": _ADMIN,
     "POST admin/reprice": _ADMIN,

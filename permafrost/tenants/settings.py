@@ -74,6 +74,16 @@ class Group(Policy):
 
 
 @dataclass(frozen=True)
+class Newcomers:
+    """Each developer gets these as their own budgets, when they are first stored."""
+
+    daily_usd: Dollars | None = None
+    monthly_usd: Dollars | None = None
+    daily_tokens: Tokens | None = None
+    monthly_tokens: Tokens | None = None
+
+
+@dataclass(frozen=True)
 class Developer(Group):
     team: Name | None = None
 
@@ -114,6 +124,7 @@ class Tenancy:
     time_zone: ZoneInfo | None = None
     budget_warning: Annotated[float, between(0.01, 1)] = 0.8
     organisation: Group = field(default_factory=Group)
+    newcomers: Newcomers = field(default_factory=Newcomers)
     teams: dict[Name, Group] = field(default_factory=dict)
     developers: dict[Name, Developer] = field(default_factory=dict)
     keys: dict[Id, KeySetting] = field(default_factory=dict)

@@ -141,11 +141,11 @@ def _objection(
 
 
 def _is_stopped(directory: Directory, name: str) -> bool:
-    """Their sign-in was revoked, or all of their keys were, and they have had no key since."""
+    """They were stopped. Or their sign-in or all their keys were revoked, with no key since."""
     theirs = [k for k in directory.keys.values() if k.developer.casefold() == name.casefold()]
     left = [key.created_at or 0 for key in theirs if key.revoked_at is None]
     ends = [k.revoked_at for k in theirs if k.revoked_at is not None and (k.person or not left)]
-    return bool(ends) and max(ends) >= max(left, default=0)
+    return directory.is_stopped(name) or (bool(ends) and max(ends) >= max(left, default=0))
 
 
 def _name_for(directory: Directory, settings: SignIn, who: Identity) -> str:
@@ -155,8 +155,9 @@ def _name_for(directory: Directory, settings: SignIn, who: Identity) -> str:
         if subject == who.subject:
             return directory.member("developer", name).name
         taken.add(name.casefold())
-    if who.email and who.email.casefold() not in taken:
-        return directory.member("developer", who.email).name
+    known = directory.person(who.email)  # an import may have listed the address under a name
+    if who.email and (name := known.name if known else who.email).casefold() not in taken:
+        return name
     taken |= {name.casefold() for name in directory.names("developer")}
     mark = hashlib.sha256(f"{settings.issuer} {who.subject}".encode(errors="replace")).hexdigest()
     while (name := f"{who.label or 'person'} ({mark[:6]})").casefold() in taken:

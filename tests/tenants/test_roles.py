@@ -28,7 +28,9 @@ TEAM = OWN | {"GET audit", "GET notices"}
 MAY = {
     "developer": OWN,
     "lead": TEAM
-    | {f"POST {r}" for r in ("keys", "import", "keys/*/rotate", "keys/*/revoke", "budgets")},
+    | {
+        f"POST {r}" for r in ("keys", "import", "keys/*/rotate", "keys/*/revoke", "budgets", "stop")
+    },
     "viewer": TEAM | {"GET reconcile", "GET reprice", "GET findings", "GET rules"},
 }
 
@@ -250,7 +252,8 @@ async def test_a_lead_cannot_escape_by_import(rig):
         {"developer": "ana", "expires": "2030-01-01"},
         {"developer": "new", "key": org.zed["key"]},
     ):
-        reply = await call(rig, org.lead, "admin/import", [{"developer": "fine"}, line])
+        route = "admin/import?allow_raises=true"
+        reply = await call(rig, org.lead, route, [{"developer": "fine"}, line])
         assert (reply.status, org.zed["id"].encode() in reply.body) == (403, False), line
     assert await rig.admin("audit") == before
     assert (await call(rig, org.lead, "admin/import", [{"developer": "fine"}])).status == 200

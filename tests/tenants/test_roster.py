@@ -45,7 +45,11 @@ def test_an_amount_that_can_mean_only_one_thing_is_taken(cell, amount):
         (b"name;daily_usd\na;1.500", "line 2: daily_usd '1.500' could be thousands or a fraction"),
         (b"name,daily_usd\na,5 EUR", "line 2: daily_usd must be a number"),
         (b"name,daily_usd\na,2,5", "line 2 has more cells than the header"),
-        (b"name,expires\na,01/02/2027", "line 2: expires must be a date, such as 2027-01-01"),
+        (b"name,expires\na,01/02/2027", "could be 2027-01-02 or 2027-02-01"),
+        (b"name,expires\na,30.06.27", "line 2: expires must be a date, such as 2027-01-01"),
+        (b"name,status\na,Garden", "line 2: status 'Garden' is not known"),
+        (b"name,status\na,", "line 2: 'a' has no status"),
+        (b"name,Termination Date\na,2020-01-01", "the column 'Termination Date' is none of"),
         (b"name,budget\na,5", "the column 'budget' is none of"),
         (b"name,team,Team\na,b,c", "two columns for team"),
         (b"name,team\na,x\nA,y", "line 3: A is listed twice"),
@@ -62,3 +66,19 @@ def test_anything_doubtful_is_named(data, message):
     with pytest.raises(RosterError) as error:
         read(data)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "cell", ["30.06.2027", "6/30/2027", "30-Jun-2027", "June 30, 2027", "2027-06-30T14:00:01.5Z"]
+)
+def test_a_date_that_can_mean_only_one_thing_is_taken(cell):
+    assert read(f"name;expires\na;{cell}".encode()).rows[0]["expires"] == "2027-06-30"
+
+
+def test_an_hr_export_is_read_and_one_who_came_back_is_active():
+    found = read(
+        b"First Name,Last Name,Email,Work Email,Dept.,Employment Status,Termination Date\n"
+        b"Ana,Silva,a@home.org,ana@x.org,Web,Active,\nAna,Silva,,ana@x.org,Ops,TERMINATED,2020"
+    )
+    row = {"developer": "Ana Silva", "email": "ana@x.org", "team": "Web", "status": "active"}
+    assert (found.rows, found.ignored_columns) == ([row], ["Email", "Termination Date"])
