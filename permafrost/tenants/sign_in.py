@@ -85,8 +85,13 @@ def admit(
     known_by = {"issuer": settings.issuer, "subject": who.subject}
 
     # An address that is not verified gives nothing, but is enough to be kept out.
-    names = [name] if theirs else [name, *who.addresses]
-    if why := _objection(directory, names, key, memberships, now):
+    others = () if who.subject in settings.subjects.values() else who.addresses
+    is_stopped = (
+        directory.has_ended(key, now) or any(map(directory.is_stopped, others))
+        if key
+        else any(_is_stopped(directory, each) for each in (name, *others))
+    )
+    if why := _STOPPED if is_stopped else _objection(directory, key, memberships):
         admin.actor = Actor(name, "developer", address=admin.actor.address)
         if key and _working(key, now):
             admin.change.keys.append(_without(key, [h.sha256 for h in key.hashes]))
@@ -126,15 +131,7 @@ def withdraw(admin: Admin, key_id: str, hashes: Collection[str], action: str) ->
     admin.change.events.append(admin.actor.did(admin.now, action, key.id))
 
 
-def _objection(
-    directory: Directory,
-    names: list[str],
-    key: Key | None,
-    memberships: list[Membership],
-    now: float,
-) -> str:
-    if directory.has_ended(key, now) if key else any(_is_stopped(directory, n) for n in names):
-        return _STOPPED
+def _objection(directory: Directory, key: Key | None, memberships: list[Membership]) -> str:
     if not memberships:
         return "You are in no group that may use this service. Ask its operator."
     return f"There are {MAX_KEYS:,} keys." if not key and len(directory.keys) >= MAX_KEYS else ""

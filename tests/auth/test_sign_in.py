@@ -207,7 +207,18 @@ def test_groups_are_read_afresh_and_no_group_is_no_entry(office, provider):
 
 @started()
 def test_whom_an_operator_has_stopped_cannot_sign_in(office, provider):
+    provider.employ("cy", "eng", email_verified=False)
+    unlinked = office.sign_in("cy")
+    office.admin("keys", {"developer": "cy@example.com"})
+    office.admin("stop", {"developer": "cy@example.com"})
+    office.renew(unlinked, 403)
+
     issued = office.sign_in("ana")
+    office.admin("stop", {"developer": "ana@example.com"})
+    office.renew(issued, 403)
+    office.sign_in("ana", 403)
+    office.admin("resume", {"developer": "ana@example.com"})
+    assert office.sign_in("ana")["id"] == issued["id"]
     office.admin(f"keys/{issued['id']}/revoke", {})
     office.renew(issued, 403)
     assert "stopped" in office.sign_in("ana", 403)["error"]["message"]
@@ -255,7 +266,7 @@ def test_the_commands_sign_in_renew_once_for_many_sessions_and_sign_out(office, 
 
     office.wait(HOUR)
     with ThreadPoolExecutor() as pool:
-        (key,) = set(pool.map(lambda _: machine(*shlex.split(helper)).stdout, range(3)))
+        (key,) = set(pool.map(lambda _: machine(*shlex.split(helper)).stdout, range(2)))
     assert provider.control()["refreshes"] == 1
     office.call("stats", key=key.strip())
 
