@@ -85,6 +85,8 @@ def _remarks(result: dict[str, Any]) -> list[str]:
     is_stopped = result["status"] == "stopped"
     if result["action"] == "missing":
         remarks.append(f"not in the file, {'so is stopped' if is_stopped else 'and still active'}.")
+    elif result["action"] == "skipped":
+        remarks.append("gets no key, being away, gone or past the expiry date.")
     elif is_stopped:
         is_new = result["action"] == "stopped"
         remarks.append(

@@ -137,8 +137,9 @@ class Admin:
         return result | {"key": None if new.digest else secret.decode()}
 
     def amend(self, key_id: str, **fields: Any) -> Result:
-        made = next((key for key in reversed(self.change.keys) if key.id == key_id), None)
-        key = replace(made or self._changeable(key_id), **fields)
+        """Of a key that is stored, or of the last that this request has made or changed."""
+        is_last = self.change.keys and self.change.keys[-1].id == key_id
+        key = replace(self.change.keys[-1] if is_last else self._changeable(key_id), **fields)
         if fields.pop("revoked_at", None) is not None:
             self._record(key, "key_revoked", {"developer": key.developer, "status": "revoked"})
         for name, value in fields.items():

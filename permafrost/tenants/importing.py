@@ -17,6 +17,7 @@ from permafrost.tenants.cells import Standing
 from permafrost.tenants.records import BUDGETS, Key, Member
 
 _MISSING_SHARE = 10  # one in this many may be stopped for being missing, unless the caller says
+_MAX_TEAMS = 500  # in one list, since each new one is compared with all the others
 _NAMED = 5  # in a message
 _NO_KEY = dict.fromkeys(("id", "kind", "source", "status", "created", "expires", "role", "sealed"))
 
@@ -56,6 +57,8 @@ class Import:
         _check_agreement(rows)
         # The commonest spelling is made first, so that the rarer one is the slip.
         teams = Counter(row.team for row in rows if row.team and row.status == "active")
+        if len(teams) > _MAX_TEAMS:
+            raise Refusal(400, f"The list has over {_MAX_TEAMS} teams. Is that the right column?")
         for team, _ in teams.most_common():
             with _blaming(next(row for row in rows if row.team == team)):
                 self._admin.make_team(team, self._terms.allow_close_teams)
@@ -219,7 +222,7 @@ class Import:
             self._check_stops([key.developer for key in stops], len(working), len(missing))
         for key in missing:
             result = self._result(directory.member("developer", key.developer), key)
-            if key in stops:
+            if is_stopping and not _same(key.developer, actor.who):
                 people.stop(self._admin, key.developer)
                 result["status"] = "stopped"
             yield result | {"action": "missing"}

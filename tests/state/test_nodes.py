@@ -86,6 +86,15 @@ async def test_a_key_its_spend_and_its_revocation_reach_the_other_node(rig, twin
 
 
 @ensureDeferred
+async def test_a_stop_and_its_undoing_reach_the_other_node(rig, twin):
+    both(rig, twin)
+    key = await administered(rig.issue(), rig, twin)
+    for route, expected in (("stop", 401), ("resume", 200)):
+        await administered(twin.admin(route, {"developer": "ana"}), rig, twin)
+        assert (await rig.view("stats", key)).status == expected
+
+
+@ensureDeferred
 async def test_what_one_node_has_in_flight_counts_on_the_other(rig, twin):
     both(rig, twin)
     key = await administered(rig.issue(daily_usd="0.000001"), rig, twin)

@@ -158,6 +158,8 @@ async def test_a_slip_makes_no_team_even_in_the_first_list(rig):
     rig.start_for_org()
     text = "name,team\na,Platfrom Engineering\nb,Platform Engineering\nc,Platform Engineering"
     assert "a: There is no such team. Did you mean 'Platform" in await bring(rig, text, status=404)
+    wrong = "name,team\n" + "".join(f"p{n},t{n}\n" for n in range(501))
+    assert "the right column" in await bring(rig, wrong, status=400)
     await bring(rig, "name,team\nb,Platform Engineering\nd,Data Engineering\ne,SRE")
     await rig.admin("keys", {"developer": "a", "team": "Platfrom Engineering"}, 404)
     assert (await bring(rig, "name,team\nf,SWE", "allow_close_teams=true"))[0]["team"] == "SWE"
