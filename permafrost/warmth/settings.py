@@ -28,7 +28,9 @@ class Coalesce:
 
     def at(self, profile: Profile) -> "Coalesce":
         """For this provider's cache."""
-        settle = profile.settle_ms if self.settle_ms is None else self.settle_ms
+        is_restated = profile.stated & {"write_delay_s", "settle_ms"} == {"write_delay_s"}
+        own = None if is_restated else profile.settle_ms  # which was chosen for another delay
+        settle = own if self.settle_ms is None else self.settle_ms
         if profile.cache == "ephemeral":  # readable once the reply has begun
             settle = 0
         elif settle is None:

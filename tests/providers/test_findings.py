@@ -42,6 +42,15 @@ def test_the_config_wins_even_where_it_repeats_the_default(tmp_path):
     assert config.coalesce.at(profile).settle_ms == 7
 
 
+@pytest.mark.parametrize(
+    ("stated", "wait"),
+    [("write_delay_s: 9", 9000), ("settle_ms: 5", 5), ("write_delay_s: 9, settle_ms: 5", 5)],
+)
+def test_a_stated_delay_wins_over_a_found_one_and_over_the_shipped_wait(tmp_path, stated, wait):
+    config, upstream = configured(tmp_path, f"providers: {{deepseek: {{{stated}}}}}", MEASURED)
+    assert config.coalesce.at(upstream.profile).settle_ms == wait
+
+
 @pytest.mark.parametrize("bounds", [(0, 675), (5, 10), (600, None)])
 def test_a_lifetime_that_says_little_shortens_nothing(bounds):
     profile = amended(DEEPSEEK, Answers(lifetime_s=bounds))

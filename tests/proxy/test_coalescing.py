@@ -102,6 +102,19 @@ async def test_a_key_learns_from_its_scouts_and_no_other_key_does(rig):
 
 
 @ensureDeferred
+async def test_the_wait_starts_from_a_stored_write_delay(rig):
+    server = rig.start_for_org().service.config.upstream.server
+    about = {"upstream": "deepseek", "model": "deepseek-flash", "server": server}
+    await rig.admin("findings", about | {"answers": {"write_delay_s": 7}})
+    wire, call, followers = await fan_out(rig, 1)
+    await begin(wire, call)
+    rig.clock.advance(6.9)
+    assert coalescer(rig).waiting == 1
+    rig.clock.advance(0.2)
+    await all_answered(rig, followers)
+
+
+@ensureDeferred
 async def test_followers_go_together_once_the_first_byte_has_settled_and_pings_do_not_count(rig):
     wire, call, followers = await fan_out(rig.start(coalesce=FIXED))
     await begin(wire, call, b": keep-alive\n\n")
