@@ -210,6 +210,9 @@ class Keepalive:
                 self._drop(kept, "idle")
             elif kept.timer is None:  # keepalive may have been switched on since
                 self._plan(kept)
+            elif kept.timer.active() and kept.due - now > self._times(kept)[0]:
+                cancel(kept.timer)  # the interval has been shortened
+                self._plan(kept, max(0, kept.renewed_at + self._times(kept)[0] - now))
 
     def close(self) -> None:
         self._closed = True

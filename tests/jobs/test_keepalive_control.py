@@ -47,6 +47,16 @@ async def test_a_team_and_a_developer_have_their_own_settings_and_a_reload_appli
     assert ([line["developer"] for line in replays(rig)], len(scheduled(rig))) == (["ana", "bo"], 1)
 
 
+@ensureDeferred
+async def test_a_shorter_interval_applies_to_a_conversation_that_is_idle_already(rig):
+    await turn(rig.start_for_org("keepalive: {enabled: true, interval_s: 3000}"))
+    rig.write_config(ON)
+    await rig.admin("reload", {})
+    await rig.pause(10)
+    await replayed(rig)
+    assert len(scheduled(rig)) == 1
+
+
 @pytest.mark.parametrize("query", ["?session=gone", "?run=r1"])
 @pytest.mark.parametrize("told", ["before the reply", "during it", "after it"])
 @ensureDeferred
