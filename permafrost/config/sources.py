@@ -10,7 +10,8 @@ from permafrost.align.plan import ModeSetting
 from permafrost.config import mistakes
 from permafrost.config.schema import Config, Described
 from permafrost.providers.known import PROFILES, Known
-from permafrost.providers.settings import EVERY_MODEL, PriceSetting, Upstream
+from permafrost.providers.profile import EVERY_MODEL
+from permafrost.providers.settings import PriceSetting, Upstream
 from permafrost.providers.steps import StepName
 from permafrost.settings.reader import ConfigError, Invalid, convert, open_file
 from permafrost.settings.values import DatabaseUrl, Port, Rate, Url, between

@@ -8,7 +8,7 @@ from xxhash import xxh3_64_hexdigest
 
 from permafrost.dialects.usage import Usage
 from permafrost.ledger.rows import Row, label, labelled, pico
-from permafrost.providers import OTHER, Profile
+from permafrost.providers import Profile
 from permafrost.providers.bill import bill_for
 from permafrost.providers.prices import FREE
 from permafrost.tenants.keys import PROBE
@@ -46,7 +46,7 @@ def priced(row: Row, usage: Usage, profile: Profile) -> Row:
     off_peak = bill_for(profile, row.model, usage, row.at, off_peak=True) if at_peak else bill
     return replace(
         row,
-        model=label(row.model) if bill.model is OTHER else bill.model.name,
+        model=label(row.model) if bill.model.is_catch_all else bill.model.name,
         hit=whole.hit,
         miss=whole.miss,
         write=whole.write,

@@ -60,7 +60,7 @@ def _answering(
     model = profile.model(named)
     if profile.rates(model, at) is None:
         return expected, False
-    return expected if model.name == "*" else model, True  # a price for all yields to a named one
+    return expected if model.is_catch_all else model, True  # a price for all yields to a named one
 
 
 def _one(

@@ -22,6 +22,8 @@ ToolForm = Literal["auto", "system_turn", "inline", "text", "rebase"]
 _LONGEST_NAME = 256
 _LONG_CONTEXT = "[1m]"  # Claude Code's suffix, which changes no price
 
+EVERY_MODEL = "*"
+
 # These steps go by the wording of Claude Code or the blocks of Messages.
 _ONLY_MESSAGES = frozenset[StepName](
     {"billing_block", "sticky_beta", "breakpoints", "todo_reminder", "late_tools"}
@@ -48,6 +50,11 @@ class Model:
     min_cached: int | None = None  # a shorter prefix is not cached; None takes the profile's
     routed_by_key: bool = False  # `prompt_cache_key` steers requests to a cache, and splits none
     shares_heads: bool = True  # a request can hit the head of one that goes on differently
+
+    @property
+    def is_catch_all(self) -> bool:
+        """Whether it stands for many models, which have at most a price in common."""
+        return self is OTHER or self.name == EVERY_MODEL
 
     def answers_to(self, name: str) -> bool:
         aliased = any(fnmatchcase(name, alias) for alias in self.aliases)
@@ -104,7 +111,7 @@ class Profile(Facts):
         """One name for a model and its snapshots. The catalogue also joins those of one price."""
         name = name[:_LONGEST_NAME]
         model = self.model(name)
-        if model is OTHER:
+        if model.is_catch_all:
             return name
         if not model.matches or any(fnmatchcase(_plain(name), alias) for alias in model.aliases):
             return model.name

@@ -16,7 +16,7 @@ from permafrost.providers.findings import Answers, amended
 from permafrost.providers.known import PROFILES, Known, caching_like
 from permafrost.providers.models import laid_over
 from permafrost.providers.prices import ALWAYS
-from permafrost.providers.profile import Model, Profile
+from permafrost.providers.profile import EVERY_MODEL, Model, Profile
 from permafrost.providers.schema import ListedPrice
 from permafrost.providers.steps import STEP_NAMES, StepName
 from permafrost.settings.reader import FROM_OUTSIDE, Invalid, suggestion
@@ -24,7 +24,6 @@ from permafrost.settings.spelling import misspelt
 from permafrost.settings.values import AddedHeader, Count, Id, Name, Rate, Secret, Url
 
 DEFAULT_PROVIDER = "deepseek"
-EVERY_MODEL = "*"
 
 CacheObjects = Literal["auto", "always", "off"]
 

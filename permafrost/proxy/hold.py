@@ -12,7 +12,6 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.keepalive import Keep, Keepalive
 from permafrost.ledger.totals import MAX_KEYS
-from permafrost.providers import OTHER
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
 from permafrost.upstream.call import Cleanup, Settlement
@@ -69,7 +68,7 @@ class Holding:
         came, released, held_s = self._clock.seconds(), Deferred[None](), 0.0
         to, key = planned.to, admitted.caller.key
         learns, rules = rules.learns(to.upstream.profile), rules.at(to.upstream.profile)
-        model = read.intake.body.model if to.model is OTHER else to.model.name
+        model = read.intake.body.model if to.model.is_catch_all else to.model.name
         pace = partial(self.paces.of, key, to.name, model, to.model.name, rules) if learns else None
         go = partial(released.callback, None)  # which a cancelled Deferred ignores
         turn = Turn(request.marks, rules, go, partial(self._note, key), pace)

@@ -140,6 +140,26 @@ async def test_a_stop_in_the_middle_of_a_run_books_the_call_and_keeps_the_claim(
 
 
 @ensureDeferred
+async def test_models_that_share_only_a_price_for_all_are_still_told_apart(rig):
+    price = "prices: [{model: '*', hit: 0.1, miss: 0.1, output: 0.1, peak_multiplier: 1}]"
+    rig.start_for_org(f"{AUTO}teams: {{web: {{models: [one]}}}}", f"api_key: {ORG_KEY}, {price}")
+    await store(rig, model="one")
+    upstream = rig.service.config.upstream
+    assert [upstream.for_model(m).profile.tool_form for m in ("one", "two")] == ["inline", "auto"]
+
+    key = (await rig.admin("keys", {"developer": "ana", "team": "web"}))["key"]
+    assert (await (await rig.send(ask(model="two"), key=key)).reply()).status == 403
+
+    wire = await rig.send(ask(model="two"), key=await rig.issue("bo"))
+    (await rig.call()).answer()
+    await wire.reply()
+    await rig.pause(LOOK_S)
+    (await rig.call()).error(503)
+    await until(lambda: rig.logged("probe_ended"))
+    assert [line["model"] for line in rig.logged("probe_started")] == ["two"]
+
+
+@ensureDeferred
 async def test_the_life_of_a_stored_finding(rig):
     rig.emulate()
     rig.start_for_org()
