@@ -214,7 +214,7 @@ def organisation() -> Json:
             ),
             stat(
                 "Requests",
-                "Billed requests of the chosen teams, without replays and probes.",
+                "Billed requests of the chosen teams, without replays.",
                 "short",
                 booked("booked_requests", TEAM),
             ),

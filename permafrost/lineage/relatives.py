@@ -28,6 +28,7 @@ class Relatives(Struct, frozen=True):
     latest: Snapshot | None = None  # of the same conversation, if that is not the parent
     better_equipped: Snapshot | None = None  # it had the same tools, and a passing one too
     unfinished: tuple[Snapshot, ...] = ()  # one may be the parent, but for a tail
+    summed_up: Snapshot | None = None  # the last turn ahead of the compaction that this follows
 
 
 def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Relatives:
@@ -52,10 +53,13 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
     latest = None if latest is parent else latest
     equipped = None if parent and ancestry.turns else next(iter(under(kit_of(head.tools)[0])), None)
+    thread = under(ancestry.thread) if follows_compaction(request, parent) else ()
+    summed_up = next((snapshot for snapshot in thread if snapshot.turns), None)
     if is_next_turn(ancestry, parent):
         # A tail that looks like the context of an opening leaves the chain as it was.
         lost = parent and parent.loose and len(head.opening) < len(parent.pins.told.opening)
-        return Relatives(parent, parent, latest, equipped, (parent,) if parent and lost else ())
+        unfinished = (parent,) if parent and lost else ()
+        return Relatives(parent, parent, latest, equipped, unfinished, summed_up)
 
     # The model's turns that follow the parent were answers to requests that are not ancestors.
     known = len(parent.turns) if parent else 0
@@ -64,7 +68,13 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
         same_task = [*same_task, *under(ancestry.thread)]
     relatives = (snapshot for snapshot in same_task if later.intersection(snapshot.turns[known:]))
     predecessor = next(relatives, parent) or first_of(request, same_task)
-    return Relatives(parent, predecessor, latest, equipped, _unfinished(request, under))
+    return Relatives(parent, predecessor, latest, equipped, _unfinished(request, under), summed_up)
+
+
+def follows_compaction(request: ParsedRequest, parent: Snapshot | None) -> bool:
+    """Whether it is the first request after one, in a session that has a name to be found by."""
+    line = request.ancestry
+    return bool(line.compacted and request.client.session and not (parent and line.turns))
 
 
 def _unfinished(

@@ -17,7 +17,7 @@ from permafrost.lineage.request import ParsedRequest
 
 
 def is_first(request: ParsedRequest, family: Relatives) -> bool:
-    return not (family.parent and request.prompt.history)
+    return not ((family.parent and request.prompt.history) or family.summed_up)
 
 
 def gets_a_shared_head(settings: PlanSettings, planned: PlannedRequest | None = None) -> bool:

@@ -23,8 +23,9 @@ class Trial(Struct, frozen=True):
 
 def draw_for(request: ParsedRequest, family: Relatives, today: Draw | None) -> Draw | None:
     """A conversation keeps its arm for life, and one that began with none never gets one."""
-    earlier = family.parent or family.predecessor
-    return earlier.pins.plan.draw if earlier and request.prompt.history else today
+    earlier = (family.parent or family.predecessor) if request.prompt.history else None
+    earlier = earlier or family.summed_up
+    return earlier.pins.plan.draw if earlier else today
 
 
 def trial_of(request: ParsedRequest, family: Relatives, draw: Draw, scope: str) -> Trial:

@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 WAIT_S = 1.0  # the longest that a request waits for one call to the store
 CLOSING_S = 10.0
+OPEN = 16  # of a key's newest lineages, among which a compacted one is looked for
 BATCH_S, MAX_BATCH = 0.5, 100
 PATIENT_S = 30.0  # for calls that no model request waits on
 
@@ -67,6 +68,10 @@ class Lineages:
         family = relatives.find(request, under)
         if not relatives.is_complete(line, family.parent):
             return None
+        if relatives.follows_compaction(request, family.parent) and not family.summed_up:
+            for snapshot in await self.attempt("find", partial(self.store.latest, key, OPEN)) or ():
+                stored.add(snapshot)
+            family = relatives.find(request, under)
         if relatives.is_certain(line, request.head, family.parent):
             return family
         known = min(family.parent.pins.position, line.last_reply_at) if family.parent else 0

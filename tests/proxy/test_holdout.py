@@ -68,6 +68,27 @@ async def test_a_conversation_keeps_its_arm_for_life(rig):
     assert "It needs 20 control developer-days" in found["missing"]
 
 
+@pytest.mark.parametrize(("first", "later"), [(1, 0), (1e-9, 1), (0, 1)])
+@pytest.mark.parametrize("restarts", [False, True])
+@ensureDeferred
+async def test_a_conversation_keeps_its_arm_through_compaction(rig, first, later, restarts):
+    rig.emulate()
+    rig.start_for_org(f"holdout: {first:.9f}")
+    agent = session()
+    for _ in range(2):
+        await as_it_came(rig, agent)
+    rig.write_config(f"holdout: {later}")
+    if restarts:
+        await rig.stop()
+        rig.start_from_file()
+    else:
+        await rig.admin("reload", {})
+    agent.compact()
+    assert [await as_it_came(rig, agent) for _ in range(2)] == [first == 1] * 2
+    assert len({row.get("arm") for row in await labels(rig)}) == 1
+    assert await as_it_came(rig, session(name="new", task="New.")) == (later == 1)
+
+
 @pytest.mark.parametrize(("share", "own"), [("team", None), ("org", "ana"), ("org", "")])
 @ensureDeferred
 async def test_a_control_stays_private_and_splits_the_cache_as_direct_does(rig, share, own):
