@@ -48,22 +48,32 @@ def play(seed, name):
         f"controls against direct {paid / due - 1:+.1%}, and {counted / due - 1:+.1%} as counted",
         flush=True,
     )
-    return redraws.developers_in(direct, aligned, counted / due)
+    return redraws.developers_in(direct, aligned, paid / due, counted / due)
+
+
+def hold_out(played, name):
+    fractions, has_effect = HOLDOUTS[name]
+    found = [redraws.trial(played, n, fractions, has_effect=has_effect) for n in range(RUNS)]
+    ends = [(true, report["saving"]) for true, report in found if report["enough_data"]]
+    covers = [end["low"] <= true <= end["high"] for true, end in ends]
+    margins = [max(end["high"] - end["value"], end["value"] - end["low"]) for _, end in ends]
+    print(
+        f"  holdout {name}: true saving {mean(true for true, _ in ends):.1%}, "
+        f"bias {mean(end['value'] - true for true, end in ends):+.1%}, "
+        f"covered in {sum(covers)} of {RUNS}, "
+        f"margin {mean(margins):.1%} on average and {max(margins):.1%} at most"
+    )
 
 
 def main():
-    played = [days for seed, name in enumerate(CACHES) for days in play(seed, name)]
-    for name, (fractions, has_effect) in HOLDOUTS.items():
-        found = [redraws.trial(played, n, fractions, has_effect=has_effect) for n in range(RUNS)]
-        ends = [(true, report["saving"]) for true, report in found]
-        covers = [end["low"] <= true <= end["high"] for true, end in ends]
-        margins = [max(end["high"] - end["value"], end["value"] - end["low"]) for _, end in ends]
-        print(
-            f"holdout {name}: true saving {mean(true for true, _ in ends):.1%}, "
-            f"bias {mean(end['value'] - true for true, end in ends):+.1%}, "
-            f"covered in {sum(covers)} of {RUNS}, "
-            f"margin {mean(margins):.1%} on average and {max(margins):.1%} at most"
-        )
+    everyone = []
+    for seed, cache in enumerate(CACHES):
+        everyone += (played := play(seed, cache))
+        for name in HOLDOUTS:
+            hold_out(played, name)
+    print("each developer on one of the three")
+    for name in HOLDOUTS:
+        hold_out(everyone, name)
 
 
 if __name__ == "__main__":

@@ -64,8 +64,8 @@ def run(
         row = Row(str(len(rows)), now, "final", key, key, "", "org", "deepseek", body.model)
         cache = f"{key} {model.name} {snapshot.effort}"
         trial = planned.trial or trial_of(request, family, Draw("control", "", 1), cache)
-        likely, lost = carry_over.tokens(replace(planned, trial=trial), snapshot, usage, DEEPSEEK)
-        row, own = in_trial(row, trial, usage, snapshot, likely)
+        hits, lost = carry_over.tokens(replace(planned, trial=trial), snapshot, usage, DEEPSEEK)
+        row, own = in_trial(row, trial, usage, snapshot, hits)
         row = billed(row, usage, DEEPSEEK, own=own)
         row = replace(row, proxy_saved=-pico(DEEPSEEK.rates(model, now).penalty(lost)))
         if mode == "forecast":

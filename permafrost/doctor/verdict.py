@@ -45,7 +45,7 @@ class Verdict(Struct, frozen=True):
     proxy_saved_usd: Decimal
     saved_tokens: int = 0  # that would have missed going direct, less those that did
     resent: Priced | None = None
-    likely_hit: int = 0  # going direct; only in a holdout
+    direct_hits: tuple[int, int, int] = (0, 0, 0)  # only in a holdout
 
 
 def judge(

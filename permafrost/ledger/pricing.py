@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_hexdigest
 
 from permafrost.dialects.usage import Usage
+from permafrost.doctor.carry_over import Hits
 from permafrost.ledger.rows import Row, label, labelled, pico
 from permafrost.providers import Profile
 from permafrost.providers.bill import bill_for
@@ -20,15 +21,14 @@ class Basis(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `held` is a cache object's tokens and the seconds for which it was rented. `penalty` is how many
     picodollars more a million tokens cost if they miss, from which the savings were worked out.
-    In a holdout, `own` is the client's own prompt tokens, how many the request before it had, and
-    how many were likely to hit going direct.
+    In a holdout, `own` is the client's own prompt tokens, and how many would hit going direct.
     """
 
     model: str
     usage: Usage
     held: tuple[int, float] | None = None
     penalty: int = 0
-    own: tuple[int, int, int] | None = None
+    own: tuple[int, Hits] | None = None
 
 
 decoded = msgspec.json.Decoder(Basis).decode
@@ -65,7 +65,7 @@ def billed(
     usage: Usage,
     profile: Profile,
     held: tuple[int, float] | None = None,
-    own: tuple[int, int, int] | None = None,
+    own: tuple[int, Hits] | None = None,
 ) -> Row:
     """A priced row for the ledger, which keeps what is needed to price it again."""
     rates = (profile.rates(profile.model(row.model), row.at) or FREE).applying_to(usage)
@@ -96,19 +96,14 @@ def with_forecast(row: Row, model: str, real: Usage, aligned: Usage, profile: Pr
 
 
 def _with_yardsticks(
-    row: Row, model: str, usage: Usage, profile: Profile, prompt: int, repeated: int, likely: int
+    row: Row, model: str, usage: Usage, profile: Profile, prompt: int, hits: Hits
 ) -> Row:
     def cost(hit: int) -> int:
         counts = replace(_with_no_hit(usage), hit=hit, miss=prompt - hit, reported=None)
         return pico(bill_for(profile, model, counts, row.at).cost)
 
-    ideal = cost(min(repeated, prompt))
-    return replace(
-        row,
-        likely_cost=cost(min(likely, prompt)),
-        ideal_cost=ideal,
-        opening_cost=0 if repeated else ideal,
-    )
+    likely, brief, unshared = (cost(min(hit, prompt)) for hit in hits)
+    return replace(row, likely_cost=likely, brief_cost=brief, unshared_cost=unshared)
 
 
 def _with_no_hit(usage: Usage) -> Usage:

@@ -26,8 +26,8 @@ MONEY = (
     "forecast_cost",
     "forecast_saved",
     "likely_cost",
-    "ideal_cost",
-    "opening_cost",
+    "brief_cost",
+    "unshared_cost",
 )
 
 _NOTHING = Decimal(0)
@@ -47,8 +47,7 @@ class Row(msgspec.Struct, frozen=True):
 
     `forecast_cost` is the cost again, if the row has a forecast. The fields from `likely_cost` to
     `refused` are filled only in a holdout. Its three costs are of the client's own tokens, so that
-    the arm does not change them: with the hit that was likely going direct, with a hit on all that
-    the last request had, and that again only if the request continues none.
+    the arm does not change them: they have the three `Hits` of doctor/carry_over.py.
     """
 
     id: str
@@ -84,8 +83,8 @@ class Row(msgspec.Struct, frozen=True):
     forecast_cost: int = 0
     forecast_saved: int = 0
     likely_cost: int = 0
-    ideal_cost: int = 0
-    opening_cost: int = 0
+    brief_cost: int = 0
+    unshared_cost: int = 0
     conversations: int = 0
     tool_calls: int = 0
     tool_errors: int = 0

@@ -24,9 +24,10 @@ Read = Callable[[Sequence[str], Mapping[str, str]], list[Sums]]  # by columns, w
 
 MAX_SUMS = 200_000
 MIN_DAYS = 20  # developer-days in each arm
+CARRY_OVER_ERROR = 0.25  # the standard error that is allowed for the modelled loss, as a share
 
 _GROUPS = ("developer", "drawn", "holdout", "counts", "model")
-_YARDSTICKS = ("likely_cost", "ideal_cost", "opening_cost")
+_YARDSTICKS = ("likely_cost", "brief_cost", "unshared_cost")
 _MONEY = ("cost", "proxy_saved", *_YARDSTICKS)
 _COUNTS = ("requests", "failed", "refused", "conversations", "tool_calls", "tool_errors")
 _HARMS = {  # the events, and what they are out of
@@ -71,6 +72,8 @@ def measured(read: Read, zone: tzinfo | None) -> dict[str, Any]:
         for day, own in _priced(controls).items()
     ]
     total = inference.predicted_total(sample, [sums[name] for name in _YARDSTICKS])
+    carried = sum(_weight(day) * own["proxy_saved"] for day, own in _priced(controls).items())
+    total = total._replace(more=total.more + (CARRY_OVER_ERROR * carried) ** 2)
     if not total.margin < total.value:
         why = "The control days vary too much to bound the saving. It needs several times as many."
         return found | {"enough_data": False, "missing": why}
@@ -90,7 +93,7 @@ def _days(read: Read, arm: Arm) -> _Days:
     for sums in found:
         own = days[_Day(sums["developer"].casefold(), sums["drawn"], float(sums["holdout"]))]
         is_exact = not (sums["counts"] or sums["unpriced"]) and (
-            sums["ideal_cost"] or not sums["requests"]
+            sums["brief_cost"] or not sums["requests"]
         )
         own.update({name: sums[name] for name in _COUNTS + _MONEY * bool(is_exact)})
         own["left_out"] += 0 if is_exact else sums["requests"]
@@ -108,7 +111,7 @@ def _weight(control: _Day) -> float:
 
 
 def _priced(days: _Days) -> _Days:
-    return {day: own for day, own in days.items() if own["ideal_cost"] > 0 and day.fraction < 1}
+    return {day: own for day, own in days.items() if own["brief_cost"] > 0 and day.fraction < 1}
 
 
 def _count(days: Iterable[_Day]) -> int:

@@ -100,11 +100,11 @@ class RunningTotals:
             if gained := min(charge.gained, usage.hit):
                 saved = max(verdict.proxy_saved_usd, rates.penalty(gained))
                 verdict = replace(verdict, proxy_saved_usd=saved)
-            likely, lost = self._carry_over.tokens(
+            hits, lost = self._carry_over.tokens(
                 charge.planned, verdict.snapshot, usage, charge.profile
             )
-            if likely:
-                verdict = replace(verdict, likely_hit=likely)
+            if any(hits):
+                verdict = replace(verdict, direct_hits=hits)
             if lost:
                 verdict = replace(verdict, proxy_saved_usd=-rates.penalty(lost))
             self.credits.add(charge.planned.credit, verdict.saved_tokens)

@@ -3,14 +3,15 @@
 from msgspec.structs import replace
 
 from permafrost.dialects.usage import Usage
+from permafrost.doctor.carry_over import Hits
 from permafrost.ledger.rows import Row, labelled
 from permafrost.lineage.snapshot import Snapshot
 from permafrost.lineage.trial import Trial
 
 
 def in_trial(
-    row: Row, trial: Trial, usage: Usage, answered: Snapshot | None, likely_hit: int
-) -> tuple[Row, tuple[int, int, int] | None]:
+    row: Row, trial: Trial, usage: Usage, answered: Snapshot | None, hits: Hits
+) -> tuple[Row, tuple[int, Hits] | None]:
     """The row with its arm, and the `own` to bill it with.
 
     `answered` is None unless the provider gave counts. A replay takes only its request's labels.
@@ -30,4 +31,4 @@ def in_trial(
     calls, errors = trial.tool_calls, trial.tool_errors
     row = replace(row, conversations=int(trial.opens), tool_calls=calls, tool_errors=errors)
     prompt = max(0, usage.prompt - answered.promise.added)
-    return row, None if is_guess else (prompt, trial.repeated, likely_hit)
+    return row, None if is_guess else (prompt, hits)

@@ -73,7 +73,7 @@ _GROUPS_4 = "bucket, key, developer, team, payer, upstream, model, kind, cause, 
 _COUNTS_4 = "requests, estimated, hit, miss, write, output, searches, avoidable_tokens, unpriced"
 _MONEY_4 = ("cost", "other_cost", "peak_cost", "avoidable_cost", "proxy_saved", "keepalive_saved")
 _COUNTS_7 = ("conversations", "tool_calls", "tool_errors", "refused")
-_MONEY_7 = ("forecast_cost", "forecast_saved", "likely_cost", "ideal_cost", "opening_cost")
+_MONEY_7 = ("forecast_cost", "forecast_saved", "likely_cost", "brief_cost", "unshared_cost")
 
 
 def _added(table: str, *names: str) -> list[str]:

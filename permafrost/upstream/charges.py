@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from permafrost.dialects.reply import Scanner
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED
+from permafrost.doctor.carry_over import NO_HITS
 from permafrost.doctor.verdict import Verdict
 from permafrost.ledger.pricing import billed
 from permafrost.ledger.rows import Row, State, label, labelled, pico
@@ -149,5 +150,6 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
     if call.trial is None:
         return billed(row, usage, to.upstream.profile)
     answered = verdict.snapshot if verdict else None
-    row, own = in_trial(row, call.trial, usage, answered, verdict.likely_hit if verdict else 0)
+    hits = verdict.direct_hits if verdict else NO_HITS
+    row, own = in_trial(row, call.trial, usage, answered, hits)
     return billed(row, usage, to.upstream.profile, own=own)

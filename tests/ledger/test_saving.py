@@ -18,6 +18,7 @@ from tests.support.offline import session
 from tests.support.rig import SATURDAY
 
 DAY = 86_400
+YARDSTICKS = ["likely_cost", "brief_cost", "unshared_cost"]
 
 
 @cache
@@ -32,10 +33,21 @@ def test_the_forecast_is_near_the_true_difference():
     assert sum(row.forecast_saved for row in direct) == pytest.approx(true, rel=0.15)
 
 
-@pytest.mark.parametrize("yardstick", ["likely_cost", "ideal_cost", "opening_cost"])
+@pytest.mark.parametrize("yardstick", YARDSTICKS)
 def test_the_arm_does_not_move_a_yardstick(yardstick):
     direct, aligned = (sum(getattr(row, yardstick) for row in rows) for rows in both_ways())
     assert aligned == pytest.approx(direct, rel=0.01)
+
+
+def test_what_only_controls_can_show_moves_no_yardstick():
+    """Here that is a cache which sessions do not share."""
+    records = [session(name=f"s{n}", task=f"Task {n}.").step(SATURDAY + n, 0) for n in range(4)]
+
+    def likely(*how):
+        rows = run(records, *how, provider=Provider(CacheRule(), split_by=("user_id",)))
+        return [sum(getattr(row, name) for row in rows) for name in YARDSTICKS]
+
+    assert likely("aggressive", 1e-12) == pytest.approx(likely("aggressive", 1), rel=0.1)
 
 
 @pytest.mark.parametrize("has_effect", [True, False])
@@ -67,9 +79,16 @@ def test_a_control_is_not_charged_with_the_aligned_day_before_it(split_by):
     assert sum(row.cost + row.proxy_saved for _, row in controls) == pytest.approx(due, rel=0.05)
 
 
+def test_the_interval_allows_for_an_error_in_the_modelled_loss():
+    played = redraws.developers_in(*both_ways(), paid=1.2, counted=1.05)
+    for seed in range(3):
+        true, report = redraws.trial(played, seed, [0.5] * 4)
+        assert report["saving"]["low"] < true < report["saving"]["value"]
+
+
 def sums(number, fraction=0.1, **more):
     names = {"developer": f"dev{number}", "drawn": "2027-01-04", "holdout": str(fraction)}
-    costs = dict.fromkeys(("cost", "ideal_cost", "likely_cost"), 10**12)
+    costs = dict.fromkeys(("cost", "brief_cost", "likely_cost"), 10**12)
     return Counter({"requests": 100, "conversations": 10, **costs, **names, "counts": "", **more})
 
 
