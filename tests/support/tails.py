@@ -52,6 +52,7 @@ class Attacher:
     task: str = "Fix the rounding."
     fields: dict = field(default_factory=dict)
     turn: int = 0
+    system: str = SYSTEM
 
     @property
     def path(self):
@@ -75,7 +76,7 @@ class Attacher:
             if n < self.turn:
                 said = Attacher(turn=n).reply
                 turns.append(self._message("assistant", [said]))
-        system = f"{SYSTEM}\n\n{CONSTANT}\n\n{COMMITS}" if self.style == "split" else SYSTEM
+        system = self.system + f"\n\n{CONSTANT}\n\n{COMMITS}" * (self.style == "split")
         model = {"model": self.model}
         return {
             "messages": model | {"max_tokens": 999, "system": system, "messages": turns},
