@@ -55,7 +55,10 @@ class Plan(msgspec.Struct, frozen=True):
         return self.draw is not None and self.draw.arm == "control"
 
     def keeping_markers(self) -> "Plan":
-        return msgspec.structs.replace(self.without(_LOSE_MARKERS), keeps_markers=True)
+        """It gains `breakpoints`, which then only moves a marker off a tail."""
+        steps = self.steps.difference(_LOSE_MARKERS)
+        steps |= set() if self.mode == "off" else {"breakpoints"}
+        return msgspec.structs.replace(self, steps=steps, keeps_markers=True)
 
     def without(self, steps: Collection[StepName]) -> "Plan":
         return msgspec.structs.replace(self, steps=self.steps.difference(steps))

@@ -16,7 +16,7 @@ from permafrost.align.state import Additions, Attached, Sighted, TailPart
 
 MAX_CHARS = 256 * 1024
 _LEAST_SHARED = 96  # characters. Unrelated texts have short lines in common.
-_MAX_EDGES, _MAX_LINES, _LONGEST_EDGE = 8, 4096, 2000
+_MAX_EDGES, _MAX_TRIES, _MAX_LINES, _LONGEST_EDGE = 8, 400, 4096, 2000
 
 
 class Text(NamedTuple):
@@ -93,11 +93,13 @@ def _edges(line: str, text: str, backwards: bool) -> list[tuple[int, int]]:
             break
         found.append((start, start + len(line)))
         at = start if backwards else start + len(line)
-    if found or volatile.skeleton(line[:_LONGEST_EDGE]) == line[:_LONGEST_EDGE]:
+    lead, has_values, _ = volatile.skeleton(line[:_LONGEST_EDGE]).partition("\0")
+    if found or not has_values:
         return found
     lines = text.split("\n")
     placed = list(zip(accumulate((len(n) + 1 for n in lines), initial=0), lines, strict=False))
     near = (placed[::-1] if backwards else placed)[:_MAX_LINES]
+    near = [(at, n) for at, n in near if n.lstrip().startswith(lead)][:_MAX_TRIES]
     alike = ((at, at + len(n.rstrip())) for at, n in near if _are_alike(line, n.strip()))
     return list(islice(alike, _MAX_EDGES))
 
@@ -113,7 +115,13 @@ def _are_alike(was: str, now: str) -> bool:
 
 def _is_like(text: str, known: str) -> bool:
     """An attachment or a hook's output is never stored, and so is never a tail."""
-    begins, ends = map(_are_alike, _ends(known), _ends(text))
+    first, last = _ends(known)
+    begins, ends = map(_are_alike, (first, last), _ends(text))
+    # What stands outside the block's own edges may have been typed.
+    if not begins and ("\n" if first.startswith("<") else "\n\n") + first in text:
+        return False
+    if not ends and last + ("\n" if last.startswith("</") else "\n\n") in text:
+        return False
     if not (begins and ends):
         common = shared(text, known)
         size = min(len(text), len(known)) if begins else len(text)

@@ -25,6 +25,7 @@ from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.lineage import ancestry, loose, repairs, resent, tails
 from permafrost.lineage.expectation import expect
+from permafrost.lineage.moving import tail_moved
 from permafrost.lineage.planned import NewHead, PlannedRequest
 from permafrost.lineage.prefixes import Marks, marks
 from permafrost.lineage.relatives import Relatives, is_next_turn
@@ -105,10 +106,11 @@ def _planned(
     asked = asked or request
     # A first request never inherits a pin, though it may repeat one that was answered.
     parent = family.parent if prompt.history else None
-    if parent and not parent.pins.plan.steps <= settings.profile.steps_for(prompt.dialect):
+    if parent and not _suits(parent.pins.plan, settings.profile.steps_for(prompt.dialect)):
         parent = None  # it has moved to a provider that its steps do not suit
     if _keeps_markers(request, parent, settings.profile):
-        settings = replace(settings, plan=settings.plan.keeping_markers())
+        marking = Marking(tail=tail_moved(request, family))
+        settings = replace(settings, plan=settings.plan.keeping_markers(), marking=marking)
     if parent and parent.pins.plan.keeps_markers != settings.plan.keeps_markers:
         parent = None  # it has moved to the provider's other cache
     is_off = settings.plan.mode == "off"
@@ -218,6 +220,10 @@ def _loose(request: ParsedRequest, family: Relatives, plan: Plan) -> loose.Loose
     goes_on = is_next_turn(request.ancestry, parent) and not (parent and parent.pins.has_tail)
     held = loose.hold(request.prompt, request.ancestry.roles, with_results=not goes_on)
     return held or (parent.loose if parent and goes_on else None)
+
+
+def _suits(plan: Plan, offered: frozenset[StepName]) -> bool:
+    return (plan.without(["breakpoints"]) if plan.keeps_markers else plan).steps <= offered
 
 
 def _keeps_markers(request: ParsedRequest, parent: Snapshot | None, profile: Profile) -> bool:

@@ -246,6 +246,17 @@ def test_what_a_user_withdraws_or_repeats_is_no_tail(case, tmp_path):
     assert b"secret" not in line.stored()
 
 
+@pytest.mark.parametrize("spelling", ["My secret.\n{}", "{}\nMy secret."])
+def test_words_that_come_to_share_the_tails_block_are_not_stored(spelling, tmp_path):
+    agent, line = Agent("chat", "message"), Line(tmp_path, "chat")
+    for _ in range(2):
+        line.send(agent.turns())
+        agent.work()
+    text = read(line.send([*agent.turns()[:-1], *user("chat", spelling.format(agent.block))]))
+    assert "My secret." in text
+    assert b"secret" not in line.stored()
+
+
 def test_a_tail_of_two_messages_is_pinned_part_by_part(tmp_path):
     agent, line, last = Agent("chat", "message"), Line(tmp_path, "chat"), ""
     for turn in range(4):

@@ -8,6 +8,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.align.scope import LINE
 from tests.support.rig import ANY_PORT, KEY, ORG_KEY, ask, event
+from tests.support.tails import Attacher
 from tests.support.talks import PATHS, Talk, serve
 
 JSON = {"content-type": "application/json"}
@@ -204,6 +205,19 @@ async def test_before_qwen4_a_clients_markers_stay_and_find_what_they_stored(rig
         assert not earlier or (head == earlier[0] and whole.startswith(earlier[1]))
         earlier = head, whole
         talk.advance()
+
+
+@pytest.mark.parametrize("dialect", ["messages", "chat"])
+@ensureDeferred
+async def test_before_qwen4_a_marker_on_a_tail_goes_ahead_of_it(rig, dialect):
+    serve(rig, "qwen", emulated=False)
+    agent, stored = Attacher(dialect, model="qwen3.8-max", own_message=False), []
+    for _ in range(4):
+        body = agent.request()
+        body["messages"][-1]["content"][-1]["cache_control"] = SHORT
+        stored += up_to_each_marker(await through(rig, json.dumps(body).encode(), dialect))
+        agent.advance()
+    assert stored[3].startswith(stored[2]) and "<context>" not in stored[3]
 
 
 @ensureDeferred
