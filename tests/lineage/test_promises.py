@@ -33,11 +33,10 @@ from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.render import render
 from permafrost.learning.lessons import InMemory
 from permafrost.lineage.request import parse
-from permafrost.lineage.table import Table
 from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
 from tests.support.loading import as_tools_allow, load_tools
-from tests.support.offline import FLASH, PRO, Bench, fork, session
+from tests.support.offline import FLASH, PRO, Bench, Reloaded, fork, session
 from tests.support.prompts import NUDGE
 
 QUOTE = re.compile(
@@ -102,18 +101,6 @@ class Branch:
     agent: object
     sent: list = field(default_factory=list)
     may_miss: bool = False
-
-
-class Reloaded(Table):
-    def __init__(self, store, root):
-        super().__init__(10**9, 10**9)
-        self.store, self.root, self.opening = store, root, b"[]"
-
-    def under(self, key, name):
-        for snapshot in self.store.find(key, [name], self.root, self.opening):
-            if not self.has(snapshot):
-                self.add(snapshot)
-        return super().under(key, name)
 
 
 class World:

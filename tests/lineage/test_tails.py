@@ -22,7 +22,7 @@ from permafrost.lineage.loose import HELD_S
 from permafrost.lineage.request import parse
 from permafrost.providers import PROFILES
 from permafrost.store.stores import stores_for
-from tests.lineage.test_promises import Reloaded
+from tests.support.offline import Reloaded
 from tests.support.rig import SATURDAY
 from tests.support.scripted import DIALECTS, PLACES, place_for, record, reply, tool_run, user
 from tests.support.tails import Attacher

@@ -10,6 +10,7 @@ from permafrost.emulator.agent import Session, Workspace, text
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.provider import Provider
 from permafrost.emulator.replay import Replay
+from permafrost.lineage.table import Table
 from permafrost.providers import DEEPSEEK
 from tests.support.rig import SATURDAY
 
@@ -31,6 +32,20 @@ class Recorder(Provider):
     def answer(self, body, now, **more):
         self.body = body
         return super().answer(body, now, **more)
+
+
+class Reloaded(Table):
+    """Memory after a restart: each lookup is answered from the store."""
+
+    def __init__(self, store, root):
+        super().__init__(10**9, 10**9)
+        self.store, self.root, self.opening = store, root, b"[]"
+
+    def under(self, key, name):
+        for snapshot in self.store.find(key, [name], self.root, self.opening):
+            if not self.has(snapshot):
+                self.add(snapshot)
+        return super().under(key, name)
 
 
 class Bench:
