@@ -50,6 +50,7 @@ async def test_a_row_says_who_what_and_exactly_how_much(rig):
         "at": "2026-12-28T02:00:00+00:00",
         "state": "final",
         "key": issued["id"],
+        "project": "",
         "developer": "ana",
         "team": "web",
         "payer": "org",
