@@ -28,7 +28,10 @@ def note_text(paragraphs: Sequence[str]) -> str:
 
 
 def is_note(text: str) -> bool:
-    return text.startswith((f"{wording.OPEN}\n{_LEAD}\n", f"{wording.OPEN}\n{_TAIL_LEAD} "))
+    """And nothing else: a tail's may have been joined to the client's own text."""
+    if text.startswith(f"{wording.OPEN}\n{_TAIL_LEAD} "):
+        return text.partition(wording.CLOSE)[2] == ""
+    return text.startswith(f"{wording.OPEN}\n{_LEAD}\n")
 
 
 def tail_restated(first_line: str, text: str) -> str:

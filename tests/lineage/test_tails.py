@@ -17,7 +17,7 @@ from permafrost.config.schema import Config
 from permafrost.dialects import bodies
 from permafrost.dialects.client import identify
 from permafrost.emulator.prose import sentences
-from permafrost.emulator.replay import Replay
+from permafrost.emulator.replay import Place, Replay
 from permafrost.lineage.loose import HELD_S
 from permafrost.lineage.request import parse
 from permafrost.providers import PROFILES
@@ -39,7 +39,7 @@ class Line:
         profile = profile or self.provider.profile
         plan = plan_for(mode, offered=profile.steps_for(dialect) & profile.steps)
         self.replay = Replay(plan, self.provider, SATURDAY)
-        self.replay.aligned_for = profile
+        self.at = Place(plan, self.provider, profile)
         self.folder, self.now, self.usages = folder, 0, []
         folder.mkdir(exist_ok=True)
         self.store = stores_for(Config(state_dir=folder)).lineages
@@ -52,7 +52,8 @@ class Line:
             parsed.head.opening,
             parsed.ancestry.root,
         )
-        self.answer, self.verdict = self.replay.play(one)
+        played = self.replay.play_at(self.at, one)
+        self.answer, self.verdict = played.answer, played.verdict
         self.store.save(self.verdict.snapshot)
         self.usages.append(self.answer.usage)
         return self.answer
@@ -176,7 +177,7 @@ def test_the_agent_as_written_misses_no_more_than_the_one_split_by_hand(
     assert line.verdict.saved_tokens > 2500
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 100)) * 2 // 5))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("EXAMPLES", 100)) // 2))
 def test_prompts_are_append_only_and_true_whatever_becomes_of_the_tail(seed, tmp_path):
     chance, dialect, form = Random(seed), DIALECTS[seed // 8 % 4], FORMS[seed % 8]
     engine = PROFILES["llamacpp"] if seed // 32 % 2 and dialect != "gemini" else None
