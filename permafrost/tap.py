@@ -16,9 +16,12 @@ from permafrost.api.admin import AdminViews
 from permafrost.api.engine import Engine
 from permafrost.api.findings import FindingViews
 from permafrost.api.health import Health
+from permafrost.api.keys import KeyViews
 from permafrost.api.notices import NoticeViews
+from permafrost.api.prices import PriceViews
 from permafrost.api.projects import SessionProjects
 from permafrost.api.replays import Replays
+from permafrost.api.reports import ReportViews
 from permafrost.api.routes import Routes
 from permafrost.api.rules import RulesView
 from permafrost.api.scrape import MetricsRoutes
@@ -206,7 +209,6 @@ def build(
     stats = Stats(accounts, findings, totals, holding, keepalive, clock)
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
-    admin = AdminViews(live, accounts, balances, clock.seconds)
     flows = Flows(accounts, reactor.callFromThread, clock)
     routes = Routes(
         Health(accounts, lineages).routes,
@@ -218,7 +220,10 @@ def build(
         | text.routes
         | {"engine": {b"GET": engine.describe}},
         {
-            **admin.routes,
+            **KeyViews(accounts, clock.seconds).routes,
+            **ReportViews(accounts, clock.seconds).routes,
+            **PriceViews(accounts, balances, clock.seconds).routes,
+            **AdminViews(live, accounts).routes,
             **NoticeViews(notices).routes,
             **FindingViews(findings).routes,
             **RulesView(live, totals.credits, learning).routes,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from permafrost.api.admin import _body, _parse, _query
+from permafrost.api.arguments import body_of, parse, query_of
 from permafrost.dialects.refusal import Refusal
 from permafrost.jobs.notices import Notices
 from permafrost.notices.outbox import Entry
@@ -31,7 +31,7 @@ class NoticeViews:
         return {"notices": {b"GET": self._list}, "notices/test": {b"POST": self._test}}
 
     async def _list(self, request: Request) -> None:
-        query, own = _query(_Listing, request), request.actor.filters.get("team")
+        query, own = query_of(_Listing, request), request.actor.filters.get("team")
         if own is not None and (not own or (query.team or own).casefold() != own.casefold()):
             raise Refusal(403, "A lead can list only the notices of their own team.")
         entries = await self.notices.recent()
@@ -40,7 +40,7 @@ class NoticeViews:
         request.answer_json([self._row(entry) for entry in entries[: query.limit]])
 
     async def _test(self, request: Request) -> None:
-        results = await self.notices.test(_parse(_Whose, _body(request)).team or "")
+        results = await self.notices.test(parse(_Whose, body_of(request)).team or "")
         request.answer_json(
             [{"receiver": to, "state": "sent" if ok else "failed"} for to, ok in results.items()]
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from twisted.internet.interfaces import IReactorTime
 
-from permafrost.api.admin import key_id_in
+from permafrost.api.arguments import key_id_in
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.trace import losses
 from permafrost.doctor.edits import edits
