@@ -32,6 +32,7 @@ class AdminViews:
 
     async def _audit(self, request: Request) -> None:
         limit, zone = query_of(_AuditQuery, request).limit, self.accounts.config.time_zone
+        await self.accounts.write(lambda: None)  # behind any line that is on its way
         await answer_read(
             request,
             self.accounts,

@@ -16,11 +16,15 @@ from tests.support.prompts import noted
 pytestmark = pytest.mark.both_stores
 
 
+def stored_part(snapshot):
+    return replace(snapshot, loose=None)
+
+
 def snapshots(count, size=20_000):
     bench = Bench()
     for number in range(count):
         bench.step(session(task=f"Task {number}.", instructions=f"{number:03} " * (size // 4)))
-        yield bench.verdict.snapshot
+        yield stored_part(bench.verdict.snapshot)
 
 
 def lineages(stores, max_bytes, retention_s):
@@ -34,7 +38,7 @@ def found(store, snapshot):
 
 
 def test_a_visit_comes_back_whole_from_a_reopened_file_and_only_for_its_key(stores, tmp_path):
-    snapshot = noted()[0].verdict.snapshot
+    snapshot = stored_part(noted()[0].verdict.snapshot)
     store = lineages(stores, 10**9, 100)
     store.save(snapshot)
     store.close()
