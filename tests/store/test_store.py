@@ -17,7 +17,7 @@ pytestmark = pytest.mark.both_stores
 
 
 def stored_part(snapshot):
-    return replace(snapshot, loose=None)
+    return replace(snapshot, newest=replace(snapshot.newest, copy=None), loose=None)
 
 
 def snapshots(count, size=20_000):
