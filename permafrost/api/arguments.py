@@ -13,6 +13,7 @@ from permafrost.settings.values import between
 from permafrost.state.accounts import Accounts
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.roster import MAX_ROWS
+from permafrost.tenants.wording import FIELDS
 from permafrost.transport.listener import Request, as_json
 
 T = TypeVar("T")
@@ -71,11 +72,16 @@ def parse(kind: type[T], given: Any) -> T:
             if value is not None:
                 values[name] = convert(kinds[name], str(value))
         except ValueError as error:
-            raise Refusal(400, f"{name} {error}") from None
+            raise _wrong(name, str(error)) from None
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
         if field.name not in values and field.default is dataclasses.MISSING:
-            raise Refusal(400, f"{field.name} is missing.")
+            raise _wrong(field.name, "is missing")
     return kind(**values)
+
+
+def _wrong(name: str, problem: str) -> Refusal:
+    subject = f"The {FIELDS[name]}" if name in FIELDS else name
+    return Refusal(400, f"{subject} {problem.removesuffix('.')}.", field=name)
 
 
 def span_of(query: Query, accounts: Accounts) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 """The admin routes for keys, people, budgets and named tokens. `*` stands for an id."""
 
-import dataclasses
+import hmac
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 from permafrost.api.arguments import (
@@ -14,15 +15,39 @@ from permafrost.api.arguments import (
     query_of,
 )
 from permafrost.dialects.refusal import Refusal
-from permafrost.settings.values import Dollars, MemberName, Tokens
+from permafrost.settings.values import Dollars, Id, MemberName, Tokens
 from permafrost.state.accounts import Accounts
-from permafrost.tenants import people, tokens
+from permafrost.tenants import keys, people, tokens
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
 from permafrost.tenants.directory import Budget
 from permafrost.tenants.importing import Import, Listed, Terms
 from permafrost.tenants.leases import complaint
-from permafrost.tenants.records import Key, Scope
+from permafrost.tenants.records import BUDGETS, Key, Scope
 from permafrost.transport.listener import Handler, Request
+
+_SETTABLE = ("team", *BUDGETS)
+
+
+@dataclass(frozen=True)
+class _Issue(NewKey):
+    request_id: Id | None = None
+    allow_close_teams: bool = False
+
+
+@dataclass(frozen=True)
+class _Rotation(Rotation):
+    request_id: Id | None = None
+
+
+@dataclass(frozen=True)
+class _Expiry:
+    expires: date | None = None
+
+
+@dataclass(frozen=True)
+class _Move(people.Person):
+    team: MemberName | None = None
+    allow_close_teams: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +61,7 @@ class _Settings:
     monthly_usd: Dollars | None = None
     daily_tokens: Tokens | None = None
     monthly_tokens: Tokens | None = None
+    allow_close_teams: bool = False
 
 
 @dataclass
@@ -51,6 +77,9 @@ class KeyViews:
             "stop": {b"POST": self._stop},
             "resume": {b"POST": self._resume},
             "keys/*/rotate": {b"POST": self._rotate_key},
+            "move": {b"POST": self._move},
+            "keys/*/end-overlap": {b"POST": self._end_overlap},
+            "keys/*/expiry": {b"POST": self._set_expiry},
             "keys/*/revoke": {b"POST": self._revoke_key},
             "keys/*/name": {b"POST": self._name_key},
             "budgets": {b"GET": self._list_budgets, b"POST": self._set_budgets},
@@ -85,8 +114,9 @@ class KeyViews:
         await self._change(request, lambda admin: tokens.revoke(admin, key_id_in(request)))
 
     async def _add_key(self, request: Request) -> None:
-        new = parse(NewKey, body_of(request))
-        await self._issue(request, lambda admin: admin.add(new))
+        new = parse(_Issue, body := body_of(request))
+        seed = self._seed(request, body)
+        await self._issue(request, lambda admin: _with_team(admin, new).add(new, seed))
 
     async def _import_keys(self, request: Request) -> None:
         rows, terms = parse_list(Listed, body_of(request), "keys"), query_of(Terms, request)
@@ -101,15 +131,33 @@ class KeyViews:
         await self._change(request, lambda admin: people.resume(admin, person.developer))
 
     async def _rotate_key(self, request: Request) -> None:
-        rotation = parse(Rotation, body_of(request))
-        await self._issue(request, lambda admin: admin.rotate(key_id_in(request), rotation))
+        terms = parse(_Rotation, body := body_of(request))
+        seed = self._seed(request, body)
+        await self._issue(request, lambda admin: admin.rotate(key_id_in(request), terms, seed))
+
+    async def _end_overlap(self, request: Request) -> None:
+        await self._change(request, lambda admin: admin.end_overlap(key_id_in(request)))
+
+    async def _set_expiry(self, request: Request) -> None:
+        expires = parse(_Expiry, body := body_of(request)).expires
+        if "expires" not in body:
+            raise Refusal(400, "The last day is missing. A null takes it away.", field="expires")
+        await self._change(request, lambda admin: admin.set_expiry(key_id_in(request), expires))
+
+    async def _move(self, request: Request) -> None:
+        to = parse(_Move, body := body_of(request))
+        if "team" not in body:
+            raise Refusal(400, "The team is missing. A null stands for no team.", field="team")
+        await self._change(
+            request, lambda admin: people.move(_with_team(admin, to), to.developer, to.team)
+        )
 
     async def _revoke_key(self, request: Request) -> None:
         await self._change(request, lambda admin: admin.revoke(key_id_in(request)))
 
     async def _name_key(self, request: Request) -> None:
-        new = parse(NewKey, body_of(request))
-        await self._change(request, lambda admin: admin.name(key_id_in(request), new))
+        new, key_id = parse(_Issue, body_of(request)), key_id_in(request)
+        await self._change(request, lambda admin: _with_team(admin, new).name(key_id, new))
 
     async def _list_budgets(self, request: Request) -> None:
         directory, now = self.accounts.directory, self.seconds()
@@ -132,13 +180,24 @@ class KeyViews:
             raise Refusal(400, "A developer or a team needs a name, and the organisation has none.")
         if "team" in body and given.scope != "developer":
             raise Refusal(400, "Only a developer belongs to a team.")
-        settings = {name: getattr(given, name) for name in body.keys() - {"scope", "name"}}
+        settings = {name: getattr(given, name) for name in _SETTABLE if name in body}
 
         def change(admin: Admin) -> dict[str, Any]:
-            member = admin.set(given.scope, given.name or "", settings)
-            return {f.name: getattr(member, f.name) for f in dataclasses.fields(_Settings)}
+            member = _with_team(admin, given).set(given.scope, given.name or "", settings)
+            return {name: getattr(member, name) for name in ("scope", "name", *_SETTABLE)}
 
         await self._change(request, change)
+
+    def _seed(self, request: Request, body: dict[str, Any]) -> bytes:
+        """What a new secret is made from, so that a request sent twice gets one, on any node.
+
+        It needs the caller's credential, so nothing in the store can give the secret away.
+        """
+        if not body.get("request_id"):
+            return b""
+        credential = b" ".join(keys.presented(request.header_values, request.query))
+        asked = ascii((request.path, sorted(body.items()))).encode()
+        return hmac.digest(self.accounts.directory.salt + credential, asked, "sha256")
 
     async def _change(self, request: Request, operation: Callable[[Admin], object]) -> None:
         result = await self.accounts.administer(request.actor, operation)
@@ -161,3 +220,9 @@ class KeyViews:
         except Refusal as refusal:
             return f"The change is stored, but no other node has confirmed it. {refusal.message}"
         return complaint(behind, self.seconds()) if behind else ""
+
+
+def _with_team(admin: Admin, given: _Issue | _Move | _Settings) -> Admin:
+    if given.team and given.allow_close_teams:
+        admin.make_team(given.team, however_close=True)
+    return admin

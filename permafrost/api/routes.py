@@ -1,5 +1,6 @@
 """Decides from a request's headers who may go where. Being on loopback grants nothing."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -98,7 +99,11 @@ class Routes:
         if isinstance(refusal, KeyWanted):
             product = b"".join(request.header_values(b"user-agent")).decode("latin-1")
             message += f" {kind_of(product).key_hint}"
-        return dialect.error_body(refusal.status, message)
+        body = dialect.error_body(refusal.status, message)
+        if refusal.details:
+            whole = json.loads(body)
+            body = json.dumps(whole | {"error": whole["error"] | refusal.details}).encode()
+        return body
 
     def _admit_admin(self, request: Request, route: str) -> Handler:
         request.label.route = "admin"

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import click
 
+from permafrost.cli.budgets import close_teams_option
 from permafrost.cli.importing import import_
 from permafrost.cli.network import admin
 from permafrost.cli.output import (
@@ -15,7 +16,7 @@ from permafrost.cli.output import (
     show,
 )
 from permafrost.settings.spelling import counted
-from permafrost.tenants import cells
+from permafrost.tenants import cells, wording
 
 _LISTED = ("id", "developer", "team", "kind", "source", "status", "expires")
 
@@ -23,6 +24,13 @@ _team = click.option("--team", help="Put the developer in this team.")
 _expires = click.option(
     "--expires", metavar="YYYY-MM-DD", type=cells.day, help="The last day on which it works."
 )
+_request_id = click.option(
+    "--request-id", metavar="TEXT", help="Run again with the same text, it gives the same secret."
+)
+
+
+def _last_day(text: str) -> str:
+    return "none" if text.lower() == "none" else cells.day(text)
 
 
 @click.group()
@@ -39,8 +47,10 @@ def keys() -> None:
 @click.option("--monthly-tokens", metavar="N", help="Set their monthly budget in tokens.")
 @click.option("--project", help="The project of its requests that name none.")
 @_expires
+@close_teams_option
+@_request_id
 @format_option
-def add(name: str, form: str, **settings: str | None) -> None:
+def add(name: str, form: str, **settings: str | bool | None) -> None:
     """Issue a key to the developer NAME. It is shown only this once."""
     result = admin("POST", "keys", {"developer": name, **settings})
     _show_secret(result, form)
@@ -58,14 +68,46 @@ def list_(form: str) -> None:
 @click.argument("key_id", metavar="ID")
 @click.option("--overlap-hours", metavar="H", help="How long the old secret still works (24).")
 @_expires
+@_request_id
 @format_option
 def rotate(key_id: str, form: str, **settings: str | None) -> None:
     """Give a key a new secret. Its id, its conversations and its warm cache stay."""
     result = admin("POST", _route(key_id, "rotate"), settings)
     _show_secret(result, form)
     if form != "json":
-        say(f"The old secret works until {result['old_key_works_until']}.")
+        say(wording.rotation(result))
     _check_confirmed(result)
+
+
+@keys.command("end-overlap")
+@click.argument("key_id", metavar="ID")
+@format_option
+def end_overlap(key_id: str, form: str) -> None:
+    """Stop the old secrets of a rotated key now. Its newest secret goes on working."""
+    result = admin("POST", _route(key_id, "end-overlap"))
+    show(form, result, f"Only the newest secret of key {result['id']} works now.")
+
+
+@keys.command()
+@click.argument("key_id", metavar="ID")
+@click.argument("day", metavar="YYYY-MM-DD", type=_last_day)
+@format_option
+def expire(key_id: str, day: str, form: str) -> None:
+    """Set the last day on which a key works. `none` takes it away."""
+    result = admin("POST", _route(key_id, "expiry"), {"expires": None if day == "none" else day})
+    show(form, result, wording.expiry(result))
+
+
+@keys.command()
+@click.argument("name")
+@click.argument("team")
+@close_teams_option
+@format_option
+def move(name: str, team: str, allow_close_teams: bool, form: str) -> None:
+    """Move a developer, given by NAME or address, to TEAM or to `none`."""
+    to = {"team": None if team.lower() == "none" else team, "allow_close_teams": allow_close_teams}
+    result = admin("POST", "move", {"developer": name, **to})
+    show(form, result, wording.move(result))
 
 
 @keys.command()
@@ -81,10 +123,11 @@ def revoke(key_id: str, form: str) -> None:
 @click.argument("key_id", metavar="ID")
 @click.argument("name")
 @_team
+@close_teams_option
 @format_option
-def name(key_id: str, name: str, team: str | None, form: str) -> None:
+def name(key_id: str, name: str, form: str, **settings: str | bool | None) -> None:
     """Book a developer's own DeepSeek key (own-...) to NAME from now on."""
-    result = admin("POST", _route(key_id, "name"), {"developer": name, "team": team})
+    result = admin("POST", _route(key_id, "name"), {"developer": name, **settings})
     show(form, result, f"Key {result['id']} is now {result['developer']}'s.")
 
 

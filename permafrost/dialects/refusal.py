@@ -2,13 +2,19 @@
 
 
 class Refusal(Exception):
-    """The message goes to the caller, so it names the cause and holds no key."""
+    """The message goes to the caller, so it names the cause and holds no key.
 
-    def __init__(self, status: int, message: str, retry_after: int | None = None) -> None:
+    `details` are further fields of the error, for a program that acts on it.
+    """
+
+    def __init__(
+        self, status: int, message: str, retry_after: int | None = None, **details: str
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.message = message
         self.retry_after = retry_after
+        self.details = details
 
     @property
     def headers(self) -> dict[str, str]:

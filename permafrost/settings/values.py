@@ -40,6 +40,13 @@ _TAKEN_HEADER = re.compile(
     r"authorization|.*api-key|host|connection|expect|keep-alive|te|trailer|upgrade"
     r"|(content|accept|transfer|anthropic|proxy)(-.*)?"
 )
+# Beside the format characters: the rest of Unicode's default ignorables, and two blank symbols.
+_BLANK = re.compile(
+    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2065\u2800\u3164\ufe00-\ufe0f\uffa0"
+    r"\ufff0-\ufff8\U0001d159\U000e0000-\U000e0fff]"
+)
+_JOINERS = "\u200c\u200d"
+_VIRAMA = 9  # a combining class
 _USE_A_VARIABLE = "To take it from a variable, write ${NAME}."
 
 
@@ -122,6 +129,24 @@ def _name(text: str) -> str:
     if len(name) > MAX_NAME or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
         raise ValueError(f"must be at most {MAX_NAME} characters, none of them a control character")
     return _not_a_key(name)
+
+
+def invisible_in(name: str) -> str | None:
+    """The first character that shows nothing, and that the name's script has no use for."""
+    for before, char, after in zip(f" {name}", name, f"{name[1:]} ", strict=False):
+        if char in _JOINERS:  # Persian and the scripts of India are spelt with them
+            is_joined = unicodedata.bidirectional(before) == "AL" and after.isalpha()
+            is_needed = is_joined or unicodedata.combining(before) == _VIRAMA
+        else:
+            has_variants = unicodedata.category(before) == "So" or _is_ideograph(before)
+            is_needed = has_variants and unicodedata.name(char, "").startswith("VARIATION")
+        if not is_needed and (unicodedata.category(char) == "Cf" or _BLANK.match(char)):
+            return char
+    return None
+
+
+def _is_ideograph(char: str) -> bool:
+    return unicodedata.name(char, "").startswith("CJK")
 
 
 def member_name(name: str) -> str:

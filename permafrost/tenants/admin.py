@@ -12,16 +12,25 @@ from msgspec.structs import replace
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import suggestion
 from permafrost.settings.spelling import misspelt
-from permafrost.settings.values import Dollars, MemberName, Name, Secret, Sha256, Tokens, between
-from permafrost.tenants import keys, periods
+from permafrost.settings.values import (
+    Dollars,
+    MemberName,
+    Name,
+    Secret,
+    Sha256,
+    Tokens,
+    between,
+    invisible_in,
+)
+from permafrost.tenants import keys, periods, rotation
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.leads import Lead
 from permafrost.tenants.records import BUDGETS, Change, Event, Hash, Key, Member, Scope
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.settings import near_team
+from permafrost.tenants.wording import FIELDS, whose
 
 MAX_KEYS = 50_000
-MAX_OVERLAPPING = 4
 
 Result = dict[str, Any]
 
@@ -105,17 +114,23 @@ class Admin:
             spelt = team and self._update("team", team, {}).name
             self._update("developer", developer, {"team": spelt})
 
-    def add(self, new: NewKey) -> Result:
+    def add(self, new: NewKey, seed: bytes = b"") -> Result:
+        """With the `seed` of an earlier call, it gives that call's key and changes nothing."""
         self._reach("developer", new.developer)
+        if seed and (key := self.directory.keys.get(rotation.first_id(seed))):
+            secret = None if new.digest else rotation.secret_after(None, seed)
+            if key.revoked_at is not None or (secret and not rotation.is_current(key, secret)):
+                raise Refusal(409, f"That request issued key {key.id}, which has changed since.")
+            return self._describe(key) | {"key": secret}
         team = self.directory.member("developer", new.developer).team
         if team and new.team and team.casefold() != new.team.casefold():
-            move = "permafrost budgets set developer NAME --team TEAM"
-            raise Refusal(409, f"{new.developer} is in team {team}. To move them: {move}")
+            advice = "Move them first, or leave the team out."
+            raise Refusal(409, f"{new.developer} is in team {team}. {advice}", field="team")
         self._check_not_stopped(new.developer)
         self.check_expiry(new.expires)
-        return self.take_in(new)
+        return self.take_in(new, seed)
 
-    def take_in(self, new: NewKey) -> Result:
+    def take_in(self, new: NewKey, seed: bytes = b"") -> Result:
         """Stores the key that is given, or else a new one, even if it cannot work."""
         if len(self.directory.keys) + len(self.change.keys) >= MAX_KEYS:
             raise Refusal(409, f"There are {MAX_KEYS:,} keys already.")
@@ -123,7 +138,8 @@ class Admin:
             raise Refusal(403, "Only an admin can take in a key that exists already.")
         if new.sha256 and (new.key or new.kind == "own"):
             raise Refusal(400, "sha256 stands in place of key, and only for an issued key.")
-        secret, directory = (new.key or _new_secret()).encode(), self.directory
+        seed, directory = seed or secrets.token_bytes(32), self.directory
+        secret = (new.key or rotation.secret_after(None, seed)).encode()
         if len(secret) < keys.MIN_LENGTH:
             raise Refusal(400, f"A key must have at least {keys.MIN_LENGTH} characters.")
         digest, own_id = new.digest or keys.hashed(secret), keys.fingerprint(secret, directory.salt)
@@ -133,11 +149,12 @@ class Admin:
         self._check_not_revoked(own_id)
         if not new.is_issued:
             return self._enrol(own_id, (), new, "key_named")
-        result = self._enrol(f"key-{secrets.token_hex(6)}", (Hash(digest),), new, "key_added")
+        result = self._enrol(rotation.first_id(seed), (Hash(digest),), new, "key_added")
         return result | {"key": None if new.digest else secret.decode()}
 
     def amend(self, key_id: str, **fields: Any) -> Result:
         """Of a key that is stored, or of the last that this request has made or changed."""
+        check_visible("project", fields.get("project"))
         is_last = self.change.keys and self.change.keys[-1].id == key_id
         key = replace(self.change.keys[-1] if is_last else self._changeable(key_id), **fields)
         if fields.pop("revoked_at", None) is not None:
@@ -156,6 +173,7 @@ class Admin:
 
     def mark(self, name: str, action: str = "", **fields: Any) -> None:
         """Notes something about a developer that is no setting. An `action` goes in the audit."""
+        check_visible("email", fields.get("email"))
         was = self._update("developer", name, {})
         if (member := replace(was, **fields)) != was:
             self._members["developer", name.casefold()] = member
@@ -164,9 +182,7 @@ class Admin:
                 self._log(action, member.name, fields, {n: getattr(was, n) for n in fields})
 
     def make_team(self, name: str, however_close: bool) -> None:
-        if however_close and not self._lead:
-            self._known_teams[name.casefold()] = name
-        self._team(name, self._limited_teams)
+        self._team(name, self._limited_teams, however_close)
 
     def drop_change(self) -> None:
         """For a dry run, which is refused wherever the real one would be."""
@@ -175,7 +191,7 @@ class Admin:
 
     def _check_not_stopped(self, name: str) -> None:
         if self.directory.is_stopped(name):
-            raise Refusal(409, f"{name} is stopped. To undo that: permafrost keys resume NAME")
+            raise Refusal(409, f"{name} is stopped. An admin must resume them first.")
 
     def _check_not_revoked(self, key_id: str) -> None:
         if key_id in self.directory.keys and self._changeable(key_id).revoked_at is not None:
@@ -190,22 +206,61 @@ class Admin:
         self.check_expiry(new.expires)
         return self._enrol(key_id, (), new, "key_named")
 
-    def rotate(self, key_id: str, rotation: Rotation) -> Result:
+    def rotate(self, key_id: str, terms: Rotation, seed: bytes = b"") -> Result:
+        """With the `seed` of the last rotation, it gives the same secret and changes nothing."""
+        key, zone = self._rotatable(key_id), self.directory.config.time_zone
+        seed, is_full = seed or secrets.token_bytes(32), False
+        secret = rotation.secret_after(key.hashes[-2] if key.hashes[1:] else None, seed)
+        if not rotation.is_current(key, secret):
+            if terms.expires:
+                self._check_expiry_is_ours(key_id, terms.expires)
+            was = self.directory.keys[key_id]
+            self.check_expiry(last_day := terms.expires or was.expires)
+            overlap = 0 if rotation.end_of(was.expires, zone) <= self.now else terms.overlap_hours
+            until = min(self.now + overlap * 3600, rotation.end_of(last_day, zone))
+            is_full = len(rotation.old_ends(was, self.now, zone)) >= rotation.MAX_OVERLAPPING
+            secret = rotation.secret_after(key.hashes[-1], seed)
+            hashes = rotation.rotated(key, secret, self.now, until)
+            key = replace(key, hashes=hashes, expires=terms.expires or key.expires)
+            details = {"old_key_works_until": periods.spelt(until, zone), "expires": last_day}
+            self._record(key, "key_rotated", details)
+        ends = periods.spelt(key.hashes[-2].until or self.now, zone)
+        told = {"key": secret, "old_key_works_until": ends, "oldest_secret_ended": is_full}
+        return self._describe(key) | told
+
+    def end_overlap(self, key_id: str) -> Result:
+        """Stops every secret of the key but the newest."""
+        key = self._rotatable(key_id)
+        if (hashes := rotation.ended_by(key.hashes, self.now)) != key.hashes:
+            key = replace(key, hashes=hashes)
+            self._record(key, "key_overlap_ended", {"developer": key.developer})
+        return self._describe(key)
+
+    def set_expiry(self, key_id: str, expires: date | None) -> Result:
+        """A later day gives the old secrets no more time than they were told to have."""
+        key = self._changeable(key_id)
+        self._check_not_revoked(key_id)
+        self._check_expiry_is_ours(key_id, expires)
+        self.check_expiry(expires)
+        end = rotation.end_of(key.expires, self.directory.config.time_zone)
+        hashes = key.hashes if key.person else rotation.ended_by(key.hashes, end)
+        key = replace(key, hashes=hashes, expires=expires)
+        self._record(key, "key_expiry_set", {"expires": expires})
+        return self._describe(key)
+
+    def _check_expiry_is_ours(self, key_id: str, expires: date | None) -> None:
+        declared = getattr(self.directory.config.keys.get(key_id), "expires", None)
+        if declared not in (None, expires):
+            message = f"The config sets the last day of key {key_id}. Change it there."
+            raise Refusal(409, message, field="expires")
+
+    def _rotatable(self, key_id: str) -> Key:
         key = self._changeable(key_id)
         if key.person:
             raise Refusal(409, f"Key {key_id} comes of a sign-in, and only that gives it secrets.")
         if not key.hashes or key.revoked_at is not None:
             raise Refusal(409, f"Key {key_id} is not a working issued key.")
-        expires = rotation.expires or key.expires
-        self.check_expiry(expires)
-        secret, until = _new_secret(), self.now + rotation.overlap_hours * 3600
-        old = [Hash(h.sha256, min(until, h.until or until)) for h in key.hashes[-MAX_OVERLAPPING:]]
-        if key.is_foreign and key.hashes[MAX_OVERLAPPING:]:  # if forgotten, it would be forwarded
-            old.insert(0, Hash(key.hashes[0].sha256, min(self.now, key.hashes[0].until or 0)))
-        key = replace(key, hashes=(*old, Hash(keys.hashed(secret.encode()))), expires=expires)
-        ends = periods.spelt(until, self.directory.config.time_zone)
-        self._record(key, "key_rotated", {"old_key_works_until": ends, "expires": expires})
-        return self._describe(key) | {"key": secret, "old_key_works_until": ends}
+        return key
 
     def revoke(self, key_id: str) -> Result:
         """An own key can be shut out even if it was never named."""
@@ -224,30 +279,31 @@ class Admin:
     def set(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
         """Only for one who exists, so that a mistyped name cannot leave the real one uncapped."""
         self._reach(scope, name)
-        names = self.directory.names(scope)
-        if self._lead:
-            names = [*filter(self._lead.has, names)] if scope == "developer" else [name]
-        if scope != "organisation" and name.casefold() not in map(str.casefold, names):
-            raise Refusal(404, f"There is no such {scope}. {suggestion(name, names[:50])}")
+        if not settings:
+            raise Refusal(400, "Nothing was saved. Give a budget, in dollars or in tokens.")
+        if not (self.directory.knows(scope, name) or (self._lead and scope == "team")):
+            names = self.directory.names(scope)
+            names = [*filter(self._lead.has, names)] if self._lead else names
+            advice = suggestion(name, names[:50])
+            raise Refusal(404, f"There is no such {scope}. {advice}", field="name")
         if team := settings.get("team"):
             settings = settings | {"team": self._team(team, self.directory.names("team"))}
         return self._update(scope, name, settings)
 
-    def _team(self, name: str, guarded: list[str]) -> str:
+    def _team(self, name: str, guarded: list[str], however_close: bool = False) -> str:
         """Makes the team if it is new, unless its name looks like a slip for another.
 
         For a `guarded` one, a looser likeness is enough.
         """
         self._reach("team", name)
         known = self._known_teams
-        if name.casefold() not in known and (
-            meant := misspelt(name, known.values()) or near_team(name, guarded)
-        ):
-            advice = (
-                "To make a team with so close a name, declare it in the config, or import with "
-                "--allow-close-teams."
-            )
-            raise Refusal(404, f"There is no such team. Did you mean {meant!r}? {advice}")
+        if name.casefold() not in known and not self._lead:
+            check_visible("team", name)
+            meant = misspelt(name, known.values()) or near_team(name, guarded)
+            if meant and not however_close:
+                advice = "To make a new team with so close a name, give --allow-close-teams."
+                message = f"There is no such team. Did you mean {meant!r}? {advice}"
+                raise Refusal(404, message, field="team", meant=meant)
         known.setdefault(name.casefold(), name)
         return self._update("team", name, {}).name
 
@@ -271,8 +327,8 @@ class Admin:
         for setting, value in settings.items():
             declared = getattr(self.directory.declared(in_force), setting, None)
             if declared not in (None, value) and str(declared).casefold() != str(value).casefold():
-                whose = f"{scope} {in_force.name}".strip()
-                raise Refusal(409, f"The config sets {setting} for {whose}. Change it there.")
+                what = f"the {FIELDS[setting]} of {whose(scope, in_force.name)}"
+                raise Refusal(409, f"The config sets {what}. Change it there.", field=setting)
         stored = self._members.get(folded) or self.directory.registry.members.get(folded)
         if scope == "developer" and not (stored or self.directory.keys_of(name)):
             defaults = {n: getattr(self.directory.config.newcomers, n) for n in BUDGETS}
@@ -288,6 +344,10 @@ class Admin:
         return member
 
     def _enrol(self, key_id: str, hashes: tuple[Hash, ...], new: NewKey, action: str) -> Result:
+        self._reach("developer", new.developer)
+        if not self.directory.knows("developer", new.developer):
+            check_visible("developer", new.developer)
+        check_visible("project", new.project)
         key = Key(key_id, self.set_up(new).name, hashes, self.now, new.expires)
         key = replace(key, project=new.project, is_foreign=bool(hashes and new.digest))
         self._record(key, action, {"developer": key.developer, "expires": new.expires})
@@ -313,7 +373,8 @@ class Admin:
 
     def check_expiry(self, expires: date | None) -> None:
         if expires and expires < periods.day_of(self.now, self.directory.config.time_zone):
-            raise Refusal(400, f"The key's last day, {expires}, has passed. Give a later one.")
+            message = f"The key's last day, {expires}, has passed. Give a later one."
+            raise Refusal(400, message, field="expires")
 
     def _record(self, key: Key, action: str, details: dict[str, Any]) -> None:
         old = self.directory.keys.get(key.id)
@@ -352,12 +413,17 @@ def describe(directory: Directory, key: Key, now: float) -> Result:
         "role": key.role,
         "sealed": key.sealed,
         "project": key.project,
+        "old_secrets_until": [periods.spelt(at, zone) for at in rotation.old_ends(key, now, zone)],
     }
 
 
+def check_visible(field: str, name: str | None) -> None:
+    """For a name that is new. One that is stored must go on working as it is."""
+    if name and (char := invisible_in(name)):
+        where = f"U+{ord(char):04X}, at place {name.index(char) + 1}"
+        message = f"The {FIELDS[field]} has an invisible character ({where}). Type it again."
+        raise Refusal(400, message, field=field)
+
+
 def _unknown_key() -> Refusal:
-    return Refusal(404, "There is no key with that id. `permafrost keys list` shows them.")
-
-
-def _new_secret() -> str:
-    return keys.ISSUED_PREFIX.decode() + secrets.token_hex(24)
+    return Refusal(404, "There is no key with that id.")

@@ -334,6 +334,10 @@ class Directory:
         known = {**self._mentions, **self._groups, **self.registry.members}
         return [self.member(scope, name).name for kind, name in known if kind == scope]
 
+    def knows(self, scope: Scope, name: str) -> bool:
+        folded = scope, name.casefold()
+        return folded in self.registry.members or folded in self._groups or folded in self._mentions
+
     def has_settings(self, member: Member) -> bool:
         return bool(_budgets(member)) or self.declared(member) not in (None, Group())
 

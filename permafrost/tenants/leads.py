@@ -10,6 +10,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.tenants import keys
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import BUDGETS, Change, Key, Member, Scope
+from permafrost.tenants.wording import FIELDS
 
 _LONGEST_MONTH = 31
 # Cyrillic and Greek letters and digits that pass for Latin letters, and letters that show nothing.
@@ -69,9 +70,13 @@ class Lead:
             if new.scope == "team":
                 limit = getattr(team, name)
                 if limit is not None and (amount is None or amount > limit):
-                    raise self._refusal(f"cannot raise or lift its {name}, which is {limit}")
+                    raise self._refusal(
+                        f"cannot raise or lift its {FIELDS[name]}, which is {limit}"
+                    )
+            elif stored is None and amount == getattr(self._directory.config.newcomers, name):
+                continue  # the operator's choice, and the team's budget binds all the same
             elif amount is not None and (most := _most(team, name)) is not None and amount > most:
-                raise self._refusal(f"cannot give a {name} above the team's budget, {most}")
+                raise self._refusal(f"cannot give a {FIELDS[name]} above the team's budget, {most}")
 
     def _allowed_key(self, new: Key, joined: set[str]) -> Key:
         old = self._directory.keys.get(new.id)

@@ -1,4 +1,4 @@
-"""Stops a person, whatever keys they have, and lets them back in."""
+"""Stops a person, whatever keys they have, lets them back in, and moves them to a team."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +35,19 @@ def resume(admin: Admin, name: str) -> dict[str, Any]:
         later = max(admin.now, (person.resumed_at or 0) + 1)
         admin.mark(person.name, "developer_resumed", stopped_at=None, resumed_at=later)
     return _shown(admin, person, "active")
+
+
+def move(admin: Admin, name: str, team: str | None) -> dict[str, Any]:
+    """Spend so far stays with the team that they leave."""
+    person = _find(admin, name)
+    theirs = [key for key in admin.directory.keys_of(person.name) if key.revoked_at is None]
+    if any(key.person and key.person.team for key in theirs):
+        advice = "Change their group at the identity provider."
+        raise Refusal(409, f"{person.name} gets their team from a sign-in group. {advice}")
+    team = admin.set("developer", person.name, {"team": team}).team
+    sealed = {key.id: (key.team or "").casefold() for key in theirs if key.sealed}
+    suspended = [key for key, by in sealed.items() if by != (team or "").casefold()]
+    return {"developer": person.name, "team": team, "suspended": suspended}
 
 
 def _find(admin: Admin, name: str) -> Member:

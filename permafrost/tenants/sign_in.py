@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import convert
-from permafrost.settings.values import MemberName
+from permafrost.settings.values import MemberName, invisible_in
 from permafrost.tenants.admin import MAX_KEYS, Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import Hash, Key, Person, Role
@@ -57,7 +57,7 @@ def identity_in(settings: SignIn, subject: str, sources: Sequence[Mapping[str, A
 def _first_name(texts: Iterable[str]) -> str:
     for text in texts:
         with suppress(ValueError):
-            if (name := str(convert(MemberName, text))).isprintable():
+            if (name := str(convert(MemberName, text))).isprintable() and not invisible_in(name):
                 return name
     return ""
 

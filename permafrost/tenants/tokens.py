@@ -10,7 +10,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import suggestion
 from permafrost.settings.values import MemberName
 from permafrost.tenants import keys, periods
-from permafrost.tenants.admin import Admin, Result
+from permafrost.tenants.admin import Admin, Result, check_visible
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import Hash, Key, Role, Scope
 
@@ -36,6 +36,8 @@ def create(admin: Admin, new: NewToken) -> Result:
     if len(directory.tokens) >= MAX_TOKENS:
         raise Refusal(409, f"There are {MAX_TOKENS:,} tokens already.")
     admin.check_expiry(new.expires)
+    if not directory.knows("developer", new.name):
+        check_visible("name", new.name)
     name = _known(directory, "developer", new.name) if new.role == "developer" else new.name
     team = new.team and _known(directory, "team", new.team)
     secret = f"{keys.ISSUED_PREFIX.decode()}{keys.TOKEN_PREFIX}{secrets.token_hex(24)}"

@@ -28,9 +28,8 @@ TEAM = OWN | {"GET audit", "GET notices"}
 MAY = {
     "developer": OWN,
     "lead": TEAM
-    | {
-        f"POST {r}" for r in ("keys", "import", "keys/*/rotate", "keys/*/revoke", "budgets", "stop")
-    },
+    | {f"POST {r}" for r in ("keys", "import", "keys/*/rotate", "keys/*/revoke", "budgets", "stop")}
+    | {"POST keys/*/end-overlap", "POST keys/*/expiry"},
     "viewer": TEAM | {"GET reconcile", "GET reprice", "GET findings", "GET rules"},
 }
 
