@@ -36,9 +36,9 @@ fuzz: .venv/.bench
 first-token: .venv/.bench
 	.venv/bin/python -m benchmarks.first_token $(ARGS)
 
-# The real agents, an identity provider and Grafana's schema, for the tests that use them.
+# The real agents, an accessibility checker, an identity provider and Grafana's schema, for the tests that use them.
 clients:
-	npm install --no-audit --no-fund --prefix .clients $(CLIENTS) oidc-provider@9.16.1 @grafana/schema@13.2.3 typescript@5
+	npm install --no-audit --no-fund --prefix .clients $(CLIENTS) axe-core@4.14.1 oidc-provider@9.16.1 @grafana/schema@13.2.3 typescript@5
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

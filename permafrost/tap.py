@@ -45,7 +45,8 @@ from permafrost.ledger.forecast import Forecaster
 from permafrost.ledger.totals import RunningTotals
 from permafrost.lineage.bookmarks import ParseCache
 from permafrost.lineage.table import Table
-from permafrost.page.routes import page_routes
+from permafrost.page.routes import Page
+from permafrost.page.views import View
 from permafrost.proxy.admit import Admission
 from permafrost.proxy.exchange import Proxy
 from permafrost.proxy.forecast import Forecasting
@@ -210,9 +211,10 @@ def build(
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
     flows = Flows(accounts, reactor.callFromThread, clock)
+    views: list[View] = []
     routes = Routes(
         Health(accounts, lineages).routes,
-        page_routes(),
+        Page(accounts, views).routes,
         stats.routes
         | replays.routes
         | SessionProjects(accounts.projects).routes

@@ -3,30 +3,9 @@
 import pytest
 from pytest_twisted import ensureDeferred
 
-from tests.support.browser import CHROMIUM
 from tests.support.offline import session
-from tests.support.page_walk import MARKUP
-from tests.support.processes import in_a_namespace
 
 pytestmark = pytest.mark.both_stores
-
-
-def test_the_page_works_by_keyboard_and_shows_markup_as_text(tmp_path):
-    if not CHROMIUM:
-        pytest.skip("needs Chromium: install chromium")
-    seen = in_a_namespace("tests.support.page_walk", tmp_path, HOME=str(tmp_path))
-    assert (seen["markup"], seen["who"]) == (0, f"{MARKUP} \u00b7 __proto__")
-    assert (MARKUP in seen["was"], MARKUP in seen["now"]) == (False, True)
-    assert all(words in seen["developer"] for words in (MARKUP, "Your daily budget", "of $0.01"))
-    assert (MARKUP in seen["operator"], "Be plain" in seen["operator"]) == (True, False)
-    assert seen["turns"] == [
-        ["Turn 3: instruction changed", 1],
-        ["Turn 4", 1],
-        ["Turn 1: cold start", 1],
-    ]
-    assert len(set(seen["backgrounds"])) == 2
-    assert "revoked" in seen["revoked"]
-    assert all(url.startswith("/") and "pf-" not in url for url in seen["asked"])
 
 
 @ensureDeferred

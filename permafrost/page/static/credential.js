@@ -1,0 +1,87 @@
+// Holds this tab's credential, and makes every request. Ending it aborts all that it asked for.
+
+const RENEW_EARLY = 0.25; // of a signed-in key's life
+
+let held = JSON.parse(sessionStorage.getItem("credential"));
+let requests = new AbortController();
+let renewing = null;
+
+export class Refusal extends Error {
+  constructor(status, message, reply = {}) {
+    super(message.replace(/^Permafrost: /, ""));
+    Object.assign(this, { status, reply });
+  }
+}
+
+export const isSignedIn = () => held !== null;
+export const isAbort = (error) => error.name === "AbortError";
+
+function store(credential) {
+  held = credential;
+  if (held) sessionStorage.setItem("credential", JSON.stringify(held));
+  else sessionStorage.removeItem("credential");
+}
+
+export function hold(credential) {
+  requests.abort();
+  [requests, renewing] = [new AbortController(), null];
+  store(credential);
+}
+
+// Gives the reply's text, or throws a Refusal. A view that explains its own refusal is a reply.
+async function send(route, { body, headers, signal }) {
+  let response, text;
+  try {
+    response = await fetch(route, { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal });
+    text = await response.text();
+  } catch {
+    signal?.throwIfAborted();
+    throw new Refusal(0, "The service cannot be reached.");
+  }
+  signal?.throwIfAborted();
+  const kind = response.headers.get("content-type") ?? "";
+  if (response.ok || (response.headers.has("content-security-policy") && text.includes('id="view"'))) return text;
+  const reply = kind.includes("json") ? JSON.parse(text) : {};
+  throw new Refusal(response.status, reply.error?.message ?? `The service answered with status ${response.status}.`, reply);
+}
+
+// The steps of a sign-in, which need no credential.
+export const step = async (route, body, signal) => JSON.parse(await send(route, { body, signal }));
+
+export const issued = ({ key, renewal, is_renewable, expires_in }) =>
+  ({ key, renewal, renewAt: is_renewable ? Date.now() + 1000 * expires_in * (1 - RENEW_EARLY) : null });
+
+async function renew(signal) {
+  try {
+    store(issued(await step("signin/renew", { renewal: held.renewal }, signal)));
+  } catch (error) {
+    if (error.reply?.renewal) store({ ...held, renewal: error.reply.renewal });
+    throw error;
+  } finally {
+    if (!signal.aborted) renewing = null;
+  }
+}
+
+export async function call(route, { body, signal: wanted } = {}) {
+  if (!held) throw new DOMException("Nobody is signed in.", "AbortError");
+  const own = requests.signal;
+  const signal = wanted ? AbortSignal.any([own, wanted]) : own;
+  let unrenewed = null;
+  if (held.renewAt && held.renewAt <= Date.now()) {
+    // While the identity provider is down, the key may have some life left.
+    await (renewing ??= renew(own)).catch((error) => { unrenewed = error; });
+    signal.throwIfAborted();
+    if (unrenewed?.status === 401) throw unrenewed;
+  }
+  try {
+    return await send(route, { body, signal, headers: { authorization: `Bearer ${held.key}` } });
+  } catch (error) {
+    throw error.status === 401 && unrenewed ? unrenewed : error;
+  }
+}
+
+export async function release() {
+  const renewal = held?.renewal;
+  hold(null);
+  if (renewal) await step("signin/end", { renewal });
+}
