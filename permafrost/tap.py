@@ -29,6 +29,7 @@ from permafrost.api.sessions import Sessions
 from permafrost.api.sign_in import SignInViews
 from permafrost.api.stats import Stats
 from permafrost.api.stored_text import StoredText
+from permafrost.api.usage import UsageViews
 from permafrost.auth.flows import Flows
 from permafrost.config.schema import MIB, Config, Limits
 from permafrost.config.sources import load
@@ -207,6 +208,7 @@ def build(
     )
     accounts.on_end = keepalive.end
     replays = Replays(accounts, keepalive, clock)
+    usage = UsageViews(accounts, totals)
     stats = Stats(accounts, findings, totals, holding, keepalive, clock)
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
@@ -219,6 +221,7 @@ def build(
         | replays.routes
         | SessionProjects(accounts.projects).routes
         | sessions.routes
+        | usage.routes
         | text.routes
         | {"engine": {b"GET": engine.describe}},
         {

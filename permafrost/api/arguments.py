@@ -74,7 +74,7 @@ def parse(kind: type[T], given: Any) -> T:
         except ValueError as error:
             raise _wrong(name, str(error)) from None
     for field in dataclasses.fields(kind):  # type: ignore[arg-type]
-        if field.name not in values and field.default is dataclasses.MISSING:
+        if field.name not in values and field.default is field.default_factory:
             raise _wrong(field.name, "is missing")
     return kind(**values)
 

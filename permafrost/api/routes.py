@@ -10,6 +10,7 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.api import sign_in
 from permafrost.api.actors import actor_of
+from permafrost.api.usage import reader_of
 from permafrost.dialects import targets
 from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.dialects.targets import Target
@@ -127,6 +128,9 @@ class Routes:
     def _check(self, request: Request, route: str) -> None:
         """For a route that is not the admin's."""
         if roles.ANYONE in (callers := roles.callers_of(request.method, route)):
+            return
+        if roles.CREDENTIAL in callers:
+            request.label.key = reader_of(request, self.accounts).key
             return
         key = self._identify(request).key
         if roles.KEY not in callers and self.accounts.directory.is_sealed(key):

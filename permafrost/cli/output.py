@@ -1,14 +1,10 @@
 """Prints data as JSON or for people. Text from a prompt or a client is never markup or control."""
 
-import csv
-import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from decimal import Decimal
-from functools import lru_cache
 from importlib.util import find_spec
-from io import StringIO
 from pathlib import Path
 from textwrap import indent as indented
 from typing import Any, TypeVar
@@ -19,18 +15,13 @@ from rich.console import Console
 from rich.progress import track
 from tabulate import tabulate
 
+from permafrost.ledger.spreadsheet import as_csv, plain
+
 T = TypeVar("T")
 Command = Callable[..., None]
 Failure = type[click.ClickException]
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-# What a spreadsheet would turn into a number, a date or a boolean.
-_FIGURE = r"(?:[\d\s.,:/%$e-]|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-_NOT_KEPT_AS_TEXT = re.compile(rf"(?i)(?=.*\d){_FIGURE}+|true|false")
-_as_json = json.JSONEncoder(ensure_ascii=False, default=float).encode
-_TYPED_COLUMNS = ("day", "at", "created", "expires", "resets", "period_start", "period_end")
 
 
 def format_of(*forms: str) -> Callable[[Command], Command]:
@@ -60,7 +51,7 @@ def print_rows(rows: Sequence[dict[str, Any]], form: str, columns: Sequence[str]
     elif form == "csv":
         print_csv([(rows, False)], columns)
     elif rows:
-        table(columns, ([_plain(row[name]) for name in columns] for row in rows), len(columns))
+        table(columns, ([plain(row[name]) for name in columns] for row in rows), len(columns))
     else:
         say("There are none.")
 
@@ -72,37 +63,7 @@ def print_csv(
 ) -> None:
     """Each page is printed as it comes, and says whether more follow."""
     for number, (rows, more) in enumerate(pages):
-        text, names = StringIO(), list(rows[0]) if rows else columns
-        writer = csv.writer(text)
-        writer.writerows([] if number else [names])
-        writer.writerows([_cell(name, row.get(name)) for name in names] for row in rows)
-        # Without the mark, Excel reads UTF-8 as the machine's own code page.
-        marked = for_excel and not number and (more or not text.getvalue().isascii())
-        click.echo(text.getvalue().encode("utf-8-sig" if marked else "utf-8"), nl=False)
-
-
-def _cell(column: str, value: object) -> str:
-    """A leading apostrophe keeps a name as text in a spreadsheet."""
-    if type(value) is int:
-        return str(value)
-    if isinstance(value, str) and column not in _TYPED_COLUMNS:
-        return _as_text(value)
-    return _plain(value)
-
-
-@lru_cache(maxsize=4096)
-def _as_text(value: str) -> str:
-    return "'" * bool(_FORMULA.match(value) or _NOT_KEPT_AS_TEXT.fullmatch(value)) + value
-
-
-def _plain(value: object) -> str:
-    if isinstance(value, Decimal):
-        return f"{value:f}"
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if isinstance(value, dict):
-        return _as_json(value)
-    return "" if value is None else str(value)
+        click.echo(as_csv(rows, columns, not number, more, for_excel), nl=False)
 
 
 def say(text: str = "", style: str | None = None, indent: int = 0) -> None:

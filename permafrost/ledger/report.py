@@ -28,6 +28,17 @@ PERIOD = ("period_start", "period_end")
 MAX_ROWS = 10_000
 MAX_ROWS_OF_ALL_DAYS = 50_000
 OTHERS = "(others)"
+# Replays are on the bill, but would flatter these.
+WITHOUT_REPLAYS = (
+    "requests",
+    "estimated",
+    "hit",
+    "miss",
+    "write",
+    "unknown",
+    "output",
+    "hit_saved",
+)
 
 _PLAIN = (
     *("id", "at", "state", "key", "developer", "team", "payer", "upstream", "model", "kind"),
@@ -111,7 +122,7 @@ def _days(query: Query, read: Read, span: Span, zone: tzinfo | None) -> dict[dat
     days: dict[date, list[Sums]] = defaultdict(list)
     for found in read(["bucket"], span, query.filters, None):
         days[periods.day_of(found["bucket"] * BUCKET_S, zone)].append(found)
-    return {day: _added(days[day]) for day in sorted(days)}
+    return {day: added(days[day]) for day in sorted(days)}
 
 
 def _grouped(
@@ -121,14 +132,14 @@ def _grouped(
     found, rest = read(names, span, filters, most + 1), list[Sums]()
     if len(found) > most:
         del found[most - 1 :]
-        shown, whole = _added(found), _added(read(["kind"], span, filters, None))
+        shown, whole = added(found), added(read(["kind"], span, filters, None))
         rest = [{name: n - shown[name] for name, n in whole.items()} | dict.fromkeys(names, OTHERS)]
     groups: dict[tuple[str, ...], list[Sums]] = defaultdict(list)
     for sums in found:  # the config may have changed a name's case
         group = (sums[n].casefold() if n in ("developer", "team") else sums[n] for n in names)
         groups[tuple(group)].append(sums)
-    added = (group[0] | _added(group) if group[1:] else group[0] for group in groups.values())
-    return sorted(added, key=lambda sums: (-sums["cost"], -sums["tokens"])) + rest
+    merged = (group[0] | added(group) if group[1:] else group[0] for group in groups.values())
+    return sorted(merged, key=lambda sums: (-sums["cost"], -sums["tokens"])) + rest
 
 
 def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
@@ -148,7 +159,7 @@ def listed(row: Row, zone: tzinfo | None) -> dict[str, Any]:
     }
 
 
-def _added(sums: list[Sums]) -> Sums:
+def added(sums: list[Sums]) -> Sums:
     counted = (name for name, value in sums[0].items() if isinstance(value, int))
     return {name: sum(map(itemgetter(name), sums)) for name in counted}
 

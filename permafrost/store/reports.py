@@ -1,13 +1,15 @@
 """Reads the ledger and the audit trail, on a connection of its own, so that no request waits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from permafrost.ledger import drift
 from permafrost.ledger.reconcile import Reading, adjusted
 from permafrost.ledger.rows import BUCKET_S, MONEY, Row
 from permafrost.store import audit, money, rows
-from permafrost.store.database import Database, marks, named, records
+from permafrost.store.database import Connection, Database, marks, named, records
+from permafrost.store.usage import LedgerReading
 from permafrost.tenants.records import Event
 
 Span = tuple[float, float]
@@ -26,6 +28,27 @@ class Reports:
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._reading: LedgerReading | None = None
+
+    @contextmanager
+    def reading(self) -> Iterator[LedgerReading]:
+        """The ledger as it stands at one moment, so that parts add up. Calls may be nested."""
+        if self._reading:
+            yield self._reading
+            return
+        with self._database.transaction() as db:
+            isolated = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+            db.execute(isolated if self._database.shared else "BEGIN")
+            self._reading = LedgerReading(db)
+            try:
+                yield self._reading
+            finally:
+                self._reading = None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        with self.reading() as reading:
+            yield reading.db
 
     def sums(
         self,
@@ -35,12 +58,12 @@ class Reports:
         dearest: int | None = None,
     ) -> list[dict[str, Any]]:
         """With `dearest`, only that many groups are given, the dearest first."""
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             return rows.sums(db, columns, span, filters, dearest)
 
     def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> list[Row]:
         """The newest, in order."""
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             matches, names = rows.matching(db, span, filters)
             where = f"{_LISTED}{matches} ORDER BY at DESC, id DESC LIMIT ?"
             return rows.select(db, where, *span, *names, limit)[::-1]
@@ -50,7 +73,7 @@ class Reports:
     ) -> list[Row]:
         """The oldest that come after that place, in order."""
         at, name = max(after or (0, ""), (span[0], ""))
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             matches, names = rows.matching(db, span, filters)
             where = f"{_LISTED} AND (at > ? OR id > ?){matches} ORDER BY at, id LIMIT ?"
             return rows.select(db, where, at, span[1], at, name, *names, limit)
@@ -66,13 +89,13 @@ class Reports:
             f" max(client) AS client, {measures} FROM {_RECENT}"
             f" GROUP BY 1 ORDER BY {last} DESC LIMIT ?"
         )
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             return [*map(money.joined, named(db.execute(query, (key, limit))))]
 
     def turns(self, key: str, session: str, limit: int) -> list[Row]:
         """The newest requests of one of those, in order."""
         where = f"WHERE {_SESSION} = ? AND kind = 'request' ORDER BY at DESC LIMIT ?"
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
 
     def starts(self, now: float, filters: Mapping[str, str] | None = None) -> list[drift.Starts]:
@@ -84,14 +107,14 @@ class Reports:
             f" GROUP BY {group} ORDER BY bucket DESC, {group} LIMIT ?"
         )
         since = int((now - drift.WINDOW_S) // BUCKET_S)
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             matches, names = rows.matching(db, (since * BUCKET_S, now + BUCKET_S), filters or {})
             values = since, *drift.CAUSES, *names, drift.MAX_SUMS
             found = db.execute(query.format(matches), values)
             return [drift.Starts._make([*row[:4], *map(int, row[4:])]) for row in found]
 
     def audit(self, limit: int, team: str = "") -> list[Event]:
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             return audit.newest(db, limit, team)
 
     def readings(self, upstream: str, span: Span) -> list[Reading]:
@@ -105,7 +128,7 @@ class Reports:
             "SELECT at, model, tokens, other FROM adjustments"
             " WHERE upstream = ? AND payer = 'org' AND at >= ? AND at < ? ORDER BY at"
         )
-        with self._database.transaction() as db:
+        with self._transaction() as db:
             found = records(db, Reading, query, upstream, upstream, *span)
             return found and adjusted(found, db.execute(since, (upstream, found[0].at, span[1])))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from permafrost.ledger.report import WITHOUT_REPLAYS
 from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, Row
 from permafrost.store import money
 from permafrost.store.database import Connection, batches, marks, named, upsert
@@ -23,8 +24,7 @@ _COUNTED = ("requests", "estimated", *COUNTS, *money.columns(*MONEY))
 _NOTHING = [0] * len(_COUNTED)
 _TOKENS = ("hit", "miss", "write", "unknown", "output")
 _ALL_TOKENS = " + ".join(_TOKENS)
-# Replays are on the bill, but would flatter these.
-_WITHOUT_REPLAYS = ("requests", "estimated", *_TOKENS, *money.columns("hit_saved"))
+_EXACT = ("payer", "key", "session", "cause", "kind")  # in which case counts
 _BOOKED = money.columns("tokens", "other")
 _dimensions, _counts, _money = attrgetter(*DIMENSIONS), attrgetter(*COUNTS), attrgetter(*MONEY)
 _FIELDS = Row.__struct_fields__
@@ -117,27 +117,18 @@ def sums(
     `tokens` is that of all calls, as a budget counts them.
     """
     where, names = matching(db, span, filters)
-    shares = (
-        f"{sum_where(column, value, part)} AS {value}_{part}"
-        for column, value in (("payer", "own"), ("kind", "keepalive"), ("kind", "probe"))
-        for part in money.columns("cost")
-    )
-    tokens = f"sum({_ALL_TOKENS})"
-    apart = (
-        f"{tokens} AS tokens",
-        f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
-        f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
-    )
-    measures = ", ".join([*map(measure, _COUNTED), *shares, *apart])
-    cost = "sum(cost_micro) + sum(cost_pico) / 1e6"  # near enough to sort by
     query = (
-        f"SELECT {', '.join(f'{_value(name)} AS {name}' for name in columns)}, {measures}"
+        f"SELECT {', '.join(f'{value_of(name)} AS {name}' for name in columns)}, {SUMS}"
         f" FROM totals WHERE bucket >= ? AND bucket < ?{where}"
-        f" GROUP BY {', '.join(map(_value, columns))}"
-        f" HAVING sum(requests) > 0 OR sum(failed) > 0 OR {cost} > 0"
+        f" GROUP BY {', '.join(map(value_of, columns))} HAVING {IS_USED}"
     )
-    query += f" ORDER BY {cost} DESC, {tokens} DESC LIMIT {dearest:d}" if dearest else ""
-    return [*map(money.joined, named(db.execute(query, (*_buckets(span), *names))))]
+    query += f" ORDER BY {near('cost')} DESC, {TOKENS} DESC LIMIT {dearest:d}" if dearest else ""
+    return [*map(money.joined, named(db.execute(query, (*buckets(span), *names))))]
+
+
+def near(amount: str) -> str:
+    """A sum of money that is near enough to sort by."""
+    return f"sum({amount}_micro) + sum({amount}_pico) / 1e6"
 
 
 def sum_where(column: str, value: str, amount: str) -> str:
@@ -146,7 +137,25 @@ def sum_where(column: str, value: str, amount: str) -> str:
 
 def measure(name: str) -> str:
     amount = f"CASE kind WHEN 'keepalive' THEN 0 ELSE {name} END"
-    return f"sum({amount if name in _WITHOUT_REPLAYS else name}) AS {name}"
+    is_without = name.removesuffix("_micro").removesuffix("_pico") in WITHOUT_REPLAYS
+    return f"sum({amount if is_without else name}) AS {name}"
+
+
+TOKENS = f"sum({_ALL_TOKENS})"
+IS_USED = f"(sum(requests) > 0 OR sum(failed) > 0 OR {near('cost')} > 0)"
+SUMS = ", ".join(
+    [
+        *map(measure, _COUNTED),
+        *(
+            f"{sum_where(column, value, part)} AS {value}_{part}"
+            for column, value in (("payer", "own"), ("kind", "keepalive"), ("kind", "probe"))
+            for part in money.columns("cost")
+        ),
+        f"{TOKENS} AS tokens",
+        f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
+        f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
+    ]
+)
 
 
 def matching(
@@ -155,19 +164,19 @@ def matching(
     """Conditions, and their values, that disregard case. Databases fold only some letters."""
     where, values = "", list[str]()
     for name, wanted in filters.items():
-        column = _value(name)
+        column = value_of(name)
         query = f"SELECT DISTINCT {column} FROM totals WHERE bucket >= ? AND bucket < ?"
-        known = () if name == "payer" else db.execute(query, _buckets(span))
+        known = () if name in _EXACT or not wanted else db.execute(query, buckets(span))
         spellings = [wanted, *(s for (s,) in known if s.casefold() == wanted.casefold())]
         where, values = f"{where} AND {column} IN ({marks(len(spellings))})", values + spellings
     return where, values
 
 
-def _buckets(span: tuple[float, float]) -> list[int]:
+def buckets(span: tuple[float, float]) -> list[int]:
     return [int(at // BUCKET_S) for at in span]
 
 
-def _value(name: str) -> str:
+def value_of(name: str) -> str:
     is_column = name == "bucket" or name in DIMENSIONS
     return name if is_column else f"coalesce(json_extract(labels, '$.{name}'), '')"
 

@@ -12,6 +12,8 @@ from permafrost.tenants.records import Event, Role
 # Beside the four roles: a route that needs no credential, one that any key has for itself, and one
 # that shows a key's prompt text, which a sealed key does not have. A named token is no key.
 ANYONE, KEY, UNSEALED_KEY = "anyone", "key", "unsealed key"
+# A key, a named token or the admin token. The handler confines it, with `api.usage.reader_of`.
+CREDENTIAL = "any credential"
 
 _ADMIN = ("admin",)
 _READERS = ("admin", "viewer")
@@ -40,6 +42,7 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "GET engine": (KEY,),
     "GET sessions": (KEY,),
     "GET turns": (KEY,),
+    "GET usage": (CREDENTIAL,),
     "POST warm": (KEY,),
     "POST project": (KEY,),
     "GET replays": (KEY,),

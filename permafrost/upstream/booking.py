@@ -62,19 +62,21 @@ class Bookkeeper:
         settlement, stored, booked = Settlement(ending, results), succeed(None), Line()
         with cleanup:  # given back after the cost is added, or a budget would seem to have room
             self._count(route, results, ending)
+            last, refusal = results[-1] if results else None, ending.refusal
+            status = (
+                refusal.status if refusal and not ending.relayed else last.status if last else 0
+            )
             if results and results[-1].call.target.spends:
                 settlement, row, booked = self._book(results, ending)
-                row = charges.with_outcome(row, results, ending.outcome)
+                row = charges.with_outcome(row, results, ending.outcome, status)
                 settlement = replace(settlement, row=row)
                 if row or any(result.row_is_open for result in results):
                     stored = self.writer.put(results[0].row_id, row)
             cleanup.settlement = settlement
-            last, refusal = results[-1] if results else None, ending.refusal
-            status = last.status if last else 0
             log(
                 "request",
                 route=route,
-                status=(refusal.status if refusal and not ending.relayed else status) or None,
+                status=status or None,
                 outcome=ending.outcome,
                 key=caller.key,
                 developer=None if caller.developer == caller.key else caller.developer,

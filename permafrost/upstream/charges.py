@@ -9,6 +9,7 @@ from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED
 from permafrost.doctor.carry_over import NO_HITS
 from permafrost.doctor.verdict import Verdict
+from permafrost.ledger.conversations import SIDE, SUBAGENT
 from permafrost.ledger.pricing import billed
 from permafrost.ledger.rows import Row, State, label, labelled, pico
 from permafrost.ledger.totals import Charge
@@ -16,7 +17,7 @@ from permafrost.ledger.trial_rows import in_trial
 from permafrost.lineage.planned import PlannedRequest, refused
 from permafrost.providers.bill import bill_for
 from permafrost.upstream.attempts import REWRITE_REFUSED
-from permafrost.upstream.call import Result
+from permafrost.upstream.call import Call, Result
 
 _BYTES_PER_TOKEN = 4
 _MAX_GUESS = 2**20  # a context window
@@ -99,7 +100,9 @@ def guessed_row(result: Result, state: State) -> Row:
     return row_for(result, state, estimate(result, None), None)
 
 
-def with_outcome(row: Row | None, results: Sequence[Result], outcome: str) -> Row | None:
+def with_outcome(
+    row: Row | None, results: Sequence[Result], outcome: str, status: int
+) -> Row | None:
     """A failure that cost nothing gets a row only if one is open, so strangers add none."""
     failed = outcome not in ("ok", "client_left")
     if row is None and failed and any(result.row_is_open for result in results):
@@ -108,7 +111,8 @@ def with_outcome(row: Row | None, results: Sequence[Result], outcome: str) -> Ro
         row = replace(row, refused=int(any(one.status in REWRITE_REFUSED for one in results)))
     if row is None or outcome == "ok":
         return row
-    return replace(row, failed=int(failed), labels=labelled(row.labels, outcome=outcome))
+    labels = labelled(row.labels, outcome=outcome, status=str(status) if status >= 400 else "")
+    return replace(row, failed=int(failed), labels=labels)
 
 
 def _guess(result: Result) -> Usage:
@@ -122,6 +126,11 @@ def _guess(result: Result) -> Usage:
     expectation = planned.expectation
     hit = expectation.promise.tokens if expectation.promise and not expectation.suspect else 0
     return Usage(hit=hit, miss=max(0, tokens - hit))
+
+
+def _labels(call: Call) -> str:
+    aside = SIDE if call.client.side_request else SUBAGENT if call.client.agent else ""
+    return labelled(project=call.project, conversation=aside) if call.project or aside else "{}"
 
 
 def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None) -> Row:
@@ -141,7 +150,7 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
         cause=miss.reason.cause if miss else "",
         client=call.client.product,
         session=label(call.client.session),
-        labels=labelled(project=call.project) if call.project else "{}",
+        labels=_labels(call),
         lineage=call.lineage,
         avoidable_tokens=miss.tokens if miss and avoidable else 0,
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,

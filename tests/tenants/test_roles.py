@@ -86,6 +86,12 @@ async def test_every_route_with_every_role(rig):
         method, name = route.split()
         if roles.ANYONE in ACCESS[route]:
             continue
+        if roles.CREDENTIAL in ACCESS[route]:
+            for by in ("developer", "team", "session", "turn&session=zeds-session"):
+                for key in (*strangers, rig.token, *named.values(), org.ana["key"]):
+                    expected = 401 if key in strangers else 200
+                    assert await status(key, method, f"{name}?by={by}") == expected, route
+            continue
         if not name.startswith("admin/"):
             path = f"{name}?session=zeds-session"
             for key in (*strangers, rig.token, *named.values()):
