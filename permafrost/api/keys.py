@@ -119,12 +119,16 @@ class KeyViews:
         await self._issue(request, lambda admin: _with_team(admin, new).add(new, seed))
 
     async def _import_keys(self, request: Request) -> None:
-        rows, terms = parse_list(Listed, body_of(request), "keys"), query_of(Terms, request)
-        await self._issue(request, lambda admin: Import(admin, terms).run(rows))
+        body, terms = body_of(request), query_of(Terms, request)
+
+        def bring_in(admin: Admin) -> object:
+            return Import(admin, terms).run(parse_list(Listed, body, "keys"))
+
+        await self._issue(request, bring_in, is_long=True)
 
     async def _stop(self, request: Request) -> None:
         person = parse(people.Person, body_of(request))
-        await self._change(request, lambda admin: people.stop(admin, person.developer))
+        await self._change(request, lambda a: people.stop(a, people.find(a, person.developer)))
 
     async def _resume(self, request: Request) -> None:
         person = parse(people.Person, body_of(request))
@@ -205,9 +209,11 @@ class KeyViews:
             raise Refusal(503, unconfirmed, retry_after=10)
         request.answer_json(result)
 
-    async def _issue(self, request: Request, operation: Callable[[Admin], Any]) -> None:
+    async def _issue(
+        self, request: Request, operation: Callable[[Admin], Any], is_long: bool = False
+    ) -> None:
         """A secret cannot be shown again, so it is given even if a node has not confirmed it."""
-        result = await self.accounts.administer(request.actor, operation)
+        result = await self.accounts.administer(request.actor, operation, is_long)
         if unconfirmed := await self._unconfirmed():
             for key in result if isinstance(result, list) else [result]:
                 key["unconfirmed"] = unconfirmed

@@ -39,6 +39,7 @@ def _chosen(context: click.Context, option: click.Parameter, given: list[str]) -
 @click.option("--allow-moves", is_flag=True, help="Change the team of one known only by name.")
 @click.option("--allow-raises", is_flag=True, help="Raise a budget that a command has set.")
 @click.option("--allow-close-teams", is_flag=True, help="Make a team that looks like a slip.")
+@click.option("--issue-keys", is_flag=True, help="Give newcomers keys, though they could sign in.")
 @rows_format_option
 def import_(
     file: Path, chosen: dict[str, str], stop_missing: bool, form: str, **terms: bool | int | None
@@ -67,6 +68,8 @@ def import_(
     for result in results:
         for remark in _remarks(result):
             _note(f"{result['developer']}: {remark}")
+    if any(r["action"] == "added" and not r["added"] for r in results):
+        _note("Newcomers get their keys by signing in. To hand keys out, give --issue-keys.")
     counts = ", ".join(f"{n:,} {a}" for a, n in Counter(r["action"] for r in results).items())
     _note(f"A dry run, so nothing was stored: {counts}." if terms["dry_run"] else f"{counts}.")
     if unconfirmed := results[0].get("unconfirmed"):
@@ -92,7 +95,14 @@ def _remarks(result: dict[str, Any]) -> list[str]:
         remarks.append(
             "has left, so is stopped." if is_new else "stays stopped. See `keys resume`."
         )
-    return remarks
+    return remarks + ([still_working(result["issued"])] if result["issued"] else [])
+
+
+def still_working(issued: list[str]) -> str:
+    return (
+        "They have seen the secrets of these, which they issued to others and which still work: "
+        f"{', '.join(issued)}. Rotate each key, and replace each token."
+    )
 
 
 def _note(text: str) -> None:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 import click
 
 from permafrost.cli.budgets import close_teams_option
-from permafrost.cli.importing import import_
+from permafrost.cli.importing import import_, still_working
 from permafrost.cli.network import admin
 from permafrost.cli.output import (
     format_option,
@@ -145,12 +145,14 @@ def forget(key_id: str, form: str) -> None:
 @click.argument("name")
 @format_option
 def stop(name: str, form: str) -> None:
-    """Stop all the keys of a developer, given by NAME or address, and let them get no other."""
+    """Stop all the keys and tokens of a person, by NAME or address, and let them get no other."""
     result = admin("POST", "stop", {"developer": name})
     stopped = counted(len(result["keys"]), "key")
     show(
         form, result, f"Stopped {result['developer']}, who has {stopped}. `keys resume` undoes it."
     )
+    if result["issued"] and form != "json":
+        say(still_working(result["issued"]))
 
 
 @keys.command()

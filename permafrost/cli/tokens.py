@@ -9,7 +9,7 @@ from permafrost.cli.network import admin
 from permafrost.cli.output import format_option, print_rows, rows_format_option, show
 from permafrost.tenants.records import Role
 
-_LISTED = ("id", "name", "role", "team", "status", "expires")
+_LISTED = ("id", "name", "role", "team", "status", "expires", "issued_by")
 
 
 @click.group()

@@ -28,7 +28,6 @@ from permafrost.settings.values import (
 )
 from permafrost.tenants.addresses import Network
 from permafrost.tenants.settings import Policy, Tenancy, near_team
-from permafrost.tenants.sign_in_settings import SignIn
 from permafrost.warmth.settings import Coalesce, Keepalive
 
 MIB = 1024 * 1024
@@ -117,7 +116,6 @@ class Config(Tenancy):
     database: DatabaseUrl | None = field(default=None, repr=False)
     admin_token: Token | None = field(default=None, repr=False)
     trusted_proxies: tuple[Network, ...] = ()
-    sign_in: SignIn | None = None
     metrics: Scraping = Scraping()
     notices: Notifying = field(default_factory=Notifying)
     ledger_days: Annotated[int, between(1, 36_500)] = 90

@@ -89,11 +89,13 @@ def of_budgets(directory: Directory, spending: Spending, now: float) -> Iterator
 def of_keys(directory: Directory, days: int, now: float) -> Iterator[Notice]:
     zone = directory.config.time_zone
     today = periods.day_of(now, zone)
-    for key in directory.keys.values():
+    for key in (*directory.keys.values(), *directory.tokens.values()):
         is_close = key.expires and (key.expires - today).days < days
         if key.expires and is_close and directory.status(key, now) == "active":
-            text = f"The key {key.id} of {key.developer} stops working after {key.expires}."
-            team = directory.member("developer", key.developer).team or ""
+            what, team = "key", directory.member("developer", key.developer).team or ""
+            if key.id in directory.tokens:  # which only an admin can replace
+                what, team = "token", ""
+            text = f"The {what} {key.id} of {key.developer} stops working after {key.expires}."
             ends = periods.end_of(key.expires, zone)
             yield Notice("key_expiring", f"key {key.id} {key.expires}", text, now, ends, team)
 

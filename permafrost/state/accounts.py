@@ -44,6 +44,7 @@ from permafrost.tenants.spending import Spending
 from permafrost.warmth.endings import End
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 PATIENT_S = 30
 CLOSING_S = 3  # a database that hangs must not hold up a stop
@@ -239,20 +240,27 @@ class Accounts:
         looking.addErrback(log_failure, "background_error")
         looking.addBoth(lambda _: setattr(self, "_is_looking", False))
 
-    async def administer(self, actor: Actor, operation: Callable[[Admin], T]) -> T:
-        """One at a time, and in force only once it is stored, even if its caller has left."""
+    async def administer(
+        self, actor: Actor, operation: Callable[[Admin], T], is_long: bool = False
+    ) -> T:
+        """One at a time, and in force only once it is stored, even if its caller has left.
+
+        A long operation is worked out, and logged, off the reactor.
+        """
+
+        async def run(job: Callable[[], R]) -> R:
+            return await self.writer.beside("admin", job) if is_long else job()
 
         async def attempt() -> T:
             if self.store.shared:
                 self._hear(await self.writer.run(self.store.news))
             admin = Admin(before := self.directory, self.clock.seconds(), actor)
-            result, version = operation(admin), before.registry.version
-            change = admin.finished()
+            result, change = await run(lambda: (operation(admin), admin.finished()))
+            version = before.registry.version
             version = await self.writer.run(lambda: self.store.apply(change, version))
             self._registry = before.registry.after(change, version)
             self.configure(self.config)
-            for event in change.events:
-                log_event(event)
+            await run(lambda: [*map(log_event, change.events)])
             return result
 
         async def apply() -> T:

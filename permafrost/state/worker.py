@@ -44,6 +44,14 @@ class Worker:
         self._jobs.put((job, done))
         return done
 
+    def beside(self, name: str, job: Callable[[], T]) -> Deferred[T]:
+        """In a thread of its own, so that it neither waits for these jobs nor holds them up."""
+        other = Worker(name, self._call_from_thread, 1)
+        other.start()
+        done = other.run(job)
+        other.stop()
+        return done
+
     def _work(self) -> None:
         while item := self._jobs.get():
             try:

@@ -1,5 +1,6 @@
 """The admin's operations, as changes to be stored. A new secret is returned once and never kept."""
 
+import dataclasses
 import secrets
 from collections.abc import MutableSet
 from dataclasses import dataclass, field
@@ -88,7 +89,17 @@ class Admin:
         change = self._lead.allowed(self.change) if self._lead else self.change
         changed = {key.id: key for key in change.keys}
         events = [replace(e, teams=self._teams_of(e, changed)) for e in change.events]
-        return replace(change, events=events)
+        return replace(change, keys=[*map(self._attributed, change.keys)], events=events)
+
+    def _attributed(self, key: Key) -> Key:
+        old = self.directory.registry.keys.get(key.id)
+        is_shown = key.hashes[-1:] != old.hashes[-1:] if old else key.hashes and not key.is_foreign
+        return replace(key, issued_by=self.actor.who) if is_shown and not key.person else key
+
+    def named(self, given: str) -> str:
+        """The name of the developer who has that address, if the actor may know it."""
+        person = self.directory.person(given)
+        return person.name if person and self.actor.sees(person.name, person.team) else given
 
     def _teams_of(self, event: Event, changed: dict[str, Key]) -> tuple[str, ...]:
         if event.action.startswith("team_"):
@@ -116,6 +127,7 @@ class Admin:
 
     def add(self, new: NewKey, seed: bytes = b"") -> Result:
         """With the `seed` of an earlier call, it gives that call's key and changes nothing."""
+        new = dataclasses.replace(new, developer=self.named(new.developer))
         self._reach("developer", new.developer)
         if seed and (key := self.directory.keys.get(rotation.first_id(seed))):
             secret = None if new.digest else rotation.secret_after(None, seed)
@@ -126,7 +138,7 @@ class Admin:
         if team and new.team and team.casefold() != new.team.casefold():
             advice = "Move them first, or leave the team out."
             raise Refusal(409, f"{new.developer} is in team {team}. {advice}", field="team")
-        self._check_not_stopped(new.developer)
+        self.check_not_stopped(new.developer)
         self.check_expiry(new.expires)
         return self.take_in(new, seed)
 
@@ -189,7 +201,7 @@ class Admin:
         self.finished()
         self.change = Change()
 
-    def _check_not_stopped(self, name: str) -> None:
+    def check_not_stopped(self, name: str) -> None:
         if self.directory.is_stopped(name):
             raise Refusal(409, f"{name} is stopped. An admin must resume them first.")
 
@@ -204,6 +216,7 @@ class Admin:
             )
         self._check_not_revoked(key_id)
         self.check_expiry(new.expires)
+        new = dataclasses.replace(new, developer=self.named(new.developer))
         return self._enrol(key_id, (), new, "key_named")
 
     def rotate(self, key_id: str, terms: Rotation, seed: bytes = b"") -> Result:
@@ -278,6 +291,7 @@ class Admin:
 
     def set(self, scope: Scope, name: str, settings: dict[str, Any]) -> Member:
         """Only for one who exists, so that a mistyped name cannot leave the real one uncapped."""
+        name = self.named(name) if scope == "developer" else name
         self._reach(scope, name)
         if not settings:
             raise Refusal(400, "Nothing was saved. Give a budget, in dollars or in tokens.")

@@ -4,7 +4,7 @@ Where both give a setting, the config wins. Names are matched without regard to 
 """
 
 import hmac
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
@@ -146,6 +146,23 @@ class Directory:
         """By name or by address."""
         return name.casefold() in self._stopped
 
+    def held_by(self, person: Member) -> list[Key]:
+        """The keys and tokens that stop with them."""
+        names = (name.casefold() for name in (person.name, person.email) if name)
+        return [*{key.id: key for name in names for key in self._held.get(name, ())}.values()]
+
+    def issued_by(self, person: Member) -> list[Key]:
+        """The keys and tokens whose latest secret they were shown."""
+        names = {name.casefold() for name in (person.name, person.email) if name}
+        return [key for name in names for key in self._issued.get(name, ())]
+
+    def _holders(self, key: Key) -> tuple[str, ...]:
+        """The operator's word on who somebody is counts for more than their address."""
+        named = self.config.sign_in.subjects.values() if self.config.sign_in else ()
+        if key.person and key.person.subject not in named:
+            return key.developer, *key.person.addresses
+        return (key.developer,)
+
     def keys_of(self, developer: str) -> list[Key]:
         return self._keys_by_developer.get(developer.casefold(), [])
 
@@ -161,10 +178,20 @@ class Directory:
 
     @cached_property
     def _keys_by_developer(self) -> dict[str, list[Key]]:
-        found: dict[str, list[Key]] = {}
-        for key in self.keys.values():
-            found.setdefault(key.developer.casefold(), []).append(key)
-        return found
+        return _by_name(self.keys.values(), lambda key: [key.developer])
+
+    @cached_property
+    def _held(self) -> dict[str, list[Key]]:
+        return _by_name([*self.keys.values(), *self.tokens.values()], self._holders)
+
+    @cached_property
+    def _issued(self) -> dict[str, list[Key]]:
+        return _by_name(self.registry.keys.values(), lambda key: [key.issued_by])
+
+    @property
+    def aliases(self) -> set[str]:
+        """Every name and address that means somebody, with its case folded."""
+        return self._people.keys() | self._held.keys()
 
     def idle_entries(self) -> list[str]:
         """Entries under `keys` in the config that do not do what they say."""
@@ -305,7 +332,7 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
-        if self.is_stopped(key.developer):
+        if any(map(self.is_stopped, self._holders(key))):
             return "stopped"
         if key.sealed:  # or the lead who issued it could spend another team's budget
             team = self.member("developer", key.developer).team
@@ -317,7 +344,8 @@ class Directory:
     def has_ended(self, key: Key, now: float) -> bool:
         """By an operator's doing, so that no sign-in brings it back."""
         over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
-        return key.revoked_at is not None or bool(over) or self.is_stopped(key.developer)
+        is_stopped = any(map(self.is_stopped, self._holders(key)))
+        return key.revoked_at is not None or bool(over) or is_stopped
 
     def member(self, scope: Scope, name: str) -> Member:
         """With the name as it was first spelt, and the settings that are in force."""
@@ -383,6 +411,14 @@ class Directory:
                     developer=setting.developer or key.developer,
                     expires=setting.expires or key.expires,
                 )
+
+
+def _by_name(found: Iterable[Key], names: Callable[[Key], Iterable[str]]) -> dict[str, list[Key]]:
+    filed: dict[str, list[Key]] = {}
+    for key in found:
+        for name in names(key):
+            filed.setdefault(name.casefold(), []).append(key)
+    return filed
 
 
 def _digest(setting: KeySetting) -> str:

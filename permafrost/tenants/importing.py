@@ -43,6 +43,7 @@ class Terms:
     allow_moves: bool = False
     allow_raises: bool = False
     allow_close_teams: bool = False
+    issue_keys: bool = False
 
 
 class Import:
@@ -51,6 +52,8 @@ class Import:
     def __init__(self, admin: Admin, terms: Terms) -> None:
         self._admin, self._directory, self._terms = admin, admin.directory, terms
         self._today = periods.day_of(admin.now, admin.directory.config.time_zone)
+        # A key that is issued by hand would outlive its holder's place at the identity provider.
+        self._issues = terms.issue_keys or not admin.directory.config.sign_in
 
     def run(self, rows: Sequence[Listed]) -> list[Result]:
         rows = self._identified(rows)
@@ -78,6 +81,9 @@ class Import:
         """Each row under the name that its person has here. A namesake goes by their address."""
         sharing: dict[str, dict[str, Listed]] = defaultdict(dict)
         for row in rows:
+            if self._is_hidden(row.email or row.developer):
+                with _blaming(row):  # in the row's own words, which tell a lead no name
+                    self._admin.developer(row.email or row.developer)
             if row.email and not self._directory.person(row.email):
                 sharing[row.developer.casefold()][row.email.casefold()] = row
         claimed = {p.name for row in rows if row.email and (p := self._directory.person(row.email))}
@@ -89,7 +95,7 @@ class Import:
                 return row.developer
             holder = self._directory.person(row.developer)
             rivals = list(sharing[row.developer.casefold()].values())
-            if holder and (holder.email or holder.name in claimed):
+            if holder and (holder.email or holder.name in claimed or self._is_hidden(holder.name)):
                 return row.email
             if holder and rivals[1:]:
                 rivals = [rival for rival in rivals if _same(rival.team, holder.team)]
@@ -103,6 +109,10 @@ class Import:
             return row.developer if is_theirs else row.email
 
         return [replace(row, developer=name_of(row)) for row in rows]
+
+    def _is_hidden(self, name: str) -> bool:
+        person = self._directory.person(name)
+        return person is not None and not self._admin.actor.sees(person.name, person.team)
 
     def _check_moves(self, rows: Sequence[Listed]) -> None:
         """Where only the name agrees, the row may be of somebody else."""
@@ -131,7 +141,9 @@ class Import:
         is_known = self._directory.person(row.developer) is not None
         is_over = row.expires and row.expires < self._today
         gets_none = row.status != "active" or before.stopped_at is not None or is_over
-        if gets_none and not (is_known or brings):
+        names = filter(None, (row.developer, row.email))
+        leaver = row.status == "left" and any(people.known_as(admin, name) for name in names)
+        if gets_none and not (is_known or brings or leaver):
             return self._result(before, None) | {"action": "skipped"}
         kept = self._raises(row, before)
         unset: Result = dict.fromkeys(kept)
@@ -140,16 +152,14 @@ class Import:
             given = replace(given, team=None)
         result = self._result(before, key)
         # A key that is brought in is stored even if it cannot work, or it would be forwarded.
-        if is_added := key is None and (brings or not gets_none):
+        if is_added := key is None and (brings or (self._issues and not gets_none)):
             result |= admin.take_in(given)
         else:
             admin.set_up(given)
         changes = self._change_key(row, key, result, is_added)
         self._remember(given, before)
-        if row.status == "left" and is_known:
-            people.stop(admin, row.developer)
-        elif row.status == "left":
-            admin.mark(row.developer, "developer_stopped", stopped_at=admin.now)
+        if row.status == "left":
+            result["issued"] = people.stop(admin, admin.developer(row.developer))["issued"]
         after = admin.developer(row.developer)
         for name in ("team", "email", *BUDGETS):
             if not _same(old := getattr(before, name), new := getattr(after, name)):
@@ -157,7 +167,8 @@ class Import:
         if after.stopped_at is not None and result["status"] != "revoked":
             result["status"] = "stopped"
         is_stopped = before.stopped_at != after.stopped_at
-        actions = {"stopped": is_stopped, "added": is_added, "changed": changes, "unchanged": True}
+        is_new = is_added or not is_known
+        actions = {"stopped": is_stopped, "added": is_new, "changed": changes, "unchanged": True}
         action = next(name for name, applies in actions.items() if applies)
         told = {"added": is_added, "action": action, "changes": changes, "kept": kept}
         return result | {"team": after.team} | told
@@ -207,23 +218,27 @@ class Import:
         directory, actor, working = self._directory, self._admin.actor, dict[str, Key]()
         for key in directory.keys.values():
             person = directory.member("developer", key.developer)
-            is_active = directory.status(key, self._admin.now) == "active"
             if (
-                is_active
+                not directory.has_ended(key, self._admin.now)  # a sign-in may yet be renewed
                 and actor.sees(person.name, person.team)
                 and not directory.is_declared(key.id)
             ):
                 working[person.name.casefold()] = key
-        listed = {row.developer.casefold() for row in rows}
+        listed = {name.casefold() for row in rows for name in (row.developer, row.email) if name}
         missing = [key for name, key in working.items() if name not in listed]
         is_stopping = self._terms.missing == "stop"
-        stops = [key for key in missing if is_stopping and not _same(key.developer, actor.who)]
+        persons = {key.id: directory.member("developer", key.developer) for key in missing}
+        stops = {
+            key_id: person.name
+            for key_id, person in persons.items()
+            if is_stopping and not people.objection(self._admin, person)
+        }
         if stops:
-            self._check_stops([key.developer for key in stops], len(working), len(missing))
+            self._check_stops([*stops.values()], len(working), len(missing))
         for key in missing:
-            result = self._result(directory.member("developer", key.developer), key)
-            if is_stopping and not _same(key.developer, actor.who):
-                people.stop(self._admin, key.developer)
+            result = self._result(persons[key.id], key)
+            if key.id in stops:
+                result["issued"] = people.stop(self._admin, persons[key.id])["issued"]
                 result["status"] = "stopped"
             yield result | {"action": "missing"}
 
@@ -242,7 +257,7 @@ class Import:
         blank = {"id": None, "developer": person.name, "team": person.team} | _NO_KEY
         shown = describe(self._directory, key, self._admin.now) if key else {}
         rest: Result = {"key": None, "added": False, "action": "", "changes": {}, "kept": {}}
-        return blank | {"project": None} | shown | rest
+        return blank | {"project": None} | shown | rest | {"issued": []}
 
 
 def _check_agreement(rows: Sequence[Listed]) -> None:

@@ -33,7 +33,11 @@ def is_key(pair: bytes) -> bool:
 
 def is_issued(secret: bytes) -> bool:
     """Whether its shape shows it to be ours, or LiteLLM's. No provider takes either."""
-    return secret.startswith(ISSUED_PREFIX) or _LITELLM.fullmatch(secret) is not None
+    return secret.startswith(ISSUED_PREFIX) or is_litellms(secret)
+
+
+def is_litellms(secret: bytes) -> bool:
+    return _LITELLM.fullmatch(secret) is not None
 
 
 def hashed(key: bytes) -> str:

@@ -64,9 +64,12 @@ class Lead:
         declared = getattr(self._directory.declared(new), "team", None)
         if new.scope == "developer" and not self._is_mine(declared or new.team):
             raise self._refusal("cannot move a developer out of it")
+        newcomers = self._directory.config.newcomers
         for name in BUDGETS:
             if (amount := getattr(new, name)) == getattr(old, name):
                 continue
+            if new.scope == "developer" and not stored and amount == getattr(newcomers, name):
+                continue  # which the operator chose, and the team's budget binds them too
             if new.scope == "team":
                 limit = getattr(team, name)
                 if limit is not None and (amount is None or amount > limit):
@@ -108,8 +111,7 @@ class Lead:
 
     @cached_property
     def _outlines(self) -> frozenset[str]:
-        tokens = (token.developer for token in self._directory.tokens.values())
-        return frozenset(map(outline, (*self._directory.names("developer"), *tokens)))
+        return frozenset(map(outline, self._directory.aliases))
 
     @cached_property
     def _digests(self) -> frozenset[str]:

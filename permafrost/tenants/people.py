@@ -15,21 +15,43 @@ class Person:
     developer: MemberName  # or their address
 
 
-def stop(admin: Admin, name: str) -> dict[str, Any]:
-    person = _find(admin, name)
-    theirs = admin.directory.keys_of(person.name)
-    if any(key.id == admin.actor.credential for key in theirs):
-        raise Refusal(409, f"{person.name} is you, and could not undo it. Ask another admin.")
-    if admin.actor.role != "admin" and any(key.role != "developer" for key in theirs):
-        raise Refusal(403, f"{person.name} has a role, so only an admin can stop them.")
+def stop(admin: Admin, person: Member) -> dict[str, Any]:
+    """`issued` lists what they made for others. That goes on working, and they saw its secret."""
+    directory = admin.directory
+    if refusal := objection(admin, person):
+        raise refusal
     if person.stopped_at is None:
         admin.mark(person.name, "developer_stopped", stopped_at=admin.now)
-    return _shown(admin, person, "stopped")
+    theirs = {key.id for key in directory.held_by(person)}
+    made = directory.issued_by(person) if admin.actor.role == "admin" else ()
+    issued = {key.id for key in made if not directory.has_ended(key, admin.now)} - theirs
+    return _shown(admin, person, "stopped") | {"issued": sorted(issued)}
+
+
+def objection(admin: Admin, person: Member) -> Refusal | None:
+    """Why the actor cannot stop them."""
+    actor, directory = admin.actor, admin.directory
+    theirs = [key for key in directory.held_by(person) if key.revoked_at is None]
+    if any(key.id == actor.credential for key in theirs):
+        return Refusal(409, f"{person.name} is you, and could not undo it. Ask another admin.")
+    for key in theirs if actor.role != "admin" else ():
+        team = directory.member("developer", key.developer).team
+        if key.role != "developer" or not actor.sees(key.developer, team):
+            why = "has a role, or a key outside the team"
+            return Refusal(403, f"{person.name} {why}, so only an admin can stop them.")
+    return None
+
+
+def known_as(admin: Admin, name: str) -> Member | None:
+    """A developer, or else one who is known only by a token or by the address of their sign-in."""
+    other = Member("developer", name)
+    person = admin.directory.person(name) or (other if admin.directory.held_by(other) else None)
+    return person if person and admin.actor.sees(person.name, person.team) else None
 
 
 def resume(admin: Admin, name: str) -> dict[str, Any]:
     """Keys that were revoked stay so."""
-    person = _find(admin, name)
+    person = find(admin, name)
     if person.stopped_at is not None:
         # It must grow each time, whatever the clocks of the nodes say.
         later = max(admin.now, (person.resumed_at or 0) + 1)
@@ -39,7 +61,7 @@ def resume(admin: Admin, name: str) -> dict[str, Any]:
 
 def move(admin: Admin, name: str, team: str | None) -> dict[str, Any]:
     """Spend so far stays with the team that they leave."""
-    person = _find(admin, name)
+    person = find(admin, name)
     theirs = [key for key in admin.directory.keys_of(person.name) if key.revoked_at is None]
     if any(key.person and key.person.team for key in theirs):
         advice = "Change their group at the identity provider."
@@ -50,9 +72,9 @@ def move(admin: Admin, name: str, team: str | None) -> dict[str, Any]:
     return {"developer": person.name, "team": team, "suspended": suspended}
 
 
-def _find(admin: Admin, name: str) -> Member:
+def find(admin: Admin, name: str) -> Member:
     directory, sees = admin.directory, admin.actor.sees
-    if (person := directory.person(name)) and sees(person.name, person.team):
+    if person := known_as(admin, name):
         return person
     names = directory.names("developer")
     known = [n for n in names if sees(n, directory.member("developer", n).team)]
@@ -60,5 +82,5 @@ def _find(admin: Admin, name: str) -> Member:
 
 
 def _shown(admin: Admin, person: Member, status: str) -> dict[str, Any]:
-    ids = [key.id for key in admin.directory.keys_of(person.name) if key.revoked_at is None]
+    ids = [key.id for key in admin.directory.held_by(person) if key.revoked_at is None]
     return {"developer": person.name, "team": person.team, "status": status, "keys": ids}

@@ -27,6 +27,7 @@ class Person(msgspec.Struct, frozen=True):
     issuer: str
     subject: str
     team: str | None = None
+    addresses: tuple[str, ...] = ()  # verified or not, so they give nothing and only serve to stop
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -44,6 +45,7 @@ class Key(msgspec.Struct, frozen=True):
     person: Person | None = None  # if it comes of a sign-in, and then every hash has an `until`
     project: str | None = None  # of a request that names none
     is_foreign: bool = False  # its first secret is another gateway's, known only by its hash
+    issued_by: str = ""  # who was shown its latest secret
 
 
 class Member(msgspec.Struct, frozen=True):

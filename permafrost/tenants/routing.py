@@ -9,6 +9,7 @@ from permafrost.dialects.refusal import KeyWanted, Refusal
 from permafrost.dialects.targets import Target
 from permafrost.providers import Profile
 from permafrost.providers.settings import Upstream
+from permafrost.tenants.keys import is_litellms
 from permafrost.tenants.settings import Policy
 from permafrost.tenants.vendors import has_keys_of_its_own, host_owner, vendor_at
 
@@ -35,6 +36,13 @@ def upstream_for(
     if not serving:
         raise Refusal(404, f"No upstream that this key may use serves the dialect {wanted[0]}.")
     first = upstreams[serving[0]]
+    if any(map(is_litellms, own_keys)) and not (first.is_keyless or has_keys_of_its_own(first)):
+        raise Refusal(
+            401,
+            "That looks like a LiteLLM key which this service does not know, so it was not sent "
+            "to the provider. Ask the operator to import it, or to set `checks_keys: true` if "
+            "the upstream is LiteLLM.",
+        )
     shapes = {first.known.issuers_of(key) for key in own_keys}
     has_unknown, shapes = frozenset() in shapes, shapes - {frozenset()}
     # A key of no known shape is meant for the first, and must not follow another key elsewhere.

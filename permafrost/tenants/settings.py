@@ -20,6 +20,7 @@ from permafrost.settings.values import (
     between,
 )
 from permafrost.tenants.keys import ISSUED_PREFIX, MIN_LENGTH
+from permafrost.tenants.sign_in_settings import SignIn
 from permafrost.warmth.settings import KeepaliveOverride
 
 Holdout = Annotated[float, between(0, 1)]
@@ -128,3 +129,4 @@ class Tenancy:
     teams: dict[Name, Group] = field(default_factory=dict)
     developers: dict[Name, Developer] = field(default_factory=dict)
     keys: dict[Id, KeySetting] = field(default_factory=dict)
+    sign_in: SignIn | None = None

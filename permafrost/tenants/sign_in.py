@@ -21,6 +21,7 @@ from permafrost.tenants.sign_in_settings import Membership, SignIn
 MAX_SECRETS = 20  # that work at once, for one person's machines and tabs
 
 _RANKS: tuple[Role, ...] = ("admin", "lead", "viewer", "developer")
+_LONGEST_ADDRESS = 254
 _STOPPED = "An operator has stopped your access."
 
 
@@ -41,7 +42,8 @@ def identity_in(settings: SignIn, subject: str, sources: Sequence[Mapping[str, A
         (s[settings.groups_claim] for s in sources if settings.groups_claim in s), []
     )
     groups = groups if isinstance(groups, list) else [groups]
-    emails = [s.get("email") for s in sources if s.get("email_verified") in (True, "true")]
+    verified = (s for s in sources if s.get("email_verified") in (True, "true"))
+    emails = [s.get("email") for s in (sources if settings.trust_email else verified)]
     labels = [s.get(name) for name in ("preferred_username", "email", "name") for s in sources]
     # Names are compared with their case folded, which would turn some other letters into ASCII.
     plain = [email for email in emails if isinstance(email, str) and email.isascii()]
@@ -50,7 +52,7 @@ def identity_in(settings: SignIn, subject: str, sources: Sequence[Mapping[str, A
         _first_name(email for email in plain if "@" in email),
         _first_name(label[:60] for label in labels if isinstance(label, str)),
         frozenset(group for group in groups if isinstance(group, str)),
-        frozenset(label for label in labels if isinstance(label, str) and "@" in label),
+        frozenset(a[:_LONGEST_ADDRESS] for a in labels if isinstance(a, str) and "@" in a),
     )
 
 
@@ -107,7 +109,7 @@ def admit(
         hashes=(*_working(was, now)[1 - MAX_SECRETS :], secret),
         role=best.role,
         team=best.team if best.role == "lead" else None,
-        person=Person(settings.issuer, who.subject, team),
+        person=Person(settings.issuer, who.subject, team, tuple(sorted(who.addresses))),
     )
     # A team that an operator gave stays, unless a group gives one.
     admin.place(name, team, moves=bool(team or (was.person and was.person.team)))

@@ -37,6 +37,7 @@ class SignIn:
     groups_claim: StoredId = "groups"
     key_minutes: Annotated[int, between(10, 1440)] = 60
     device_code: bool = True
+    trust_email: bool = False
     subjects: dict[Name, StoredId] = field(default_factory=dict)
     scopes: tuple[StoredId, ...] = ()
     parameters: dict[StoredId, StoredId] = field(default_factory=lambda: {"prompt": "consent"})

@@ -38,7 +38,9 @@ def create(admin: Admin, new: NewToken) -> Result:
     admin.check_expiry(new.expires)
     if not directory.knows("developer", new.name):
         check_visible("name", new.name)
-    name = _known(directory, "developer", new.name) if new.role == "developer" else new.name
+    admin.check_not_stopped(name := new.name)
+    if new.role == "developer":
+        name = _known(directory, "developer", admin.named(name))
     team = new.team and _known(directory, "team", new.team)
     secret = f"{keys.ISSUED_PREFIX.decode()}{keys.TOKEN_PREFIX}{secrets.token_hex(24)}"
     token_id, digest = keys.TOKEN_PREFIX + secrets.token_hex(6), keys.token_hash(secret.encode())
@@ -71,6 +73,7 @@ def describe(directory: Directory, token: Key, now: float) -> Result:
         "status": directory.status(token, now),
         "created": token.created_at and periods.spelt(token.created_at, directory.config.time_zone),
         "expires": token.expires,
+        "issued_by": token.issued_by or None,
     }
 
 

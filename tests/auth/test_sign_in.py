@@ -211,6 +211,7 @@ def test_whom_an_operator_has_stopped_cannot_sign_in(office, provider):
     unlinked = office.sign_in("cy")
     office.admin("keys", {"developer": "cy@example.com"})
     office.admin("stop", {"developer": "cy@example.com"})
+    office.refusal(401, "stats", key=unlinked["key"])
     office.renew(unlinked, 403)
 
     issued = office.sign_in("ana")
@@ -233,6 +234,33 @@ def test_whom_an_operator_has_stopped_cannot_sign_in(office, provider):
     office.admin("keys", {"developer": "ana@example.com"})
     assert office.sign_in("ana")["developer"] == "ana@example.com"
     office.renew(issued, 403)
+
+
+@started()
+def test_an_address_that_is_not_verified_stops_its_holder_but_not_for_a_lead(office, provider):
+    provider.employ("fin", "finance", email_verified=False)
+    provider.employ("lee", "leads")
+    fin, lead = office.sign_in("fin")["key"], office.sign_in("lee")["key"]
+    them = {"developer": "fin@example.com"}
+    office.refusal(403, "admin/keys", them, lead)
+    office.refusal(404, "admin/stop", them, lead)
+    for route, status in (("stop", 401), ("resume", 200)):
+        office.admin(route, them)
+        office.call("stats", key=fin, status=status)
+
+
+@started(trust_email=True)
+def test_an_import_hands_out_no_key_and_stops_one_who_has_yet_to_renew(office, provider):
+    rows = [{"developer": n.title(), "email": f"{n}@example.com"} for n in ("ana", "bo", "cy")]
+    assert {(r["action"], r["key"]) for r in office.admin("import", rows)} == {("added", None)}
+    assert office.admin("import?issue_keys=true", rows[2:])[0]["key"]
+    provider.employ("bo", "eng", email_verified=False)
+    ana, bo = office.sign_in("ana"), office.sign_in("bo")
+    assert (ana["developer"], bo["developer"]) == ("Ana", "Bo")
+    office.wait(HOUR)
+    office.admin("import?missing=stop", rows[1:])
+    office.renew(ana, 403)
+    office.renew(bo)
 
 
 @started()

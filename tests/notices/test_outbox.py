@@ -12,7 +12,7 @@ from permafrost.notices.due import Notice
 from permafrost.notices.outbox import Round
 from permafrost.notices.settings import Notifying
 from permafrost.tenants.directory import Directory
-from permafrost.tenants.records import Registry
+from permafrost.tenants.records import Key, Registry
 from permafrost.tenants.settings import Developer, Group, KeySetting, Tenancy
 from permafrost.tenants.spending import Spending
 from tests.support.rig import SATURDAY as NOW
@@ -74,6 +74,12 @@ def test_a_key_is_told_of_in_its_last_days_only():
     assert [day for day, notices in found.items() if notices] == [26, 27, 28]
     assert found[28][0].text == "The key k of ana stops working after 2026-12-28."
     assert found[28][0].team == "research"
+
+
+def test_a_token_that_is_about_to_expire_is_told_of_too():
+    token = Key("token-1", "finance", expires=date(2026, 12, 28), role="viewer")
+    (notice,) = due.of_keys(Directory(Tenancy(), Registry({token.id: token}), b"", b""), 7, NOW)
+    assert notice.text == "The token token-1 of finance stops working after 2026-12-28."
 
 
 def test_a_fault_is_news_again_only_after_it_was_seen_to_end():

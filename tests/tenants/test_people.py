@@ -1,28 +1,37 @@
 """Joiners and leavers: stopping a person, importing a list, and another gateway's keys."""
 
 import hashlib
-from contextlib import closing
+import json
+import threading
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 from pytest_twisted import ensureDeferred
+from twisted.internet.defer import Deferred
 from twisted.internet.threads import deferToThread
 
 from permafrost.config.schema import Config
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.targets import TO_MESSAGES
+from permafrost.providers.settings import Upstream
 from permafrost.store.stores import stores_for
 from permafrost.tenants import roster, sign_in
 from permafrost.tenants.admin import Admin
+from permafrost.tenants.importing import Import
 from permafrost.tenants.records import Change, Hash, Member
 from permafrost.tenants.roles import the_service
+from permafrost.tenants.routing import upstream_for
+from permafrost.tenants.settings import Policy
 from permafrost.tenants.sign_in_settings import Membership
-from tests.support.processes import BIN, run
+from tests.support.processes import BIN, NOWHERE, run
 from tests.support.rig import ORG_KEY
 
 LITELLM = "sk-Ab3_dEf-gH1jK2mN4pQ5rS"
 HASH = hashlib.sha256(LITELLM.encode()).hexdigest()
 OWN = "sk-" + "0123456789abcdef" * 2
+DEEPSEEK = "https://api.deepseek.com/anthropic"
 DECLARED = "pf-declared-in-the-config"
 HR = "Name,Work Email,Department,Status,daily_usd\n"
 ANA = "Ana Silva,ana@x.org,Web,Active,25\n"
@@ -62,6 +71,59 @@ async def test_one_command_stops_every_kind_of_key_and_another_undoes_it(rig):
     assert await answers(rig, *theirs) == [200] * 4
     trail = [event["action"] for event in await rig.admin("audit")]
     assert trail[-2:] == ["developer_stopped", "developer_resumed"]
+
+
+@pytest.mark.parametrize("how", ["stop", "import"])
+@ensureDeferred
+async def test_a_leavers_tokens_stop_and_what_they_issued_to_others_is_listed(rig, how):
+    rig.start_for_org()
+    kim = await rig.admin("tokens", {"name": "kim@x.org", "role": "admin"})
+
+    async def as_kim(route, body):
+        sent = await rig.send(
+            json.dumps(body).encode(), f"/permafrost/admin/{route}", key=kim["token"]
+        )
+        return await sent.reply()
+
+    script = (await as_kim("tokens", {"name": "script", "role": "viewer"})).json()
+    bo, cy = [(await as_kim("keys", {"developer": name})).json() for name in ("bo", "cy")]
+    await rig.admin(f"keys/{cy['id']}/rotate", {"overlap_hours": 0})
+    assert (await as_kim("stop", {"developer": "kim@x.org"})).status == 409
+    if how == "stop":
+        result = await rig.admin("stop", {"developer": "KIM@x.org"})
+    else:
+        (result,) = await bring(rig, HR + "Kim Lee,kim@x.org,Ops,Terminated,")
+    assert result["issued"] == [bo["id"], script["id"]]
+    assert (await as_kim("resume", {"developer": "kim@x.org"})).status == 403
+    assert "is stopped" in await rig.admin("tokens", {"name": "kim@x.org", "role": "viewer"}, 409)
+    await rig.admin("resume", {"developer": "kim@x.org"})
+    assert [token["status"] for token in await rig.admin("tokens")] == ["active"] * 2
+
+
+@ensureDeferred
+async def test_an_address_stands_for_its_developer_and_makes_no_second_one(rig):
+    await bring(rig.start_for_org(), HR + ANA)
+    assert (await rig.admin("keys", {"developer": "ana@x.org"}))["developer"] == "Ana Silva"
+    await rig.admin("budgets", {"scope": "developer", "name": "ANA@x.org", "daily_usd": 3})
+    assert await budgets(rig) == {"Ana Silva": 3}
+
+
+@ensureDeferred
+async def test_the_service_answers_while_an_import_is_worked_out(rig, monkeypatch):
+    key = await rig.start_for_org().issue("bo")
+    began, answered = threading.Event(), threading.Event()
+
+    def slow(*arguments, run=Import.run):
+        began.set()
+        assert answered.wait(10)
+        return run(*arguments)
+
+    monkeypatch.setattr(Import, "run", slow)
+    importing = Deferred.fromCoroutine(bring(rig, HR + ANA))
+    await deferToThread(began.wait, 10)
+    await rig.exchange(key=key)
+    answered.set()
+    assert actions(await importing) == [("Ana Silva", "Web", "added")]
 
 
 @pytest.mark.parametrize("resumed_at", [None, 2])
@@ -197,6 +259,16 @@ async def test_a_litellm_key_that_no_longer_works_is_not_forwarded_either(rig, c
     for action in then:
         await rig.admin(f"keys/{key['id']}/{action}", {})
     assert ((await (await rig.send(key=LITELLM)).reply()).status, rig.upstream.count) == (401, 0)
+
+
+@pytest.mark.parametrize(
+    ("upstream", "is_sent"),
+    [({}, False), ({"checks_keys": True}, True), ({"url": DEEPSEEK, "checks_keys": True}, False)],
+)
+def test_a_litellm_key_that_was_never_imported_goes_only_to_a_gateway(upstream, is_sent):
+    upstreams = {"deepseek": Upstream(**{"provider": "deepseek", "url": NOWHERE} | upstream)}
+    with nullcontext() if is_sent else pytest.raises(Refusal, match="LiteLLM key"):
+        assert upstream_for(TO_MESSAGES, Policy(), upstreams, [LITELLM.encode()]) == "deepseek"
 
 
 @ensureDeferred

@@ -266,6 +266,34 @@ async def test_a_lead_cannot_escape_by_import(rig):
 
 
 @ensureDeferred
+async def test_a_lead_learns_no_name_by_an_address_and_stops_no_higher_token(rig):
+    org = await two_teams(rig)
+    await rig.admin("import", [{"developer": "zed", "email": "z@x.org"}])
+    for route, body in (
+        ("import", [{"developer": "new", "email": "z@x.org"}]),
+        ("import", [{"developer": "z@x.org", "status": "left"}]),
+        ("keys", {"developer": "z@x.org"}),
+        ("budgets", {"scope": "developer", "name": "z@x.org", "daily_usd": 1}),
+    ):
+        reply = await call(rig, org.lead, f"admin/{route}", body)
+        assert (reply.status, "zed" in reply.json()["error"]["message"]) == (403, False)
+
+    await token(rig, "admin", "ana")
+    assert (await call(rig, org.lead, "admin/stop", {"developer": "ana"})).status == 403
+    await call(rig, org.lead, "admin/keys", {"developer": "bo"})
+    listed = await call(rig, org.lead, "admin/import?missing=stop", [{"developer": "bo"}])
+    assert [row["status"] for row in listed.json()] == ["active", "active"]
+
+
+@ensureDeferred
+async def test_a_lead_adds_a_newcomer_whose_default_budget_is_above_the_teams(rig):
+    rig.start_for_org("newcomers: {monthly_usd: 300}\nteams: {web: {monthly_usd: 200}}")
+    lead = (await token(rig, "lead", team="web"))["token"]
+    for more, status in (({"monthly_usd": 301}, 403), ({}, 200)):
+        assert (await call(rig, lead, "admin/keys", {"developer": "bo"} | more)).status == status
+
+
+@ensureDeferred
 async def test_a_key_from_a_lead_shows_no_prompt_and_works_only_in_their_team(rig):
     rig.emulate()
     await rig.start_for_org("recording: true").issue(team="web")
