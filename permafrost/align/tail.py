@@ -43,7 +43,24 @@ def is_system(role: str) -> bool:
 
 def shared(text: str, known: str) -> int:
     """The characters of the lines that both have."""
-    return sum(map(len, {*map(str.strip, text.split("\n"))} & {*map(str.strip, known.split("\n"))}))
+    return _among(text, _lines(known))
+
+
+def _lines(text: str) -> set[str]:
+    return {*map(str.strip, text.split("\n"))}
+
+
+def _among(text: str, lines: set[str]) -> int:
+    return sum(map(len, _lines(text) & lines))
+
+
+class _Known(NamedTuple):
+    """A part's last copy, read once for all the texts that it is compared with."""
+
+    first: str
+    last: str
+    lines: set[str]
+    size: int
 
 
 def find(part: TailPart, texts: Sequence[Text], taken: set[int]) -> Span | None:
@@ -54,31 +71,32 @@ def find(part: TailPart, texts: Sequence[Text], taken: set[int]) -> Span | None:
         if number not in taken and is_system(one.role) == part.system and one.text
         if len(one.text) <= MAX_CHARS or not one.own
     ]
+    known = _Known(*_ends(part.text), _lines(part.text), len(part.text))
     has_company = len(texts) > len(taken) + 1  # all that a turn says is never its context
     for number, one in free if has_company and not part.side else ():
-        if one.own and _is_like(one.text, part.text):
+        if one.own and _is_like(one.text, known):
             return Span(number, 0, len(one.text))
     for number, one in free:
         if not (one.own or number == len(texts) - 1):
             continue
-        start, end = _stretch(part, one.text)
+        start, end = _stretch(part, known, one.text)
         is_whole = end - start == len(one.text)
         if end - start > MAX_CHARS or (is_whole and not (one.own and has_company)):
             continue
-        if start < end and _is_like(one.text[start:end], part.text):
+        if start < end and _is_like(one.text[start:end], known):
             return Span(number, start, end)
     return None
 
 
-def _stretch(part: TailPart, text: str) -> tuple[int, int]:
+def _stretch(part: TailPart, known: _Known, text: str) -> tuple[int, int]:
     """From the tail's inner edge to the text's end. Of equally good edges, the least is taken."""
-    first, last = _ends(part.text)
+    first, last, lines, _ = known
     if part.side == "before":
         ends = (end for _, end in _edges(last, text, backwards=False))
-        end = max(ends, key=lambda at: shared(text[:at], part.text), default=0)
+        end = max(ends, key=lambda at: _among(text[:at], lines), default=0)
         return 0, end + len(part.gap) * (end > 0 and text.startswith(part.gap, end))
     starts = (start for start, _ in _edges(first, text, backwards=True))
-    start = max(starts, key=lambda at: shared(text[at:], part.text), default=len(text))
+    start = max(starts, key=lambda at: _among(text[at:], lines), default=len(text))
     if start == len(text):
         return 0, 0
     ahead = text[:start].removesuffix(part.gap) if part.side else text[:start].rstrip()
@@ -113,9 +131,9 @@ def _are_alike(was: str, now: str) -> bool:
     return was == now or (max(len(was), len(now)) <= _LONGEST_EDGE and volatile.are_alike(was, now))
 
 
-def _is_like(text: str, known: str) -> bool:
+def _is_like(text: str, known: _Known) -> bool:
     """An attachment or a hook's output is never stored, and so is never a tail."""
-    first, last = _ends(known)
+    first, last = known.first, known.last
     begins, ends = map(_are_alike, (first, last), _ends(text))
     # What stands outside the block's own edges may have been typed.
     if not begins and ("\n" if first.startswith("<") else "\n\n") + first in text:
@@ -123,8 +141,8 @@ def _is_like(text: str, known: str) -> bool:
     if not ends and last + ("\n" if last.startswith("</") else "\n\n") in text:
         return False
     if not (begins and ends):
-        common = shared(text, known)
-        size = min(len(text), len(known)) if begins else len(text)
+        common = _among(text, known.lines)
+        size = min(len(text), known.size) if begins else len(text)
         if common < max(_LEAST_SHARED, size // 2):
             return False
     return SHIPPED.passed_on_from(text) >= len(text)
