@@ -6,11 +6,11 @@ moved only off a tail, where nothing that it wrote would ever be read.
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 from permafrost.align.cache_control import markers_in
 from permafrost.align.head import billing_blocks
-from permafrost.align.state import Context, Draft, Moving
+from permafrost.align.state import Context, Draft, Moving, OwnMarks
 from permafrost.dialects import rawjson
 from permafrost.dialects.parts import (
     MARKER,
@@ -20,6 +20,7 @@ from permafrost.dialects.parts import (
     Tools,
     Turn,
     is_text,
+    readable_bytes,
     text_of,
 )
 from permafrost.dialects.prompt import Prompt
@@ -37,7 +38,7 @@ Place = tuple[int, Turn, int]  # a turn's number, below zero in the opening; the
 def mark(draft: Draft, context: Context) -> Draft:
     prompt, wanted = draft.prompt, context.marking
     if markers_in(prompt):
-        return _ahead_of_the_tail(draft, wanted.tail) if wanted.tail else draft
+        return _ahead_of_the_tail(draft, context, wanted.tail) if wanted.tail else draft
     places = _in_turns(prompt, context) if wanted.last_turn else []
     ends = [len(billing_blocks(prompt)) + count - 1 for count in reversed(wanted.system)]
     ends = [end for end in ends if _can_carry(prompt.system[end])][: MAX_MARKERS - len(places)]
@@ -51,7 +52,7 @@ def mark(draft: Draft, context: Context) -> Draft:
     return _at(draft, [(place, _EPHEMERAL) for place in places])
 
 
-def _ahead_of_the_tail(draft: Draft, tail: Moving) -> Draft:
+def _ahead_of_the_tail(draft: Draft, context: Context, tail: Moving) -> Draft:
     """For a client that has markers. One that is moved keeps its lifetime."""
     prompt = draft.prompt
     ahead = _last_but(prompt, tail.blocks)
@@ -64,8 +65,41 @@ def _ahead_of_the_tail(draft: Draft, tail: Moving) -> Draft:
     if MARKER in _block(ahead[0]) or not (holders or has_room):
         return draft
     marker = {MARKER: holders[0][MARKER]} if holders else _EPHEMERAL
+    # Its own marker in the history already keeps that cached, wherever the tail may be.
+    others = markers_in(prompt) - len(holders)
+    in_history = len([*_marked_in_history(prompt)]) > len(marked)
+    if others + 2 <= MAX_MARKERS and not in_history:
+        ahead += _at_the_reply(prompt, context, tail)
     draft = draft.edited(fields=rawjson.without(prompt.fields, MARKER))
-    return _at(draft, [(ahead[0], marker), *((place, {}) for place in marked)])
+    return _at(draft, [*((p, marker) for p in ahead), *((place, {}) for place in marked)])
+
+
+def _marked_in_history(prompt: Prompt) -> Iterator[Block]:
+    turns = (turn for n in prompt.history.having(MARKER_HINT) for turn in prompt.history.at(n))
+    return (block for turn in turns for block in turn.blocks if MARKER in block)
+
+
+def _at_the_reply(prompt: Prompt, context: Context, tail: Moving) -> list[Place]:
+    """In case the tail is not the last of the newest blocks."""
+    newest = len(context.places) - context.places.before(prompt.history.roles.rfind(b"a") + 1)
+    return _last_but(prompt, max(newest, tail.blocks))
+
+
+def own_marks(prompt: Prompt, tail: Moving) -> OwnMarks | None:
+    """What the client's markers would have done, going direct."""
+    if not markers_in(prompt):
+        return None
+    on_tail = sum(MARKER in _block(place) for place in islice(_backwards(prompt), tail.blocks))
+    writes_all = bool(on_tail) or MARKER in prompt.fields
+    if len([*_marked_in_history(prompt)]) > on_tail:
+        return OwnMarks(None, writes_all)
+    parts = (
+        (prompt.tools.markers, sum(len(tool.json) for tool in prompt.tools)),
+        (any(MARKER in block for block in prompt.system), readable_bytes(prompt.system)),
+        *((MARKER_HINT in turn.json, readable_bytes(turn.blocks)) for turn in prompt.opening),
+    )
+    ends = zip(parts, accumulate(size for _, size in parts), strict=True)
+    return OwnMarks(max((end for (marked, _), end in ends if marked), default=0), writes_all)
 
 
 def _at(draft: Draft, markers: list[tuple[Place, Block]]) -> Draft:
@@ -91,9 +125,8 @@ def _in_turns(prompt: Prompt, context: Context) -> list[Place]:
     """The end of the prompt and, if that is too far on to find it, the end of the one before."""
     if (tail := context.marking.tail) and tail.behind:
         return [p for blocks in (0, tail.blocks, tail.behind) for p in _last_but(prompt, blocks)]
-    if tail:  # and the model's reply, in case the tail is not the last of the newest blocks
-        newest = len(context.places) - context.places.before(prompt.history.roles.rfind(b"a") + 1)
-        return _last_but(prompt, tail.blocks) + _last_but(prompt, max(newest, tail.blocks))
+    if tail:
+        return _last_but(prompt, tail.blocks) + _at_the_reply(prompt, context, tail)
     new = len(context.places) - context.parent.position if context.parent else 0
     return _last_but(prompt, 0) + (_last_but(prompt, new) if new >= LOOKBACK else [])
 

@@ -52,7 +52,7 @@ class Carried(Struct, frozen=True):
 
 def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried | Break:
     """`told` is the head of `prompt` as the client worded it."""
-    if parent.model != context.model.name:
+    if not parent.is_for(context.model.name):
         return Break("model_changed", "model", parent.model, context.model.name)
     if parent.tools_hidden != tools_hidden(prompt):
         return Break("tool_changed", "tool_choice")

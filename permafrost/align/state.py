@@ -21,7 +21,7 @@ from permafrost.dialects.history import Numbers
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.providers import Model
-from permafrost.providers.profile import ToolForm
+from permafrost.providers.profile import EVERY_MODEL, OTHER, ToolForm
 from permafrost.providers.steps import StepName
 
 Cause = Literal[
@@ -189,6 +189,10 @@ class Pins(msgspec.Struct, frozen=True):
         """Without decoding the additions. A quote inside one of their texts is escaped."""
         return b'"tail":[{' in self.additions
 
+    def is_for(self, model: str) -> bool:
+        """A stored conversation may have only the name that all unknown models once had."""
+        return self.model in (model, OTHER.name, EVERY_MODEL)
+
     def added(self) -> Additions:
         return _decode_additions(self.additions)
 
@@ -209,6 +213,16 @@ class Moving(msgspec.Struct, frozen=True):
 
     blocks: int
     behind: int = 0
+
+
+class OwnMarks(msgspec.Struct, frozen=True):
+    """A client's markers keep `head` bytes cached, or the history too if that is None.
+
+    It `writes_all` if one is on its tail, where nothing that is written is ever read.
+    """
+
+    head: int | None
+    writes_all: bool
 
 
 class Marking(msgspec.Struct, frozen=True):

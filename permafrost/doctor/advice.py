@@ -1,7 +1,10 @@
 """What to do about each cause of a miss."""
 
+from collections.abc import Set
+
 from permafrost.align.state import Cause
 from permafrost.doctor.clients import OTHER, Kind
+from permafrost.providers.steps import StepName
 
 # These follow from having something new to say, and are no sign of a fault.
 EXPECTED: frozenset[Cause] = frozenset({"cold_start", "compaction", "changing_tail"})
@@ -61,9 +64,16 @@ _ADVICE: dict[Cause, str] = {
     "lapsed_while_idle": "After a long pause, start afresh unless the history is needed.",
     "provider_miss": "Nothing, if it is rare: the provider's cache is best effort.",
 }
-_REPAIRABLE: frozenset[Cause] = frozenset(
-    {"fact_changed", "tool_added", "tool_removed", "unshared_line", "unshared_context"}
-)
+_REPAIRED_BY: dict[Cause, StepName] = {
+    "fact_changed": "pins",
+    "resent_text": "pins",
+    "tool_added": "late_tools",
+    "tool_removed": "late_tools",
+    "unshared_line": "shared_head",
+    "unshared_context": "shared_head",
+}
+# Where nothing is known of the request. A block that is left in the history has no repair.
+_USUALLY_REPAIRED = frozenset(_REPAIRED_BY) - {"resent_text"}
 # For the user of a ready-made client, who cannot change how it builds its prompts.
 _NOT_YOURS = "If no setting, hook or plugin of yours does it, tell the makers of {name}."
 _FOR_A_USER: dict[Cause, str] = {
@@ -85,10 +95,14 @@ _FOR_A_USER: dict[Cause, str] = {
 }
 
 
-def advice(cause: Cause, mode: str, client: Kind) -> str:
+def repaired_by(steps: Set[StepName]) -> frozenset[Cause]:
+    return frozenset(cause for cause, step in _REPAIRED_BY.items() if step in steps)
+
+
+def advice(cause: Cause, mode: str, client: Kind, repaired: Set[Cause] = _USUALLY_REPAIRED) -> str:
     plain = _ADVICE[cause] if client is OTHER else _FOR_A_USER.get(cause, _ADVICE[cause])
     said = plain.format(name=client.name, instructions=client.instructions)
     said = f"{said} {client.tips.get(cause, '')}".rstrip()
-    if cause in _REPAIRABLE and mode != "aggressive":
+    if cause in repaired and mode != "aggressive":
         return f"`mode: aggressive` repairs most of these. Or else: {said}"
     return said

@@ -86,7 +86,7 @@ class Diagnoses:
         total.requests += 1
         total.tokens += miss.tokens
         total.cost += verdict.missed_usd
-        total.advice[client] = advice(cause, planned.mode, client)
+        total.advice[client] = advice(cause, planned.mode, client, verdict.repairable)
         (self._expected if cause in EXPECTED else self._findings).append(
             {
                 "request": self._requests,

@@ -87,7 +87,7 @@ class _Block:
         how = "is taken off one turn and put on the next" if resent.taken_off else "is added again"
         said = (
             f"A block of {counted(resent.size, 'byte')} {how}, and "
-            f"{resent.repeated / resent.size:.0%} of it is as it was."
+            f"{100 * resent.repeated // resent.size}% of it is as it was."
         )
         steady = [s for s in resent.sections if s.repeated and s.title not in self.changed]
         if steady:

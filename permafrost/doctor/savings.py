@@ -9,6 +9,7 @@ tokens by the ratio that the provider reported for the lineage.
 from cachetools import LRUCache
 from msgspec.structs import replace
 
+from permafrost.align.state import OwnMarks
 from permafrost.dialects.usage import Usage
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.shapes import Outline
@@ -16,6 +17,8 @@ from permafrost.lineage.snapshot import Snapshot
 from permafrost.providers import Profile
 
 MAX_PREFIXES = 100_000
+
+_SURELY_UNDER = 0.8  # of the least that is cached. Tokens are only estimated from bytes.
 
 
 class Shadow:
@@ -62,6 +65,20 @@ class Shadow:
         hit = max(0, min(hit, prompt))
         write = max(0, prompt - hit - usage.miss) if usage.write else 0
         return replace(usage, hit=hit, miss=prompt - hit - write, write=write)
+
+
+def by_own_markers(planned: PlannedRequest, usage: Usage, profile: Profile) -> Usage:
+    """For a request whose markers were added or moved. A doubt goes in favour of going direct."""
+    own, hit = planned.own_marks or OwnMarks(0, False), usage.hit
+    least = profile.minimum(profile.model(planned.snapshot.pins.model))
+    if own.head is not None:
+        head = round(own.head * usage.prompt / max(1, planned.shapes.sent_bytes))
+        hit = min(hit, head) if head >= least * _SURELY_UNDER else 0
+    write = usage.prompt - hit if own.writes_all and usage.prompt >= least else 0
+    long_write = write if usage.long_write else 0
+    return replace(
+        usage, hit=hit, miss=usage.prompt - hit - write, write=write, long_write=long_write
+    )
 
 
 def _reach(seen: LRUCache[int, bool], head: Outline, density: float, profile: Profile) -> int:

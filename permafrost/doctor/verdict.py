@@ -5,11 +5,12 @@ from decimal import Decimal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from permafrost.align.state import Break
+from permafrost.align.state import Break, Cause
 from permafrost.dialects.usage import Usage
+from permafrost.doctor.advice import repaired_by
 from permafrost.doctor.cold_start import Start, explain
 from permafrost.doctor.resending import Priced, density_of, priced
-from permafrost.doctor.savings import Shadow
+from permafrost.doctor.savings import Shadow, by_own_markers
 from permafrost.doctor.stretches import bytes_behind_the_task, stretches
 from permafrost.doctor.warm_heads import WarmHeads
 from permafrost.lineage.expectation import SLACK, Expectation
@@ -46,6 +47,7 @@ class Verdict(Struct, frozen=True):
     saved_tokens: int = 0  # that would have missed going direct, less those that did
     resent: Priced | None = None
     direct_hits: tuple[int, int, int] = (0, 0, 0)  # only in a holdout
+    repairable: frozenset[Cause] = frozenset()  # by the steps that suit its provider
 
 
 def judge(
@@ -68,14 +70,15 @@ def judge(
     miss = _with_turnover(miss, planned, usage, resent)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     direct = shadow.direct_usage(planned, snapshot, usage, profile)
-    if "breakpoints" in planned.applied:  # the client's markers, if any, cache only its head
-        head = round(snapshot.pins.sent.size * snapshot.tokens_per_byte) * planned.had_markers
-        hit = min(head, usage.hit)
-        direct = replace(usage, hit=hit, miss=usage.prompt - hit, write=0, long_write=0)
+    if "breakpoints" in planned.applied:
+        direct = by_own_markers(planned, usage, profile)
     saved = Decimal(0) if planned.mode == "off" else rates.cost(direct) - rates.cost(usage)
     tokens = (direct.prompt - direct.hit) - (usage.prompt - usage.hit)
     lost = rates.overpaid(usage, miss.tokens) if miss else Decimal(0)
-    return Verdict(snapshot, promised, miss, lost, saved, tokens, resent)
+    repairable = repaired_by(profile.steps) if miss else frozenset()
+    if not (resent and resent.resent.taken_off):
+        repairable -= {"resent_text"}
+    return Verdict(snapshot, promised, miss, lost, saved, tokens, resent, repairable=repairable)
 
 
 def _with_turnover(

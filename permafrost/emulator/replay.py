@@ -1,6 +1,5 @@
 """Plays recorded requests through the service's own decisions and an emulated provider, offline."""
 
-import dataclasses
 import hashlib
 import json
 from dataclasses import dataclass, field
@@ -32,7 +31,7 @@ from permafrost.lineage.planner import Outgoing, PlanSettings, as_it_came
 from permafrost.lineage.request import parse
 from permafrost.lineage.snapshot import Snapshot, with_reply
 from permafrost.lineage.table import Table
-from permafrost.providers import OTHER, Profile
+from permafrost.providers import Profile
 from permafrost.providers.bill import bill_for
 from permafrost.warmth.marker_history import MarkerHistory
 
@@ -106,9 +105,7 @@ class Player:
         body = bodies.read(record.body.encode(errors="replace"), target)
         if record.model not in ("", body.model):
             body = bodies.for_model(body, record.model)
-        caller, model = client.identify(headers, body.prompt), profile.model(body.model)
-        if model is OTHER:  # the service joins all such names, though each has its own cache
-            model = dataclasses.replace(model, name=body.model)
+        caller, model = client.identify(headers, body.prompt), profile.cached_as(body.model)
         settings = PlanSettings(
             key, CacheScope(b"", key), place.plan, profile, model, place.served_by, rules=self.rules
         )

@@ -52,7 +52,7 @@ def expect(
         broke = None if same else break_from(earlier) or broke
     if earlier.served_by != snapshot.served_by:
         broke = Break("upstream_changed", "upstream", earlier.served_by, snapshot.served_by)
-    elif earlier.pins.model != pins.model:
+    elif not earlier.pins.is_for(pins.model):
         broke = Break("model_changed", "model", earlier.pins.model, pins.model)
     elif earlier.effort != effort:
         broke = Break("effort_changed", "effort", earlier.effort, effort)

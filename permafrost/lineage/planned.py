@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from permafrost.align import pipeline
 from permafrost.align.credit import NO_CREDIT, Credit
 from permafrost.align.head import Head
-from permafrost.align.state import Break
+from permafrost.align.state import Break, OwnMarks
 from permafrost.dialects.fault import Fault
 from permafrost.dialects.usage import Usage
 from permafrost.lineage.expectation import SLACK, Expectation
@@ -46,7 +46,7 @@ class PlannedRequest(Struct, frozen=True):
     credit: Credit = NO_CREDIT
     trial: Trial | None = None  # if its conversation is in an arm of a holdout
     turnover: Turnover = Turnover()
-    had_markers: bool = False  # of the client's own, when `breakpoints` acted
+    own_marks: OwnMarks | None = None  # if `breakpoints` acted on a client that has markers
     tail_stays: bool = False  # it lies ahead of the latest reply, where the client will take it off
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.align import for_templates, isolation, pipeline
+from permafrost.align.breakpoints import own_marks
 from permafrost.align.cache_control import markers_in
 from permafrost.align.credit import Credit, of_a_new_head
 from permafrost.align.head import Head
@@ -188,7 +189,7 @@ def _planned(
     promise = replace(expectation.promise or Promise(), pending=expectation.suspect)
     mended = repairs.repaired(draft.prompt, line.places, settings.profile, foreign)
     data = _written(mended, request.body, plan, fence)
-    is_adopted = tail is not None and tail.is_new
+    is_adopted, moved = tail is not None and tail.is_new, settings.marking.tail
     return _outgoing(data, draft.betas, request.body, settings.profile), PlannedRequest(
         replace(snapshot, promise=promise),
         plan.mode,
@@ -207,7 +208,7 @@ def _planned(
         credit=_credit(draft, pins, context, is_new=not parent or broke is not None),
         trial=trial_of(request, family, draw, own_cache) if draw and not is_off else None,
         turnover=turnover,
-        had_markers="breakpoints" in draft.applied and markers_in(prompt) > 0,
+        own_marks=own_marks(prompt, moved) if moved and "breakpoints" in draft.applied else None,
         tail_stays=tail is not None and tail.stays,
     )
 

@@ -1,5 +1,6 @@
 """A provider as the service uses it: its facts, its models, and their prices at a time."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -106,6 +107,13 @@ class Profile(Facts):
 
     def model(self, name: str) -> Model:
         return self._look_up(name[:_LONGEST_NAME])
+
+    def cached_as(self, name: str) -> Model:
+        """A model that the profile does not know keeps its name, since it has its own cache."""
+        model = self.model(name)
+        if not model.is_catch_all:
+            return model
+        return dataclasses.replace(model, name=name[:_LONGEST_NAME])
 
     def proper_name(self, name: str) -> str:
         """One name for a model and its snapshots. The catalogue also joins those of one price."""

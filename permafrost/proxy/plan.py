@@ -193,6 +193,8 @@ class Planning:
         born_with = restored(pins.rules) if pins else settings.rules
         if not (settings.rules.are_all_shipped and born_with.are_all_shipped):
             return self.executors.quick
+        if family.unfinished or (pins and pins.has_tail):  # a tail is compared line by line
+            return self.executors.quick
         earlier = pins.told if pins and request.prompt.history else None
         return self.executors.for_aligning(request.head, earlier)
 
@@ -233,7 +235,7 @@ def settings_for(
         admitted.scope,
         plan,
         profile,
-        to.model,
+        profile.cached_as(read.intake.body.model) if to.model.is_catch_all else to.model,
         to.served_by,
         is_guest=is_guest,
         rules=rules,

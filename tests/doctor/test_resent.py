@@ -224,3 +224,23 @@ def test_what_is_held_is_bounded_and_is_not_stored():
     assert snapshot.newest.held_bytes == 4 * (newest.MAX_PIECES + newest.MAX_SECTIONS)
     assert len(run.report()["resent"][0]["sections"]) <= newest.MAX_SECTIONS
     assert _without_excerpts(snapshot).newest.held_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("place", "style"),
+    [("deepseek", "as_written"), ("deepseek", "in_history"), ("anthropic", "as_written")],
+)
+def test_the_mode_is_advised_only_where_it_would_repair_the_block(place, style):
+    records = Attacher("messages", style, PLACES[place][1], own_message=False).records(4)
+    off, repaired = (Run(records, "messages", place, mode) for mode in ("off", "aggressive"))
+    (said,) = (line for line in off.report()["advice"] if line.startswith("Resent text"))
+    assert ("mode: aggressive" in said) == ("resent_text" not in repaired.avoidable)
+    assert ("mode: aggressive" in said) == ((place, style) == ("deepseek", "as_written"))
+
+
+def test_a_block_that_changed_is_not_said_to_be_all_as_it_was():
+    def turns(last):
+        text = Attacher().attached(0).replace("## Time", f"## Time\n{last}")
+        return talk("chat", last, lambda n: [f"Question {n}?", *[text] * (n == last)])
+
+    assert "99% of it" in played("chat", turns).report()["advice"][0]
