@@ -17,6 +17,7 @@ from permafrost.cli.output import (
 )
 from permafrost.settings.spelling import counted
 from permafrost.tenants import cells, wording
+from permafrost.tenants.keys import TOKEN_PREFIX
 
 _LISTED = ("id", "developer", "team", "kind", "source", "status", "expires")
 
@@ -147,7 +148,9 @@ def forget(key_id: str, form: str) -> None:
 def stop(name: str, form: str) -> None:
     """Stop all the keys and tokens of a person, by NAME or address, and let them get no other."""
     result = admin("POST", "stop", {"developer": name})
-    stopped = counted(len(result["keys"]), "key")
+    tokens = sum(each.startswith(TOKEN_PREFIX) for each in result["keys"])
+    stopped = counted(len(result["keys"]) - tokens, "key")
+    stopped += f" and {counted(tokens, 'token')}" if tokens else ""
     show(
         form, result, f"Stopped {result['developer']}, who has {stopped}. `keys resume` undoes it."
     )

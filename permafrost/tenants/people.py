@@ -21,7 +21,8 @@ def stop(admin: Admin, person: Member) -> dict[str, Any]:
     if refusal := objection(admin, person):
         raise refusal
     if person.stopped_at is None:
-        admin.mark(person.name, "developer_stopped", stopped_at=admin.now)
+        admin.mark(person.name, stopped_at=admin.now)
+        _audit(admin, "developer_stopped", person, "active", "stopped")
     theirs = {key.id for key in directory.held_by(person)}
     made = directory.issued_by(person) if admin.actor.role == "admin" else ()
     issued = {key.id for key in made if not directory.has_ended(key, admin.now)} - theirs
@@ -55,7 +56,8 @@ def resume(admin: Admin, name: str) -> dict[str, Any]:
     if person.stopped_at is not None:
         # It must grow each time, whatever the clocks of the nodes say.
         later = max(admin.now, (person.resumed_at or 0) + 1)
-        admin.mark(person.name, "developer_resumed", stopped_at=None, resumed_at=later)
+        admin.mark(person.name, stopped_at=None, resumed_at=later)
+        _audit(admin, "developer_resumed", person, "stopped", "active")
     return _shown(admin, person, "active")
 
 
@@ -79,6 +81,11 @@ def find(admin: Admin, name: str) -> Member:
     names = directory.names("developer")
     known = [n for n in names if sees(n, directory.member("developer", n).team)]
     raise Refusal(404, f"There is no such developer. {suggestion(name, known[:50])}")
+
+
+def _audit(admin: Admin, action: str, person: Member, was: str, status: str) -> None:
+    event = admin.actor.did(admin.now, action, person.name, {"status": status}, {"status": was})
+    admin.change.events.append(event)
 
 
 def _shown(admin: Admin, person: Member, status: str) -> dict[str, Any]:

@@ -127,7 +127,7 @@ def test_a_move_that_the_next_sign_in_would_undo_is_refused():
 def test_a_stored_name_with_an_invisible_character_still_works():
     admin = admin_of(Member("developer", "a\u200bna"), Member("team", "w\u200beb"))
     assert admin.add(NewKey("a\u200bna", "w\u200beb"))["team"] == "w\u200beb"
-    assert people.stop(admin, "a\u200bna")["status"] == "stopped"
+    assert people.stop(admin, people.find(admin, "a\u200bna"))["status"] == "stopped"
 
 
 def test_every_invisible_character_is_found_unless_the_script_needs_it():

@@ -69,8 +69,11 @@ async def test_one_command_stops_every_kind_of_key_and_another_undoes_it(rig):
     assert "mean 'bo'" in await rig.admin("stop", {"developer": "boo"}, 404)
     await rig.admin("resume", {"developer": "Ana Silva"})
     assert await answers(rig, *theirs) == [200] * 4
-    trail = [event["action"] for event in await rig.admin("audit")]
-    assert trail[-2:] == ["developer_stopped", "developer_resumed"]
+    trail = [(e["action"], e["was"], e["details"]) for e in await rig.admin("audit")]
+    assert trail[-2:] == [
+        ("developer_stopped", {"status": "active"}, {"status": "stopped"}),
+        ("developer_resumed", {"status": "stopped"}, {"status": "active"}),
+    ]
 
 
 @pytest.mark.parametrize("how", ["stop", "import"])
