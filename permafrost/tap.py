@@ -46,6 +46,8 @@ from permafrost.ledger.forecast import Forecaster
 from permafrost.ledger.totals import RunningTotals
 from permafrost.lineage.bookmarks import ParseCache
 from permafrost.lineage.table import Table
+from permafrost.page.management.tables import exports
+from permafrost.page.management.views import Management
 from permafrost.page.routes import Page
 from permafrost.page.views import View
 from permafrost.proxy.admit import Admission
@@ -213,7 +215,7 @@ def build(
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
     flows = Flows(accounts, reactor.callFromThread, clock)
-    views: list[View] = []
+    views: list[View] = [*Management(accounts).views]
     routes = Routes(
         Health(accounts, lineages).routes,
         Page(accounts, views).routes,
@@ -229,6 +231,7 @@ def build(
             **ReportViews(accounts, clock.seconds).routes,
             **PriceViews(accounts, balances, clock.seconds).routes,
             **AdminViews(live, accounts).routes,
+            **exports(accounts),
             **NoticeViews(notices).routes,
             **FindingViews(findings).routes,
             **RulesView(live, totals.credits, learning).routes,

@@ -19,10 +19,9 @@ from permafrost.settings.values import Dollars, Id, MemberName, Tokens
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import keys, people, tokens
 from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
-from permafrost.tenants.directory import Budget
 from permafrost.tenants.importing import Import, Listed, Terms
 from permafrost.tenants.leases import complaint
-from permafrost.tenants.records import BUDGETS, Key, Scope
+from permafrost.tenants.records import BUDGETS, Scope
 from permafrost.transport.listener import Handler, Request
 
 _SETTABLE = ("team", *BUDGETS)
@@ -89,12 +88,8 @@ class KeyViews:
 
     async def _list_keys(self, request: Request) -> None:
         directory, now = self.accounts.directory, self.seconds()
-
-        def is_theirs(key: Key) -> bool:
-            team = directory.member("developer", key.developer).team
-            return request.actor.sees(key.developer, team)
-
-        theirs = filter(is_theirs, directory.keys.values())
+        every = directory.keys.values()
+        theirs = (k for k in every if directory.shows(request.actor, "developer", k.developer))
         await answer_read(
             request, self.accounts, lambda: [describe(directory, key, now) for key in theirs]
         )
@@ -166,15 +161,8 @@ class KeyViews:
     async def _list_budgets(self, request: Request) -> None:
         directory, now = self.accounts.directory, self.seconds()
         level = directory.config.budget_warning
-
-        def is_theirs(budget: Budget) -> bool:
-            if budget.scope == "developer":
-                return request.actor.sees(
-                    budget.name, directory.member("developer", budget.name).team
-                )
-            return request.actor.sees("", budget.name)
-
-        theirs = filter(is_theirs, directory.budgets(now))
+        every = directory.budgets(now)
+        theirs = (b for b in every if directory.shows(request.actor, b.scope, b.name))
         request.answer_json(self.accounts.spending.report(theirs, level, now))
 
     async def _set_budgets(self, request: Request) -> None:

@@ -76,7 +76,7 @@ def rotate(key_id: str, form: str, **settings: str | None) -> None:
     result = admin("POST", _route(key_id, "rotate"), settings)
     _show_secret(result, form)
     if form != "json":
-        say(wording.rotation(result))
+        say(result["summary"])
     _check_confirmed(result)
 
 

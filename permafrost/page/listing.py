@@ -24,7 +24,12 @@ class Listing:
 
 
 def listing(
-    rows: Iterable[Row], place: Mapping[str, str], searched: Sequence[str], sort: str, order: str
+    rows: Iterable[Row],
+    place: Mapping[str, str],
+    searched: Sequence[str],
+    sort: str,
+    order: str,
+    limit: int = ROWS_A_PAGE,
 ) -> Listing:
     """`searched` are the fields that a search looks in. `sort` and `order` are the defaults."""
     sort, order = place.get("sort", sort), place.get("order", order)
@@ -41,5 +46,5 @@ def listing(
 
     found.sort(key=rank, reverse=order == "desc")
     # Rows may have gone since the link was made.
-    first = min(int(offset), max(0, len(found) - 1) // ROWS_A_PAGE * ROWS_A_PAGE)
-    return Listing(found[first : first + ROWS_A_PAGE], len(found), sort, order, first)
+    first = min(int(offset), max(0, len(found) - 1) // limit * limit)
+    return Listing(found[first : first + limit], len(found), sort, order, first, limit)

@@ -23,13 +23,12 @@ from permafrost.settings.values import (
     between,
     invisible_in,
 )
-from permafrost.tenants import keys, periods, rotation
+from permafrost.tenants import keys, periods, rotation, wording
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.leads import Lead
 from permafrost.tenants.records import BUDGETS, Change, Event, Hash, Key, Member, Scope
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.settings import near_team
-from permafrost.tenants.wording import FIELDS, whose
 
 MAX_KEYS = 50_000
 
@@ -239,7 +238,8 @@ class Admin:
             self._record(key, "key_rotated", details)
         ends = periods.spelt(key.hashes[-2].until or self.now, zone)
         told = {"key": secret, "old_key_works_until": ends, "oldest_secret_ended": is_full}
-        return self._describe(key) | told
+        result = self._describe(key) | told
+        return result | {"summary": wording.rotation(result)}
 
     def end_overlap(self, key_id: str) -> Result:
         """Stops every secret of the key but the newest."""
@@ -341,7 +341,7 @@ class Admin:
         for setting, value in settings.items():
             declared = getattr(self.directory.declared(in_force), setting, None)
             if declared not in (None, value) and str(declared).casefold() != str(value).casefold():
-                what = f"the {FIELDS[setting]} of {whose(scope, in_force.name)}"
+                what = f"the {wording.FIELDS[setting]} of {wording.whose(scope, in_force.name)}"
                 raise Refusal(409, f"The config sets {what}. Change it there.", field=setting)
         stored = self._members.get(folded) or self.directory.registry.members.get(folded)
         if scope == "developer" and not (stored or self.directory.keys_of(name)):
@@ -435,7 +435,9 @@ def check_visible(field: str, name: str | None) -> None:
     """For a name that is new. One that is stored must go on working as it is."""
     if name and (char := invisible_in(name)):
         where = f"U+{ord(char):04X}, at place {name.index(char) + 1}"
-        message = f"The {FIELDS[field]} has an invisible character ({where}). Type it again."
+        message = (
+            f"The {wording.FIELDS[field]} has an invisible character ({where}). Type it again."
+        )
         raise Refusal(400, message, field=field)
 
 

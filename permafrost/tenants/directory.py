@@ -291,7 +291,7 @@ class Directory:
                 "limits, so only issued and named keys work there. Ask the operator for a pf- "
                 "key, or to set `checks_keys: true` if the upstream refuses made-up keys.",
             )
-        return msgspec.structs.replace(caller, budgets=_budgets(*self._members(key_id)))
+        return msgspec.structs.replace(caller, budgets=budgets_of(*self._members(key_id)))
 
     @cached_property
     def _has_personal_limits(self) -> bool:
@@ -320,7 +320,7 @@ class Directory:
         if keys.is_fingerprint(key_id):
             policy = replace(policy, credential=None, fallback=None)
             return Caller(key_id, developer.name, team_name, "own", policy)
-        return Caller(key_id, developer.name, team_name, "org", policy, _budgets(*members))
+        return Caller(key_id, developer.name, team_name, "org", policy, budgets_of(*members))
 
     def works(self, key_id: str, now: float) -> bool:
         try:
@@ -366,8 +366,13 @@ class Directory:
         folded = scope, name.casefold()
         return folded in self.registry.members or folded in self._groups or folded in self._mentions
 
+    def shows(self, actor: Actor, scope: Scope, name: str) -> bool:
+        if scope == "developer":
+            return actor.sees(name, self.member(scope, name).team)
+        return actor.sees("", name)
+
     def has_settings(self, member: Member) -> bool:
-        return bool(_budgets(member)) or self.declared(member) not in (None, Group())
+        return bool(budgets_of(member)) or self.declared(member) not in (None, Group())
 
     def declared(self, member: Member) -> Group | None:
         return self._groups.get((member.scope, member.name.casefold()), ("", None))[1]
@@ -386,7 +391,7 @@ class Directory:
         }
         for scope, name in {**self._groups, **self.registry.members}:
             if idle_too or scope != "developer" or name in active:
-                yield from _budgets(self.member(scope, name))
+                yield from budgets_of(self.member(scope, name))
 
     @cached_property
     def _mentions(self) -> dict[tuple[Scope, str], str]:
@@ -425,7 +430,7 @@ def _digest(setting: KeySetting) -> str:
     return keys.hashed(setting.key.encode()) if setting.key else (setting.sha256 or "").lower()
 
 
-def _budgets(*members: Member) -> tuple[Budget, ...]:
+def budgets_of(*members: Member) -> tuple[Budget, ...]:
     return tuple(
         Budget(member.scope, member.name, period, Decimal(limit), unit)
         for member in members

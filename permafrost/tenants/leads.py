@@ -76,8 +76,6 @@ class Lead:
                     raise self._refusal(
                         f"cannot raise or lift its {FIELDS[name]}, which is {limit}"
                     )
-            elif stored is None and amount == getattr(self._directory.config.newcomers, name):
-                continue  # the operator's choice, and the team's budget binds all the same
             elif amount is not None and (most := _most(team, name)) is not None and amount > most:
                 raise self._refusal(f"cannot give a {FIELDS[name]} above the team's budget, {most}")
 
