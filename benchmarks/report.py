@@ -19,20 +19,24 @@ from urllib.request import Request, urlopen
 
 from permafrost.config.schema import Config
 from permafrost.ledger.report import BY
-from permafrost.ledger.rows import Row
+from permafrost.ledger.rows import Row, labelled
 from permafrost.store.stores import stores_for
+from permafrost.tenants.keys import hashed
+from permafrost.tenants.records import Change, Hash, Key, Member
 from tests.support.plain_http import post, upstream
 from tests.support.processes import BIN, ROOT, run, service
 from tests.support.rig import DELTA, END, START
 
 TICK_S = 0.01
+KEYS, TEAMS = 2000, 50
 
 
 def rows(count, per_session, start):
-    """200 developers in 20 teams; a session's requests are 20 s apart on average."""
+    """Each developer has a key, a team and two projects. A session's requests are 20 s apart on average."""
     chance = random.Random(1)
     for session in range(count // per_session):
-        developer, at = chance.randrange(200), start + chance.uniform(0, 27 * 86_400)
+        developer, at = chance.randrange(KEYS), start + chance.uniform(0, 27 * 86_400)
+        labels = labelled(project=f"project-{developer % 100 * 2 + session % 2}")
         for turn in range(per_session):
             at += chance.expovariate(1 / 20)
             cause = "cold_start" if not turn else "tool_added" if chance.random() < 0.03 else ""
@@ -42,17 +46,23 @@ def rows(count, per_session, start):
                 state="final",
                 key=f"key-{developer:012x}",
                 developer=f"developer {developer}",
-                team=f"team {developer % 20}",
+                team=f"team {developer % TEAMS}",
                 payer="org",
                 upstream="deepseek",
                 model="deepseek-flash" if session % 4 else "deepseek-v4-pro",
                 cause=cause,
                 client=f"claude-cli/2.1.{350 + developer % 9}",
                 session=f"{session:036}",
+                labels=labels,
+                lineage=f"{session:016x}",
                 hit=chance.randrange(10**5),
                 miss=chance.randrange(3000),
                 cost=chance.randrange(10**9),
             )
+
+
+def secret(developer):
+    return f"pf-benchmark-{developer}"
 
 
 def fill(folder, count, per_session, start):
@@ -61,6 +71,12 @@ def fill(folder, count, per_session, start):
         stores_for(Config(state_dir=folder)).accounts,
         sorted(rows(count, per_session, start), key=lambda r: r.at),
     )
+    people = {f"developer {n}": n for n in range(KEYS)}
+    keys = [
+        Key(f"key-{n:012x}", who, (Hash(hashed(secret(n).encode())),)) for who, n in people.items()
+    ]
+    members = [Member("developer", who, team=f"team {n % TEAMS}") for who, n in people.items()]
+    store.apply(Change(keys, members), store.open(start).registry.version)
     for at in range(0, len(made), 10_000):
         store.write({row.id: row for row in made[at : at + 10_000]})
     store.close()
@@ -69,7 +85,7 @@ def fill(folder, count, per_session, start):
 
 def migrate_again(folder):
     with closing(sqlite3.connect(folder / "accounts.db")) as db:
-        back = (ROOT / "deploy/accounts-5-to-4.sql").read_text()
+        back = (ROOT / "deploy/accounts-back-to-4.sql").read_text()
         db.executescript(f"BEGIN; {back}; PRAGMA user_version = 4; COMMIT")
     began = time.perf_counter()
     with closing(stores_for(Config(state_dir=folder))) as stores:

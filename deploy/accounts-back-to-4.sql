@@ -18,6 +18,8 @@ ALTER TABLE ledger DROP COLUMN conversations;
 ALTER TABLE ledger DROP COLUMN tool_calls;
 ALTER TABLE ledger DROP COLUMN tool_errors;
 ALTER TABLE ledger DROP COLUMN refused;
+ALTER TABLE ledger DROP COLUMN expected_tokens;
+ALTER TABLE ledger DROP COLUMN expected_cost;
 DROP TABLE adjustments;
 ALTER TABLE audit DROP COLUMN team;
 ALTER TABLE audit DROP COLUMN former_team;

@@ -28,6 +28,7 @@ from permafrost.api.scrape import MetricsRoutes
 from permafrost.api.sessions import Sessions
 from permafrost.api.sign_in import SignInViews
 from permafrost.api.stats import Stats
+from permafrost.api.status_lines import StatusLines
 from permafrost.api.stored_text import StoredText
 from permafrost.api.usage import UsageViews
 from permafrost.auth.flows import Flows
@@ -162,8 +163,8 @@ def build(
     table = Table(kept.memory_mib * MIB, kept.retention_s)
     lineages = Lineages(table, stores.lineages, worker("lineages", 2000), clock, metrics)
     spooler = Spooler(stores.spool, worker("spool", 10_000), clock, metrics)
-    writer, reader = worker("ledger", 2000), worker("reports", 64)
-    accounts = Accounts(config, stores, writer, reader, spooler, clock, metrics)
+    writer, reader, glancer = worker("ledger", 2000), worker("reports", 64), worker("glances", 500)
+    accounts = Accounts(config, stores, writer, reader, glancer, spooler, clock, metrics)
     recordings = Recordings(folder / "recordings", kept.retention_s)
     findings = StoredFindings(accounts, clock)
     live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
@@ -180,7 +181,7 @@ def build(
 
     replayer = Replayer(live, accounts, limiter, dispatcher, bookkeeper, executors.quick, clock)
     keepalive = Keepalive(replayer, lambda: live.config, clock, metrics)
-    cache_objects = CacheObjects(live, accounts, totals, clock, metrics)
+    cache_objects = CacheObjects(live, accounts, clock, metrics)
     balances, booked = Balances(live, accounts, clock, metrics), Booked(accounts, clock, metrics)
     courier, aside = Courier(reactor.callFromThread, clock, metrics), worker("telling", 1000)
     notices = Notices(accounts, bookkeeper.answers, balances, booked, courier, aside, clock)
@@ -224,6 +225,7 @@ def build(
         | SessionProjects(accounts.projects).routes
         | sessions.routes
         | usage.routes
+        | StatusLines(accounts, stats.spender).routes
         | text.routes
         | {"engine": {b"GET": engine.describe}},
         {

@@ -5,13 +5,13 @@ from typing import Any
 
 from twisted.internet.interfaces import IReactorTime
 
-from permafrost.align.state import CAUSES
+from permafrost.api.usage import named_period
 from permafrost.dialects.refusal import Refusal
-from permafrost.doctor.advice import EXPECTED, advice
-from permafrost.doctor.clients import kind_of
-from permafrost.ledger.rows import Row, dollars, label, tokens_in
+from permafrost.ledger.rows import dollars, label, tokens_in
 from permafrost.ledger.totals import RunningTotals
+from permafrost.ledger.usage import ALL_TIME, Period, Query, Turn, about_cause
 from permafrost.state.accounts import Accounts
+from permafrost.store import own
 from permafrost.transport.listener import Handler, Request, as_json
 
 MAX_SESSIONS = 100
@@ -32,10 +32,17 @@ class Sessions:
         }
 
     async def sessions(self, request: Request) -> None:
-        key, accounts = request.label.key, self.accounts
+        key, accounts, period = request.label.key, self.accounts, named_period(request) or Period()
+        span = period.span(self.clock.seconds(), accounts.config.time_zone)
 
         def read() -> bytes:
-            return as_json([*map(_session, accounts.reports.sessions(key, MAX_SESSIONS))])
+            """Requests that name no session go by their lineage."""
+            with accounts.reports.reading() as ledger:
+                found = own.sessions(ledger, key, span, MAX_SESSIONS)
+                if not all(sums["name"] for sums in found):
+                    found += own.lineages(ledger, {"key": key, "session": ""}, span, MAX_SESSIONS)
+            named = sorted((s for s in found if s["name"]), key=lambda sums: -sums["last"])
+            return as_json([*map(_session, named[:MAX_SESSIONS])])
 
         request.answer(200, await accounts.read(read))
 
@@ -46,17 +53,27 @@ class Sessions:
         is_sealed = accounts.directory.is_sealed(key)
         findings = {} if is_sealed else self.totals.of(key).diagnoses.findings()
         mode = accounts.directory.caller(key, self.clock.seconds()).policy.mode or ""
+        period, name = named_period(request), label(session)
+        span = period.span(self.clock.seconds(), accounts.config.time_zone) if period else ALL_TIME
+
+        def newest(of: str) -> Query:
+            return Query(
+                by="turn", order="desc", limit=MAX_TURNS, place={"key": key, "session": of}
+            )
 
         def read() -> bytes:
-            rows = accounts.reports.turns(key, label(session), MAX_TURNS)
-            return as_json([_turn(row, findings.get(row.id, {}), mode) for row in rows])
+            with accounts.reports.reading() as ledger:
+                _, turns = ledger.turns(newest(name), span, numbered_only=True)
+                turns = turns or ledger.turns(newest(""), span, name, numbered_only=True)[1]
+            return as_json([_turn(t, findings.get(t.row.id, {}), mode) for t in reversed(turns)])
 
         request.answer(200, await accounts.read(read))
 
 
 def _session(sums: dict[str, Any]) -> dict[str, Any]:
     return {
-        **{name: sums[name] for name in ("session", "client", "first", "last", "requests")},
+        "session": sums["name"],
+        **{name: sums[name] for name in ("client", "first", "last", "requests")},
         "keepalive_replays": sums["keepalive_replays"],
         "hit_rate": tokens_in(sums).shown_hit_rate(),
         "tokens": tokens_in(sums).tokens,
@@ -66,7 +83,7 @@ def _session(sums: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _turn(row: Row, finding: dict[str, Any], mode: str) -> dict[str, Any]:
+def _turn(turn: Turn, finding: dict[str, Any], mode: str) -> dict[str, Any]:
     """The doctor keeps the excerpts of only its latest findings, and only in memory."""
     plain = (
         "at",
@@ -80,13 +97,14 @@ def _turn(row: Row, finding: dict[str, Any], mode: str) -> dict[str, Any]:
         "output",
         "cause",
     )
-    cause = next((known for known in CAUSES if known == row.cause), None)
+    row = turn.row
     return {
+        "number": turn.number,
+        "conversation": turn.conversation,
         **{name: getattr(row, name) for name in plain},
         "cost_usd": dollars(row.cost),
-        "avoidable": cause is not None and cause not in EXPECTED,
         "avoidable_tokens": row.avoidable_tokens,
         "avoidable_usd": dollars(row.avoidable_cost),
-        "advice": cause and advice(cause, mode, kind_of(row.client)),
+        **about_cause(row.cause, mode, row.client),
         **{name: finding.get(name) for name in ("where", "was", "now")},
     }

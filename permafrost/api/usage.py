@@ -75,6 +75,13 @@ def period_of(kind: type[P], arguments: Mapping[str, str]) -> P:
     return period
 
 
+def named_period(request: Request) -> Period | None:
+    """For a route that passes over any other argument."""
+    names = "period", "since", "until"
+    given = {name: value for name, value in request.arguments.items() if name in names and value}
+    return period_of(Period, given) if given else None
+
+
 def query_in(arguments: Mapping[str, str]) -> Query:
     """A place that is given empty, as in `team=`, is the group that has none."""
     place = {

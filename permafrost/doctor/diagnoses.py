@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
+from math import inf
 from typing import Any
 
 from permafrost.align.state import Break, Cause
@@ -21,28 +22,32 @@ MAX_FINDINGS = 50
 MAX_PREFIX_CHANGES = 20
 COLD_HEAD = 2560  # tokens. A warm head may miss up to DeepSeek's interval between stored prefixes.
 
-_PREFIX_UNCHANGED = EXPECTED | UNSHARED | {"lapsed_while_idle", "provider_miss", "no_marker"}
-_PREFIX_UNCHANGED |= {"resent_text"}
+PREFIX_UNCHANGED = EXPECTED | UNSHARED | {"lapsed_while_idle", "provider_miss", "no_marker"}
+PREFIX_UNCHANGED |= {"resent_text"}
 _OF_THE_HISTORY = ("history_edited", "moving_tail")
 
 
 @dataclass
-class _Total:
+class Total:
     requests: int = 0
     tokens: int = 0
     cost: Decimal = Decimal(0)
     advice: dict[Kind, str] = field(default_factory=dict)  # for each client that had the miss
 
 
-def changed_prefix(verdict: Verdict) -> bool:
-    return verdict.miss is not None and verdict.miss.reason.cause not in _PREFIX_UNCHANGED
+@dataclass
+class Counts:
+    """Of some requests. The service has them from its ledger, and an analysis counts its own."""
+
+    requests: int = 0
+    unknown: int = 0  # those with no cached count
+    causes: dict[Cause, Total] = field(default_factory=lambda: defaultdict(Total))
+    span: tuple[float, float] | None = None
 
 
 class Diagnoses:
     def __init__(self) -> None:
-        self._requests = 0
-        self._unknown = 0
-        self._totals: dict[Cause, _Total] = defaultdict(_Total)
+        self._counts = Counts()
         # Apart, so that a day's cold starts cannot push out the one miss that matters.
         self._expected: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS // 5)
         self._findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)
@@ -51,13 +56,13 @@ class Diagnoses:
         self._blocks = Blocks()
         self._clients: set[Kind] = set()
         self._volatile: dict[str, int] = {}
-        self._cold_heads = _Total()  # that no finding explains
+        self._cold_heads = Total()  # that no finding explains
         self._had_relative = False
         self._parted: Break | None = None  # where the latest of them left a warm head
 
     def record(self, planned: PlannedRequest, verdict: Verdict, usage: Usage, row_id: str) -> None:
-        self._requests += 1
-        self._unknown += usage.unknown > 0
+        self._counts.requests += 1
+        self._counts.unknown += usage.unknown > 0
         expectation, miss, snapshot = planned.expectation, verdict.miss, verdict.snapshot
         client = kind_of(snapshot.product)
         self._clients.add(client)
@@ -82,14 +87,14 @@ class Diagnoses:
             self._cold_heads.tokens += miss.of_head
             self._had_relative |= miss.had_relative
             self._parted = miss.reason if miss.reason.now else self._parted
-        total = self._totals[cause]
+        total = self._counts.causes[cause]
         total.requests += 1
         total.tokens += miss.tokens
         total.cost += verdict.missed_usd
         total.advice[client] = advice(cause, planned.mode, client, verdict.repairable)
         (self._expected if cause in EXPECTED else self._findings).append(
             {
-                "request": self._requests,
+                "request": self._counts.requests,
                 "id": row_id,
                 "at": round(snapshot.at, 3),
                 "session": snapshot.session,
@@ -114,8 +119,17 @@ class Diagnoses:
         """By the id of the request's row in the ledger."""
         return {finding["id"]: finding for finding in (*self._expected, *self._findings)}
 
-    def report(self) -> dict[str, Any]:
-        totals = sorted(self._totals.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
+    @property
+    def prefix_changes(self) -> int:
+        causes = self._counts.causes.items()
+        return sum(total.requests for cause, total in causes if cause not in PREFIX_UNCHANGED)
+
+    def report(self, counts: Counts | None = None) -> dict[str, Any]:
+        counts = counts or self._counts
+        since, until = counts.span or (-inf, inf)
+        misses = [f for f in (*self._expected, *self._findings) if since <= f["at"] < until]
+        misses.sort(key=lambda finding: finding["request"])
+        totals = sorted(counts.causes.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
         alarms = [Alarm("resent_text", said) for said in self._blocks.described(costly=True)]
         alarms += self._patterns.alarms()
         sentences = [alarm.message for alarm in alarms] + [
@@ -127,18 +141,21 @@ class Diagnoses:
         sentences += self._blocks.described(costly=False)
         if self._had_relative or self._cold_heads.requests >= REPEATS:
             sentences.append(self._about_cold_heads())
-        if self._unknown:
-            requests = counted(self._unknown, "request")
+        if counts.unknown:
+            requests = counted(counts.unknown, "request")
             sentences.append(f"No miss can be judged for {requests} with no cached count.")
         if not sentences:
             quiet = "All is stable: each request hit what the one before it had sent."
-            if "changing_tail" in self._totals:
+            if "changing_tail" in counts.causes:
                 quiet = "All is stable: only the end of each prompt changes, and it repeats little."
-            sentences = [quiet if self._requests else "This key has had no answered request yet."]
-        changes = [f for f in self._findings if f["cause"] not in _PREFIX_UNCHANGED]
+            when = "in this period" if counts.span else "yet"
+            sentences = [
+                quiet if counts.requests else f"This key has had no answered request {when}."
+            ]
+        changes = [f for f in misses if f["cause"] not in PREFIX_UNCHANGED]
         return {
-            "requests": self._requests,
-            "unknown_requests": self._unknown,
+            "requests": counts.requests,
+            "unknown_requests": counts.unknown,
             "causes": [
                 {
                     "cause": cause,
@@ -149,7 +166,7 @@ class Diagnoses:
                 }
                 for cause, total in totals
             ],
-            "misses": sorted([*self._expected, *self._findings], key=lambda f: f["request"]),
+            "misses": misses,
             "resent": self._blocks.report(),
             "clients": sorted(client.name for client in self._clients),
             "alarms": [asdict(alarm) for alarm in alarms],

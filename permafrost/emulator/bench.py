@@ -54,7 +54,7 @@ def _play(names: list[str], turns: int, now: float) -> dict[Mode, Replay]:
 
 
 def _figures(replay: Replay) -> dict[str, float]:
-    resets = sum(replay.by_key.of(key).tally.of_session(None).prefix_changes for key in replay.keys)
+    resets = sum(replay.by_key.of(key).diagnoses.prefix_changes for key in replay.keys)
     return replay.totals.report() | {"head_resets": resets}
 
 

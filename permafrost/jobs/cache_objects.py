@@ -26,7 +26,7 @@ from permafrost.dialects.usage import Usage
 from permafrost.jobs.cache_calls import AS_THE_SERVICE, CALL_S, CacheCalls, Declined, Made
 from permafrost.ledger.pricing import upkeep_row
 from permafrost.ledger.rows import dollars
-from permafrost.ledger.totals import RunningTotals
+from permafrost.ledger.totals import Entry
 from permafrost.state.accounts import Accounts
 from permafrost.state.executors import Executor
 from permafrost.state.live_config import LiveConfig
@@ -55,7 +55,6 @@ _BYTES_PER_TOKEN = 4
 class CacheObjects:
     live: LiveConfig
     accounts: Accounts
-    totals: RunningTotals
     clock: IReactorTime
     metrics: Metrics
 
@@ -333,7 +332,7 @@ class CacheObjects:
             self.accounts.spending.add(
                 cached.developer, cached.team, dollars(row.cost), row.at, row.tokens
             )
-        entry = self.totals.book_upkeep(cached.key, usage, dollars(row.cost), row.at)
+        entry = Entry(usage, dollars(row.cost), proxy_saved=dollars(row.proxy_saved))
         self.metrics.book(cached.upstream, upstream.profile.model(cached.model).name, entry, None)
 
     async def _save(self, cached: CacheObject) -> None:

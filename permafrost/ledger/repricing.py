@@ -72,6 +72,7 @@ def _following(was: Row, new: Row, old_penalty: int) -> Row:
     return replace(
         new,
         avoidable_cost=round(Fraction(was.avoidable_tokens * penalty, 10**6)),
+        expected_cost=round(Fraction(was.expected_tokens * penalty, 10**6)),
         proxy_saved=-new.cost if was.kind == "cache" else round(was.proxy_saved * scale),
         keepalive_saved=round(was.keepalive_saved * scale),
         forecast_cost=new.cost if was.forecast_cost else 0,

@@ -28,6 +28,7 @@ MONEY = (
     "likely_cost",
     "brief_cost",
     "unshared_cost",
+    "expected_cost",
 )
 
 _NOTHING = Decimal(0)
@@ -43,7 +44,8 @@ class Row(msgspec.Struct, frozen=True):
     A `failed` row is of a call that cost nothing. It is counted as a failure, and not as a request.
     With no hit, a call would have cost `hit_saved` more. `adjustment` is the part of `cost` that
     repricing added. `labels` comes from `labelled`, and `basis` is an encoded `Basis`, which rows
-    from before schema 5 lack.
+    from before schema 5 lack. `expected_tokens` and `expected_cost` are of a miss that could not be
+    avoided, such as a cold start.
 
     `forecast_cost` is the cost again, if the row has a forecast. The fields from `likely_cost` to
     `refused` are filled only in a holdout. Its three costs are of the client's own tokens, so that
@@ -89,6 +91,8 @@ class Row(msgspec.Struct, frozen=True):
     tool_calls: int = 0
     tool_errors: int = 0
     refused: int = 0
+    expected_tokens: int = 0
+    expected_cost: int = 0
     failed: int = 0
     unpriced: int = 0
     basis: str = ""

@@ -1,4 +1,4 @@
-"""Books an answered request: prices it, has the doctor judge it, and adds it to its totals."""
+"""Prices an answered request and has the doctor judge it. All sums are the ledger's."""
 
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.carry_over import CarryOver
 from permafrost.doctor.credits import Credits
-from permafrost.doctor.diagnoses import Diagnoses, changed_prefix
+from permafrost.doctor.diagnoses import Diagnoses
 from permafrost.doctor.savings import Shadow
 from permafrost.doctor.verdict import Verdict, judge
 from permafrost.doctor.warm_heads import WarmHeads
 from permafrost.ledger import cached_counts
-from permafrost.ledger.tally import Entry, Tally
+from permafrost.ledger.recent import Recent, UnbookedFailures
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
 from permafrost.providers import Profile
@@ -26,8 +26,22 @@ MAX_KEYS = 2000
 
 @dataclass
 class KeyTotals:
-    tally: Tally = field(default_factory=Tally)
+    recent: Recent = field(default_factory=Recent)
     diagnoses: Diagnoses = field(default_factory=Diagnoses)
+
+
+class Entry(Struct, frozen=True):
+    """One call, for the metrics and the log."""
+
+    usage: Usage
+    cost: Decimal
+    cost_if_all_miss: Decimal = Decimal(0)
+    estimated: bool = False
+    unpriced: bool = False
+    proxy_saved: Decimal = Decimal(0)
+    is_replay: bool = False
+    keepalive_saved: Decimal = Decimal(0)
+    first_token_s: float | None = None
 
 
 class Charge(Struct, frozen=True):
@@ -55,9 +69,10 @@ class RunningTotals:
         self._carry_over = CarryOver()
         self.credits = Credits()
         self._heads = WarmHeads()
+        self.unbooked = UnbookedFailures(MAX_KEYS)
 
     def accept(self, key: str) -> None:
-        """Only a key that the provider has accepted gets totals, so strangers evict nobody."""
+        """Only a key that the provider has accepted is remembered, so strangers evict nobody."""
         if key not in self._keys:
             self._keys[key] = KeyTotals()
 
@@ -68,22 +83,13 @@ class RunningTotals:
         return self._keys.get(key) or KeyTotals()
 
     def forget(self, key: str) -> None:
-        """Drop the excerpts that the doctor holds. The totals have no text, and stay."""
+        """Drop the excerpts that the doctor holds."""
         self.of(key).diagnoses = Diagnoses()
         self._heads.forget(key)
 
-    def book_upkeep(self, key: str, usage: Usage, cost: Decimal, at: float) -> Entry:
-        """What a cache object costs. It is no request."""
-        entry = Entry(at, "", usage, cost, Decimal(0), proxy_saved=-cost, is_upkeep=True)
-        self.of(key).tally.add(entry)
-        return entry
-
     def book(self, charge: Charge, now: float) -> tuple[Entry, Verdict | None]:
         totals, usage, rates = self.of(charge.key), charge.usage, charge.bill.rates
-        advice = cached_counts.advice(charge.profile) if charge.gave_no_count else ""
         entry = Entry(
-            now,
-            charge.session,
             usage.whole,
             charge.bill.cost,
             charge.bill.cost_if_all_miss,
@@ -91,7 +97,6 @@ class RunningTotals:
             unpriced=charge.bill.unpriced and usage != Usage(),
             is_replay=charge.is_replay,
             first_token_s=charge.first_token_s,
-            count_advice=advice,
         )
         verdict = None
         if charge.planned:
@@ -113,10 +118,17 @@ class RunningTotals:
                 entry,
                 proxy_saved=verdict.proxy_saved_usd,
                 keepalive_saved=rates.penalty(min(usage.hit, verdict.promised) * charge.kept_alive),
-                lineage=verdict.snapshot.lineage,
-                anchor=anchor_of(charge.planned.snapshot),
-                changed_prefix=changed_prefix(verdict),
-                cause=verdict.miss.reason.cause if verdict.miss else "",
             )
-        totals.tally.add(entry)
+            totals.recent.anchors[verdict.snapshot.lineage] = anchor_of(charge.planned.snapshot)
+        if not charge.is_replay:
+            _note(totals.recent, charge)
         return entry, verdict
+
+
+def _note(recent: Recent, charge: Charge) -> None:
+    if charge.gave_no_count:
+        recent.count_advice = cached_counts.advice(charge.profile)
+    elif charge.usage.whole.prompt and not charge.estimated:
+        recent.count_advice = ""
+    if charge.first_token_s is not None:
+        recent.first_tokens.add(charge.usage.whole, charge.first_token_s)

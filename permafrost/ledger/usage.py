@@ -39,6 +39,7 @@ BY: tuple[By, ...] = get_args(By)
 SORTS: tuple[Sort, ...] = get_args(Sort)
 PLACES = ("team", "project", "developer", "key", "session", "cause", "model")
 MAX_ROWS = 100_000
+ALL_TIME: Span = 0.0, 2.0**38
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,6 @@ class Forecasting:
         if row.forecast_cost:
             books.writer.put(row.id, row)
             cost, saved = dollars(row.forecast_cost), dollars(row.forecast_saved)
-            books.totals.of(row.key).tally.add_forecast(cost, saved)
             books.metrics.book_forecast(to.name, to.model.name, cost, saved)
 
     def _run(self, job: Callable[[], T]) -> Deferred[T | None]:

@@ -30,6 +30,7 @@ from permafrost.store.interface import Damaged, News, Notice, Outdated, Standing
 from permafrost.store.rows import Changes
 from permafrost.store.spool import Spool
 from permafrost.store.stores import SPOOL_FILE, Stores
+from permafrost.store.usage import LedgerReading
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants import periods
@@ -78,6 +79,7 @@ class Accounts:
     stores: Stores
     writer: Worker
     reader: Worker
+    glancer: Worker
     spooler: Spooler
     clock: IReactorTime
     metrics: Metrics
@@ -307,6 +309,23 @@ class Accounts:
         await self.ledger_writer.flushed()
         return await self._bounded(self.reader.run(job))
 
+    async def glance(self, job: Callable[[LedgerReading], T], seconds: float) -> T:
+        """A short read of one key's figures. It waits for no report, and for no failing writer."""
+
+        def read() -> T:
+            with self.stores.glances.reading() as ledger:
+                return job(ledger)
+
+        async def once_stored() -> T:
+            if self.ledger_writer.healthy:
+                await self.ledger_writer.flushed()
+            return await self.glancer.run(read)
+
+        self._need_store()
+        if self.is_cut_off:
+            raise Refusal(503, "The store failed: it does not answer.", retry_after=10)
+        return await self._bounded(Deferred.fromCoroutine(once_stored()), seconds)
+
     async def write(self, job: Callable[[], T], flushed: bool = True) -> T:
         """`flushed`: the ledger's rows that wait are stored first."""
         self._need_store()
@@ -339,6 +358,7 @@ class Accounts:
             with suppress(Refusal):
                 await self._bounded(self.writer.run(self.store.leave), CLOSING_S)
         await self._bounded(self.reader.run(self.reports.close), CLOSING_S)
+        await self._bounded(self.glancer.run(self.stores.glances.close), CLOSING_S)
         await self._bounded(self.writer.run(self.store.close), CLOSING_S)
 
     def _hear(self, news: News) -> None:

@@ -37,6 +37,7 @@ class LedgerWriter:
 
     def __post_init__(self) -> None:
         self.healthy = False
+        self.on_close: Callable[[Row], object] = lambda row: None
         self.failing_since = self.clock.seconds()
         self._started = False
         self._pending: dict[str, Row | None] = {}
@@ -66,6 +67,8 @@ class LedgerWriter:
         """None takes the row out. The result fires when that is durable, or cannot be made so."""
         change = {row_id: row and replace(row, node=self.store.node)}
         self._pending |= change
+        if row and row.state != "open":
+            self.on_close(row)
         if self.healthy and not self.spooler.has(row_id):
             return self.flushed()
         self._write()

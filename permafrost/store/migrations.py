@@ -174,6 +174,12 @@ ACCOUNTS: Migrations = {
         "ALTER TABLE audit ADD COLUMN team TEXT NOT NULL DEFAULT ''",
         "ALTER TABLE audit ADD COLUMN former_team TEXT NOT NULL DEFAULT ''",
     ),
+    9: (
+        *_added("ledger", "expected_tokens", "expected_cost"),
+        *_added("totals", "expected_tokens", "expected_cost_micro", "expected_cost_pico"),
+        "CREATE INDEX totals_by_key ON totals (key, bucket)",
+        "CREATE INDEX totals_by_session ON totals (session, key, bucket)",
+    ),
 }
 
 SPOOL: Migrations = {1: ("CREATE TABLE spool (id TEXT PRIMARY KEY, record BLOB NOT NULL)",)}

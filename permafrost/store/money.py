@@ -22,6 +22,12 @@ def parts(*picodollars: int) -> list[int]:
     return found
 
 
+def split(name: str) -> str:
+    """SQL for a column of picodollars, in its two parts."""
+    whole = f"{name} / {_MICRO}"
+    return f"{whole} AS {name}_micro, {name} - {whole} * {_MICRO} AS {name}_pico"
+
+
 def summed(name: str) -> str:
     """SQL for the sum of a column of picodollars, in its two parts."""
     whole = f"{name} / {_MICRO}"

@@ -6,9 +6,9 @@ from typing import Any
 
 from permafrost.ledger import drift
 from permafrost.ledger.reconcile import Reading, adjusted
-from permafrost.ledger.rows import BUCKET_S, MONEY, Row
-from permafrost.store import audit, money, rows
-from permafrost.store.database import Connection, Database, marks, named, records
+from permafrost.ledger.rows import BUCKET_S, Row
+from permafrost.store import audit, rows
+from permafrost.store.database import Connection, Database, marks, records
 from permafrost.store.usage import LedgerReading
 from permafrost.tenants.records import Event
 
@@ -16,11 +16,6 @@ Span = tuple[float, float]
 Place = tuple[float, str]  # a row's time and id
 
 _LISTED = "WHERE at >= ? AND at < ? AND state != 'failed'"
-_SESSION = "coalesce(nullif(session, ''), lineage)"
-_RECENT = (
-    f"(SELECT * FROM ledger WHERE key = ? AND kind IN ('request', 'keepalive') AND {rows.BILLED}"
-    " ORDER BY at DESC LIMIT 20000) AS recent"
-)
 
 
 class Reports:
@@ -77,26 +72,6 @@ class Reports:
             matches, names = rows.matching(db, span, filters)
             where = f"{_LISTED} AND (at > ? OR id > ?){matches} ORDER BY at, id LIMIT ?"
             return rows.select(db, where, at, span[1], at, name, *names, limit)
-
-    def sessions(self, key: str, limit: int) -> list[dict[str, Any]]:
-        """Sums over the key's newest rows. One with no session goes by its lineage."""
-        measures = ", ".join([*map(rows.measure, rows.COUNTS), *map(money.summed, MONEY)])
-        last = "coalesce(max(CASE kind WHEN 'request' THEN at END), min(at))"
-        query = (
-            f"SELECT {_SESSION} AS session, min(at) AS first, {last} AS last,"
-            f" {rows.sum_where('kind', 'request', '1')} AS requests,"
-            f" {rows.sum_where('kind', 'keepalive', '1')} AS keepalive_replays,"
-            f" max(client) AS client, {measures} FROM {_RECENT}"
-            f" GROUP BY 1 ORDER BY {last} DESC LIMIT ?"
-        )
-        with self._transaction() as db:
-            return [*map(money.joined, named(db.execute(query, (key, limit))))]
-
-    def turns(self, key: str, session: str, limit: int) -> list[Row]:
-        """The newest requests of one of those, in order."""
-        where = f"WHERE {_SESSION} = ? AND kind = 'request' ORDER BY at DESC LIMIT ?"
-        with self._transaction() as db:
-            return rows.select(db, where, key, session, limit, table=_RECENT)[::-1]
 
     def starts(self, now: float, filters: Mapping[str, str] | None = None) -> list[drift.Starts]:
         """The sums of the last weeks' first requests."""

@@ -143,6 +143,14 @@ def measure(name: str) -> str:
 
 TOKENS = f"sum({_ALL_TOKENS})"
 IS_USED = f"(sum(requests) > 0 OR sum(failed) > 0 OR {near('cost')} > 0)"
+# The ledger's rows with the columns of the totals, so that they can be summed alike.
+AS_TOTALS = ", ".join(
+    [
+        *("at", "lineage", *DIMENSIONS, *COUNTS, *map(money.split, MONEY)),
+        "CASE WHEN kind = 'cache' OR state = 'failed' THEN 0 ELSE 1 END AS requests",
+        "CASE state WHEN 'estimate' THEN 1 ELSE 0 END AS estimated",
+    ]
+)
 SUMS = ", ".join(
     [
         *map(measure, _COUNTED),

@@ -26,9 +26,10 @@ class Stores:
     spool: Spool
     findings: FindingStore
     notices: NoticeStore
+    glances: Reports  # for short reads, which must not wait for a report
 
     def close(self) -> None:
-        for store in (self.accounts, self.reports, self.lineages, self.spool):
+        for store in (self.accounts, self.reports, self.glances, self.lineages, self.spool):
             store.close()
 
 
@@ -48,7 +49,7 @@ def mix_up(config: Config) -> str | None:
 
 def stores_for(config: Config) -> Stores:
     """Nothing is opened yet."""
-    writer, reader, lineages = _databases(config.database, config.state_dir)
+    writer, reader, glancer, lineages = _databases(config.database, config.state_dir)
     kept = config.lineages
     return Stores(
         AccountStore(writer, Revocations(config.state_dir / REVOCATIONS_FILE)),
@@ -57,16 +58,18 @@ def stores_for(config: Config) -> Stores:
         Spool(config.state_dir / SPOOL_FILE),
         FindingStore(writer, reader),
         NoticeStore(writer, reader),
+        Reports(glancer),
     )
 
 
-def _databases(url: str | None, folder: Path) -> tuple[Database, Database, Database]:
+def _databases(url: str | None, folder: Path) -> tuple[Database, Database, Database, Database]:
     """Lineages are a cache, so their writes do not wait for the disk."""
     if url:
         from permafrost.store.postgres import Postgres
 
-        return Postgres(url), Postgres(url), Postgres(url, durable=False)
+        return Postgres(url), Postgres(url), Postgres(url), Postgres(url, durable=False)
     return (
+        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
         Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
         Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
         Sqlite(folder / LINEAGES_FILE, LINEAGES, "secure_delete = ON", durable=False),

@@ -7,17 +7,23 @@ from permafrost.ledger import conversations, report
 from permafrost.ledger.conversations import CONTINUING, MAIN, Branch
 from permafrost.ledger.report import Span, Sums
 from permafrost.ledger.rows import BUCKET_S, Row
-from permafrost.ledger.usage import Place, Query, Sort, Turn
+from permafrost.ledger.usage import ALL_TIME, Place, Query, Sort, Turn
 from permafrost.store import money, rows
-from permafrost.store.database import Connection, marks, named
+from permafrost.store.database import Connection, batches, marks, named
 
 Clause = tuple[str, list[Any]]  # SQL, and its values
 
 MAX_BRANCHES = 5000  # of one session. Later ones are numbered by themselves.
 
-_ALL_TIME = 0.0, 2.0**38
 _ASIDE = rows.value_of("conversation")
-_IS_TURN = "kind = 'request' AND state != 'failed'"
+IS_TURN = "kind = 'request' AND state != 'failed'"
+_LAST = "coalesce(max(CASE kind WHEN 'request' THEN bucket END), min(bucket))"
+# Only the rows can order sessions within a quarter of an hour, so only a page's quarters ask them.
+_LAST_USED = (
+    "CASE WHEN measure BETWEEN {:d} AND {:d} THEN (SELECT coalesce(max(at), 0) FROM ledger"
+    f" WHERE key = a_key AND at >= measure * {BUCKET_S} AND at < (measure + 1) * {BUCKET_S}"
+    " AND session = name AND kind = 'request' AND state != 'open') END"
+)
 _KNOWN = "hit + miss + write"
 _OF_A_TURN: dict[Sort, str] = {
     "name": "at",
@@ -40,7 +46,7 @@ def _asked(amount: str) -> str:
 
 _OF_A_GROUP: dict[Sort, str] = {
     "name": "lower(min({name}))",
-    "at": "max(bucket)",
+    "at": _LAST,
     "requests": _asked("requests"),
     "hit_rate": f"coalesce(1e0 * {_asked('hit')} / nullif({_asked(_KNOWN)}, 0), 0)",
     "prompt_tokens": _asked(f"{_KNOWN} + unknown"),
@@ -63,19 +69,19 @@ class LedgerReading:
 
     def whole(self, span: Span, place: Place) -> Sums:
         if (name := _name(span, place)) not in self._wholes:
-            source, values = self._totals(span, place)
+            source, values = self.totals(span, place)
             (found,) = named(self.db.execute(f"SELECT {rows.SUMS} {source}", values))
             self._wholes[name] = money.joined({column: n or 0 for column, n in found.items()})
         return self._wholes[name]
 
     def quarters(self, span: Span, place: Place) -> list[Sums]:
-        source, values = self._totals(span, place)
+        source, values = self.totals(span, place)
         query = f"SELECT bucket, {rows.SUMS} {source} GROUP BY bucket HAVING {rows.IS_USED}"
-        return self._complete(span, place, self._sums(query, values))
+        return self._complete(span, place, self.sums(query, values))
 
     def groups(self, query: Query, span: Span) -> tuple[int, list[Sums]]:
         """The page is picked by one measure, and only its groups are summed in full."""
-        source, values = self._totals(span, query.place)
+        source, values = self.totals(span, query.place)
         by, spellings = self._grouping(query.by, source, values)
         whose, more = (
             self._grouping("developer", source, values) if query.by == "session" else _NONE
@@ -86,45 +92,55 @@ class LedgerReading:
         measure = _OF_A_GROUP[query.sorted_by].format(name=rows.value_of(query.by))
         order = "DESC" if query.descending else "ASC"
         grouped = (
-            f"SELECT {by} AS name, {whose} AS whose, {measure} AS measure, {rows.TOKENS} AS tokens"
-            f" {source}{found} GROUP BY 1, 2 HAVING {rows.IS_USED}"
+            f"SELECT {by} AS name, {whose} AS whose, {measure} AS measure, {rows.TOKENS} AS tokens,"
+            f" max(key) AS a_key {source}{found} GROUP BY 1, 2 HAVING {rows.IS_USED}"
         )
-        count, page = self._page(
-            "name, whose",
-            (f"({grouped}) AS groups", [*spellings, *more, *values, *wanted]),
-            f"measure {order}, tokens {order}, name, whose",
-            query,
-        )
+
+        by_time = (query.by, query.sorted_by) == ("session", "at")
+
+        def pick(tie: str) -> tuple[int, list[list[Any]]]:
+            table = f"({grouped}) AS groups", [*spellings, *more, *values, *wanted]
+            ordered = f"measure {order}, {tie} {order}, name, whose"
+            return self._page(f"name, whose, {'measure' if by_time else 0}", table, ordered, query)
+
+        count, page = pick("tokens")
+        if page and by_time:
+            quarters = [quarter for *_, quarter in page]
+            count, page = pick(_LAST_USED.format(min(quarters), max(quarters)))
         if not page:
             return count, []
-        names = [*{name for name, _ in page}] if len(page) <= 1000 else []
+        names = [*{name for name, *_ in page}] if len(page) <= 1000 else []
         among = f" AND {by} IN ({marks(len(names))})" if names and len(page) < count else ""
         summed = (
             f"SELECT {by} AS name, {whose} AS developer, max(key) AS key, min(bucket) AS first,"
-            " max(bucket) AS last, min(client) AS a_client, max(client) AS client,"
+            f" {_LAST} AS last, min(client) AS a_client, max(client) AS client,"
             f" {rows.SUMS} {source}{among} GROUP BY 1, 2"
         )
         given = [*spellings, *more, *values, *([*spellings, *names] if among else [])]
-        groups = {(sums["name"], sums["developer"]): sums for sums in self._sums(summed, given)}
+        groups = {(sums["name"], sums["developer"]): sums for sums in self.sums(summed, given)}
         if not among:
             self._complete(span, query.place, [*groups.values()])
-        shown = [groups[name, developer] for name, developer in page]
-        for sums in shown:
-            if query.by == "session":
-                self._time(sums)
-            elif sums["a_client"].partition("/")[0] != sums["client"].partition("/")[0]:
+        shown = [groups[name, developer] for name, developer, _ in page]
+        if query.by == "session":
+            self._time(shown)
+        for sums in shown if query.by == "cause" else ():
+            if sums["a_client"].partition("/")[0] != sums["client"].partition("/")[0]:
                 sums["client"] = ""  # advice for one client would mislead the others
         return count, shown
 
-    def turns(self, query: Query, span: Span) -> tuple[int, list[Turn]]:
+    def turns(
+        self, query: Query, span: Span, lineage: str = "", numbered_only: bool = False
+    ) -> tuple[int, list[Turn]]:
         """They are numbered over the whole session, whatever part of it is asked for."""
         owner = {n: v for n, v in query.place.items() if n in ("session", "developer", "key")}
-        source, values = self._single_rows(owner)
+        source, values = self.single_rows(owner)
+        if lineage:
+            source, values = f"{source} AND lineage = ?", [*values, lineage]
         continues = f"max(CASE WHEN cause IN ({marks(len(CONTINUING))}) THEN 1 ELSE 0 END)"
         first = f"min(CASE WHEN cause IN ({marks(len(CONTINUING))}) THEN at END)"
         found = self.db.execute(
             f"SELECT lineage, max({_ASIDE}), count(*), {continues} = 1 AND {first} = min(at)"
-            f" {source} AND {_IS_TURN} GROUP BY lineage ORDER BY min(at), lineage LIMIT ?",
+            f" {source} AND {IS_TURN} GROUP BY lineage ORDER BY min(at), lineage LIMIT ?",
             [*CONTINUING, *CONTINUING, *values, MAX_BRANCHES],
         )
         branches = [*map(Branch._make, found)]
@@ -132,16 +148,17 @@ class LedgerReading:
         main = [lineage for lineage, name in names.items() if name == MAIN]
         chain = f"CASE WHEN lineage IN ({marks(len(main))}) THEN '' ELSE '.' || lineage END"
         number = (
-            f"sum(CASE WHEN {_IS_TURN} THEN 1 ELSE 0 END)"
+            f"sum(CASE WHEN {IS_TURN} THEN 1 ELSE 0 END)"
             f" OVER (PARTITION BY developer, {chain if main else 'lineage'} ORDER BY at, id)"
         )
-        where, place = self._where(span, query.place)
+        where, place = self.where(span, query.place)
         searched = "replace(cause || ' ' || model || ' ' || id, '_', ' ')"
         containing, wanted = _containing(searched, query.search)
         numbered = (
             f"(SELECT *, {number} AS number {source}) AS turns WHERE at >= ? AND at < ?{where}"
             + containing
             + " AND cause != ''" * query.caused
+            + f" AND {IS_TURN}" * numbered_only
         )
         order = "DESC" if query.descending else "ASC"
         count, page = self._page(
@@ -162,13 +179,13 @@ class LedgerReading:
         """Rows expire oldest first, so any total from before the oldest row has lost its own."""
         oldest = "SELECT at FROM ledger WHERE state != 'open' ORDER BY at LIMIT 1"
         (kept_from,) = self.db.execute(oldest).fetchone() or (None,)
-        source, values = self._totals(span, place)
-        last = int((kept_from or _ALL_TIME[1]) // BUCKET_S)
+        source, values = self.totals(span, place)
+        last = int((kept_from or ALL_TIME[1]) // BUCKET_S)
         counted = f"SELECT sum(requests), max(bucket) {source} AND bucket <= ?"
         booked, bucket = self.db.execute(counted, [*values, last]).fetchone()
         if not booked:
             return None
-        where, names = self._where(span, place)
+        where, names = self.where(span, place)
         kept = (
             f"SELECT count(*) FROM ledger WHERE at >= ? AND at < ? AND {rows.BILLED}"
             f" AND kind != 'cache'{where}"
@@ -179,37 +196,37 @@ class LedgerReading:
 
     def _expired_turns(self, owner: Place, branches: list[Branch]) -> int:
         """Those of a session that the totals have and the rows have not, but for any sent aside."""
-        source, values = self._totals(_ALL_TIME, owner)
+        source, values = self.totals(ALL_TIME, owner)
         query = f"SELECT sum(requests) {source} AND kind = 'request' AND {_ASIDE} = ''"
         (booked,) = self.db.execute(query, values).fetchone()
         kept = sum(branch.requests for branch in branches if not branch.aside)
         return int(booked or 0) - kept if len(branches) < MAX_BRANCHES else 0
 
-    def _single_rows(self, owner: Place) -> Clause:
+    def single_rows(self, owner: Place, span: Span = ALL_TIME) -> Clause:
         """The ledger has no index of sessions, so the totals say where in it to look."""
-        source, values = self._totals(_ALL_TIME, owner)
+        source, values = self.totals(span, owner)
         query = f"SELECT key, min(bucket), max(bucket) {source} GROUP BY key LIMIT 5000"
         keys, firsts, lasts = zip(*[*self.db.execute(query, values)] or [("", 0, 0)], strict=True)
-        where, names = self._where(_ALL_TIME, owner)
+        where, names = self.where(span, owner)
         return (
             f"FROM ledger WHERE key IN ({marks(len(keys))}) AND at >= ? AND at < ?"
             f" AND state != 'open'{where}",
             [*keys, min(firsts) * BUCKET_S, (max(lasts) + 1) * BUCKET_S, *names],
         )
 
-    def _time(self, session: Sums) -> None:
-        """Puts times in place of its quarters of an hour. They are exact while its rows last."""
+    def _time(self, sessions: list[Sums]) -> None:
+        """Puts times in place of their quarters of an hour. They are exact while the rows last."""
         one = (
             "(SELECT {}(at) FROM ledger WHERE key = ? AND at >= ? AND at < ? AND session = ?"
-            " AND state != 'open')"
+            " AND kind = 'request' AND state != 'open')"
         )
-        first, last = session["first"] * BUCKET_S, session["last"] * BUCKET_S
-        values = [
-            v for at in (first, last) for v in (session["key"], at, at + BUCKET_S, session["name"])
-        ]
-        query = f"SELECT {one.format('min')}, {one.format('max')}"
-        began, ended = self.db.execute(query, values).fetchone()
-        session["first"], session["last"] = began or first, ended or last
+        for some in batches(sessions, 50):
+            ends = [(s, end, s[end] * BUCKET_S) for s in some for end in ("first", "last")]
+            values = [v for s, _, at in ends for v in (s["key"], at, at + BUCKET_S, s["name"])]
+            query = "SELECT " + ", ".join([one.format("min"), one.format("max")] * len(some))
+            found = self.db.execute(query, values).fetchone()
+            for (session, end, quarter), at in zip(ends, found, strict=True):
+                session[end] = at or quarter
 
     def _page(
         self, columns: str, source: Clause, order: str, query: Query
@@ -240,14 +257,14 @@ class LedgerReading:
         self._wholes[_name(span, place)] = report.added(parts) if parts else Counter()
         return parts
 
-    def _sums(self, query: str, values: list[Any]) -> list[Sums]:
+    def sums(self, query: str, values: list[Any]) -> list[Sums]:
         return [*map(money.joined, named(self.db.execute(query, values)))]
 
-    def _totals(self, span: Span, place: Place) -> Clause:
-        where, names = self._where(span, place)
+    def totals(self, span: Span, place: Place) -> Clause:
+        where, names = self.where(span, place)
         return f"FROM totals WHERE bucket >= ? AND bucket < ?{where}", [*rows.buckets(span), *names]
 
-    def _where(self, span: Span, place: Place) -> Clause:
+    def where(self, span: Span, place: Place) -> Clause:
         if (name := _name(span, place)) not in self._matching:
             self._matching[name] = rows.matching(self.db, span, place)
         return self._matching[name]

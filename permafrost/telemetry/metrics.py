@@ -32,7 +32,7 @@ from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED
 from permafrost.doctor.verdict import Verdict
 from permafrost.ledger.first_tokens import Cache, cache_of
-from permafrost.ledger.tally import Entry
+from permafrost.ledger.totals import Entry
 from permafrost.providers import OTHER, Profile
 from permafrost.providers.steps import STEP_NAMES
 from permafrost.warmth.coalescer import Event

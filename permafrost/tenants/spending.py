@@ -208,6 +208,10 @@ class Spending:
         if caller.billed_to == "org":
             self.add(caller.developer, caller.team, cost, at, tokens)
 
+    def ceiling_reached(self, caller: Caller, session: str) -> bool:
+        ceiling, spent = caller.policy.session_usd, self._sessions.get((caller.key, session), 0)
+        return ceiling is not None and bool(session) and spent >= ceiling
+
     def add_to_session(self, key: str, session: str, cost: Decimal) -> None:
         if cost:
             self._sessions[key, session] = self._sessions.get((key, session), 0) + cost

@@ -10,6 +10,7 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.usage import Usage
 from permafrost.ledger.cached_counts import CachedCounts
 from permafrost.ledger.pricing import new_id
+from permafrost.ledger.recent import Failure
 from permafrost.ledger.rows import Row, State, dollars, pico
 from permafrost.ledger.totals import RunningTotals
 from permafrost.providers import OTHER
@@ -72,6 +73,9 @@ class Bookkeeper:
                 settlement = replace(settlement, row=row)
                 if row or any(result.row_is_open for result in results):
                     stored = self.writer.put(results[0].row_id, row)
+                elif charges.is_failure(ending.outcome):
+                    failure = Failure(started, status or None, ending.outcome)
+                    self.totals.unbooked.add(caller.key, failure)
             cleanup.settlement = settlement
             log(
                 "request",

@@ -100,11 +100,15 @@ def guessed_row(result: Result, state: State) -> Row:
     return row_for(result, state, estimate(result, None), None)
 
 
+def is_failure(outcome: str) -> bool:
+    return outcome not in ("ok", "client_left")
+
+
 def with_outcome(
     row: Row | None, results: Sequence[Result], outcome: str, status: int
 ) -> Row | None:
     """A failure that cost nothing gets a row only if one is open, so strangers add none."""
-    failed = outcome not in ("ok", "client_left")
+    failed = is_failure(outcome)
     if row is None and failed and any(result.row_is_open for result in results):
         row = replace(row_for(results[-1], "failed", Usage(), None), unpriced=0)
     if row and row.kind == "request" and results[-1].call.trial:
@@ -154,6 +158,8 @@ def row_for(result: Result, state: State, usage: Usage, verdict: Verdict | None)
         lineage=call.lineage,
         avoidable_tokens=miss.tokens if miss and avoidable else 0,
         avoidable_cost=pico(avoidable.missed_usd) if avoidable else 0,
+        expected_tokens=miss.tokens if miss and not avoidable else 0,
+        expected_cost=pico(verdict.missed_usd) if verdict and miss and not avoidable else 0,
         proxy_saved=pico(verdict.proxy_saved_usd) if verdict else 0,
     )
     if call.trial is None:

@@ -109,7 +109,11 @@ async def test_unknown_tokens_are_booked_once_and_are_no_miss_anywhere(rig):
     assert [(r["state"], r["unknown"]) for r in await rig.admin("ledger")] == [("final", 1000)] * 2
     assert (doctor["causes"], doctor["unknown_requests"]) == ([], 2)
     assert "--enable-prompt-tokens-details" in stats["count_advice"] == doctor["advice"][-1]
-    assert (await rig.view("statusline")).body.decode().endswith("unknown \u00b7 2,014 tokens")
+    assert (
+        (await rig.view("statusline"))
+        .body.decode()
+        .endswith("unknown \u00b7 2,014 tokens this month")
+    )
     assert await rig.metric("cache_unknown_tokens_total", model="qwen") == 2000
     assert await rig.metric("cache_miss_tokens_total") == 0
 

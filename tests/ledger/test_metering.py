@@ -10,7 +10,6 @@ from pytest_twisted import ensureDeferred
 from permafrost.dialects.messages import MESSAGES
 from permafrost.dialects.reply import StreamScanner, WholeScanner
 from permafrost.dialects.usage import Usage
-from permafrost.ledger.tally import MAX_BUCKETS, Entry, Tally
 from permafrost.providers.settings import Upstream
 from tests.support.offline import session
 from tests.support.rig import COUNTS, DELTA, END, KEY, START, STREAM, ask, event, key_of
@@ -102,15 +101,6 @@ def test_the_price_is_the_one_in_force(model, when, miss):
     profile = Upstream(holidays=(date(2027, 1, 1),)).profile
     rates = profile.rates(profile.model(model), at)
     assert (rates and rates.miss) == (miss and Decimal(miss))
-
-
-def test_the_oldest_sessions_make_room_but_stay_in_the_totals():
-    tally = Tally()
-    for number in range(MAX_BUCKETS + 1):
-        tally.add(Entry(number, f"s{number}", FULL, Decimal(1), Decimal(2)))
-        report = tally.report(0)
-    assert list(report["sessions"]) == [f"s{n}" for n in range(1, MAX_BUCKETS + 1)]
-    assert report["cost_usd"] == MAX_BUCKETS + 1
 
 
 @ensureDeferred

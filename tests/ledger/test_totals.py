@@ -6,6 +6,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from permafrost.ledger.rows import labelled
+from permafrost.store import own
 from tests.support.rig import SATURDAY
 from tests.support.stored import EVER, row
 
@@ -16,11 +17,14 @@ pytestmark = pytest.mark.both_stores
 def test_sums_far_beyond_a_databases_integer_are_exact(stores, apart_s):
     most = 2**63 - 1
     for n in range(30):
-        made = row(n, at=SATURDAY + n * apart_s, cost=most, other_cost=1, proxy_saved=-most)
+        made = row(
+            n, at=SATURDAY + n * apart_s, cost=most, lineage="l", other_cost=1, proxy_saved=-most
+        )
         assert stores.accounts.write({made.id: made}) == 0
     stores.accounts.write({"0": None})
     (total,) = stores.reports.sums(["developer"], EVER, {}, 5)
-    (session,) = stores.reports.sessions("k", 5)
+    with stores.reports.reading() as ledger:
+        (session,) = own.lineages(ledger, {"key": "k"}, EVER, 5)
     assert total["cost"] == -total["proxy_saved"] == session["cost"] == 29 * most
     stores.accounts.note_balance("u", SATURDAY, ())
     assert stores.reports.readings("u", EVER)[0].booked == {"m": (29 * (most - 1), 29)}

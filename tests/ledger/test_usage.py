@@ -1,7 +1,6 @@
 """One period's figures, for any place: the parts add up, and agree with the report."""
 
 import csv
-import json
 import random
 from datetime import datetime
 from decimal import Decimal
@@ -15,7 +14,7 @@ from permafrost.ledger import shown
 from permafrost.ledger.rows import labelled
 from permafrost.ledger.usage import SORTS
 from tests.support.rig import KEY, SATURDAY, Rig, ask
-from tests.support.stored import row
+from tests.support.stored import book, get, row
 
 pytestmark = pytest.mark.both_stores
 
@@ -23,19 +22,8 @@ LEVELS = "team", "project", "developer", "session", "turn"
 ZONE = "America/New_York"
 
 
-async def get(rig, route, key=None, status=200):
-    reply = await rig.view(route, key or rig.token)
-    assert reply.status == status, reply.body
-    return json.loads(reply.body, parse_float=Decimal)
-
-
 def usage(rig, key=None, status=200, **arguments):
     return get(rig, f"usage?{urlencode(arguments)}", key, status)
-
-
-async def book(rig, rows):
-    accounts = rig.part("Accounts")
-    await accounts.write(lambda: accounts.store.write({one.id: one for one in rows}))
 
 
 def summed(rows):

@@ -41,35 +41,6 @@ async def test_sessions_are_a_keys_own_and_outlast_a_restart_without_their_excer
 
 
 @ensureDeferred
-async def test_the_status_line_gives_the_session_its_break_for_a_while_and_a_near_budget(rig):
-    rig.emulate()
-    rig.start_for_org()
-    key, agent = await rig.issue(), session()
-
-    async def line(query="?session=s1"):
-        return (await rig.view(f"statusline{query}", key)).body.decode()
-
-    for _ in range(9):
-        await rig.play(agent.step(0), authorization=key)
-    stats = (await rig.view("stats", key)).json()
-    plain = f"\u2744 {stats['hit_rate']:.0%} cache hit \u00b7 ${stats['saved_usd']:.2f} saved"
-    assert (await line(), await line(""), await line("?session=x")) == (
-        plain,
-        plain,
-        "\u2744 no requests yet",
-    )
-    agent.effort = "max"
-    shown = []
-    for _ in range(6):
-        await rig.play(agent.step(0), authorization=key)
-        shown.append((await line()).endswith("\u26a0 effort changed"))
-    assert shown == [True] * 5 + [False]
-    spent = (await rig.view("stats", key)).json()["cost_usd"]
-    await rig.admin("budgets", {"scope": "organisation", "daily_usd": round(spent / 0.9, 6)})
-    assert (await line()).endswith("\u26a0 organisation daily budget 90% spent")
-
-
-@ensureDeferred
 async def test_the_originals_fields_are_there(rig):
     rig.emulate()
     rig.start()

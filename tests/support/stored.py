@@ -1,6 +1,8 @@
 """Ledger rows to store, and ways to read what a service has stored."""
 
+import json
 from contextlib import closing
+from decimal import Decimal
 
 import psycopg
 
@@ -33,3 +35,14 @@ def row(number, state="final", **fields):
 def states(rig):
     with closing(stores_for(Config(state_dir=rig.folder / "state", database=rig.database))) as made:
         return [row.state for row in made.reports.rows(EVER, {}, 99)]
+
+
+async def book(rig, rows):
+    accounts = rig.part("Accounts")
+    await accounts.write(lambda: accounts.store.write({one.id: one for one in rows}))
+
+
+async def get(rig, route, key=None, status=200):
+    reply = await rig.view(route, key or rig.token)
+    assert reply.status == status, reply.body
+    return json.loads(reply.body, parse_float=Decimal)
