@@ -32,7 +32,7 @@ KEYS, TEAMS = 2000, 50
 
 
 def rows(count, per_session, start):
-    """Each developer has a key, a team and two projects. A session's requests are 20 s apart on average."""
+    """Each developer has a key and two projects. Requests are 20 s apart on average."""
     chance = random.Random(1)
     for session in range(count // per_session):
         developer, at = chance.randrange(KEYS), start + chance.uniform(0, 27 * 86_400)
