@@ -67,7 +67,7 @@ def judge(
         return Verdict(snapshot, promised, None, Decimal(0), Decimal(0))
     miss = _diagnose(expectation, promised, usage, planned.snapshot.at, profile)
     resent = priced(planned, usage, rates)
-    miss = _with_turnover(miss, planned, usage, resent)
+    miss = _with_turnover(miss, planned, usage, resent, profile)
     miss = _with_warm_heads(miss, planned, snapshot, usage, profile, heads)
     direct = shadow.direct_usage(planned, snapshot, usage, profile)
     if "breakpoints" in planned.applied:
@@ -82,7 +82,11 @@ def judge(
 
 
 def _with_turnover(
-    miss: Miss | None, planned: PlannedRequest, usage: Usage, resent: Priced | None
+    miss: Miss | None,
+    planned: PlannedRequest,
+    usage: Usage,
+    resent: Priced | None,
+    profile: Profile,
 ) -> Miss | None:
     """Tells a tail from any other edit, and counts the text that was sent again as new."""
     turnover, promise = planned.turnover, planned.expectation.promise
@@ -93,7 +97,10 @@ def _with_turnover(
         where = miss.reason.where if miss.reason.cause == "history_edited" else "the opening"
         was = f"(it had {counted(turnover.taken, 'more byte')}, which the client took off)"
         tail = Break("moving_tail", where, was, turnover.excerpt or miss.reason.now)
-        if turnover.at_the_end and (usage.hit > promise.hit or behind <= _TAIL_SLACK):
+        # Without its tail, the last prompt may have been too short for the provider to cache.
+        least = profile.minimum(profile.model(planned.snapshot.pins.model))
+        is_small = behind <= _TAIL_SLACK or usage.hit + behind < least
+        if turnover.at_the_end and (usage.hit > promise.hit or is_small):
             tail, behind = replace(tail, cause="changing_tail"), 0
         elif (idle := planned.snapshot.at - promise.at) >= IDLE_S and not usage.hit:
             return Miss(_lapse(idle), miss.tokens)

@@ -47,7 +47,7 @@ class Provider(BaseProvider):
         return "/v1" + path.removeprefix("/anthropic").removeprefix("/v1")
 
     def begin(self, call: Call) -> Answer:
-        prompt = render(call.body, call.dialect)
+        prompt = render(call.body, call.dialect, self.takes_any_model)
         size = len(prompt.tokens)
         if size > self._context_tokens:
             limit = f"This model's maximum context length is {self._context_tokens} tokens."

@@ -33,8 +33,9 @@ class Rendered:
     tokens: "array[int]"
 
 
-def render(body: bytes, dialect: DialectName = "messages") -> Rendered:
-    return _joined(*_pieces(body, dialect))
+def render(body: bytes, dialect: DialectName = "messages", any_model: bool = False) -> Rendered:
+    """With `any_model`, one that DeepSeek's library lacks is laid out as its first model is."""
+    return _joined(*_pieces(body, dialect, any_model))
 
 
 def render_answered(request: dict[str, Any], reply: list[dict[str, Any]]) -> Rendered:
@@ -44,20 +45,22 @@ def render_answered(request: dict[str, Any], reply: list[dict[str, Any]]) -> Ren
     results = [{"type": "tool_result", "tool_use_id": call, "content": ""} for call in calls]
     turns = [{"role": "assistant", "content": reply}, {"role": "user", "content": results or "."}]
     longer = {**request, "messages": request["messages"] + turns}
-    model, pieces = _pieces(json.dumps(longer).encode())
+    model, pieces = _pieces(json.dumps(longer).encode(), "messages", any_model=True)
     while pieces[-1] != _END_OF_TURN:
         pieces.pop()
     return _joined(model, pieces)
 
 
-def _pieces(body: bytes, dialect: DialectName = "messages") -> tuple[str, list[str]]:
+def _pieces(body: bytes, dialect: DialectName, any_model: bool) -> tuple[str, list[str]]:
     """The prompt cut at its special tokens, so that an unchanged turn is tokenised only once."""
     try:
         request = _READERS[dialect](body)
         name, model = request.model, DEEPSEEK.model(request.model).name
         if model not in _RENDERERS:
-            raise Rejected(400, "Model Not Exist")
-        version, encoding = _RENDERERS[model]
+            if not any_model:
+                raise Rejected(400, "Model Not Exist")
+            model = name
+        version, encoding = _RENDERERS.get(model) or next(iter(_RENDERERS.values()))
         options = recipe.ConversionOptions(messages_web_search=recipe.WebSearchBehavior.Drop)
         if dialect == "chat":
             options = options.with_reasoning_content_behavior(

@@ -169,6 +169,16 @@ def test_a_short_tail_is_at_fault_only_if_it_keeps_the_history_out_of_the_cache(
     assert list(run.avoidable) == ([] if ahead else ["moving_tail"])
 
 
+def test_a_short_tail_is_not_at_fault_while_the_history_is_too_short_to_be_cached():
+    def turns(last):
+        asked = [sentences(f"ask {n}", 1500) for n in range(last + 1)]
+        return talk("gemini", last, lambda n: [asked[n], *[sentences(f"{n}", 2500)] * (n == last)])
+
+    run = played("gemini", turns, count=9)
+    assert run.verdicts[-1].snapshot.promise.hit > 0
+    assert run.avoidable == {}
+
+
 ORDINARY = {
     "the same output again": lambda d, last: work(d, last, lambda n: NOTES),
     "a log that is pasted twice": lambda d, last: talk(

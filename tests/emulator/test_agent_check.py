@@ -94,6 +94,11 @@ def test_a_provider_brings_its_own_rule(judge):
     assert (result.exit_code, "does not serve the dialect chat" in result.stderr) == (4, True)
 
 
+@pytest.mark.parametrize("dialect", ["chat", "messages"])
+def test_a_model_that_the_provider_is_not_known_to_have_is_judged_all_the_same(judge, dialect):
+    assert judge(turns(dialect, model="next-model"), "--provider", "deepseek").exit_code == 0
+
+
 def test_turns_that_the_provider_holds_are_judged_too(judge):
     agent, requests = Attacher(), []
     for n in range(4):
