@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import msgspec
 
@@ -47,11 +48,13 @@ def about_a_tail(first_line: str, values: list[Line], rest: Change | None, is_ba
     """It comes on every turn, so it is terse. No quoted line is without its sign."""
     places: dict[str, list[str]] = {"": [f"= {line.text}" for line in values]}
     replaced = {line.under for line in rest.gone} if rest else set()
+    gaps = _gaps(rest) if rest else set()
     for sign, lines in (("-", rest.gone), ("+", rest.new)) if rest else ():
         for line in lines:
             place = [f"under {cited(heading)}" for heading in line.under if heading]
-            if line.before and line.under not in replaced:
-                place.append(f"just before {cited(line.before)}")
+            takes_a_place = line.under in replaced and line.before in gaps
+            if sign == "+" and not takes_a_place and (line.before or line.under in replaced):
+                place.append(f"just before {cited(line.before)}" if line.before else "at the end")
             places.setdefault(f"@ {', '.join(place) or 'at the top level'}", []).append(
                 f"{sign} {line.text}"
             )
@@ -60,6 +63,14 @@ def about_a_tail(first_line: str, values: list[Line], rest: Change | None, is_ba
     verbs = ["holds again"] * is_back + [f"has changed ({legend})"] * bool(said)
     lead = f"{_TAIL_LEAD} {cited(first_line)} {' and '.join(verbs)}."
     return wording.reminder("\n".join([lead, *map(_inert, said)]))
+
+
+def _gaps(change: Change) -> set[str]:
+    """The lines that stay just behind those that went. The end of the text is an empty one."""
+    if change.revalued:  # each new line is where its old one was
+        return {""}
+    gone, lines = {line.text for line in change.gone}, [*change.was.split("\n"), ""]
+    return {after for line, after in pairwise(lines) if line in gone and after not in gone}
 
 
 def about_text(change: Change) -> str:

@@ -258,6 +258,24 @@ def test_words_that_come_to_share_the_tails_block_are_not_stored(spelling, tmp_p
     assert b"secret" not in line.stored()
 
 
+@pytest.mark.parametrize(
+    ("steps", "note"),
+    [
+        ("Build. Ship. Test. Tag.", '- Ship.\n@ just before "Test."\n+ Ship.'),
+        ("Test. Ship. Tag. Build.", "- Build.\n@ at the end\n+ Build."),
+        ("Lint. Build. Test. Tag.", '- Ship.\n@ just before "Build."\n+ Lint.'),
+        ("Build. Test. Sign. Tag.", "- Ship.\n+ Sign."),
+    ],
+    ids=["swapped", "moved to the end", "added elsewhere", "replaced in place"],
+)
+def test_a_note_places_a_line_that_is_not_where_the_withdrawn_one_was(steps, note, tmp_path):
+    line, notes = Line(tmp_path, "chat"), [sentences(f"note {n}", 60) for n in range(40)]
+    was, now = ("\n".join([*notes, *said.split()]) for said in ("Build. Test. Ship. Tag.", steps))
+    line.send(user("chat", "Go.", was))
+    turns = user("chat", "Go.") + reply("chat", "Done.") + user("chat", "Again.", now)
+    assert note in read(line.send(turns))
+
+
 def test_a_tail_of_two_messages_is_pinned_part_by_part(tmp_path):
     agent, line, last = Agent("chat", "message"), Line(tmp_path, "chat"), ""
     for turn in range(4):
