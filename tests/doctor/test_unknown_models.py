@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from pytest_twisted import ensureDeferred
 
 from permafrost.emulator.prose import sentences
-from tests.providers.test_back_ends import start_engine
 from tests.support.rig import ask
 from tests.support.scripted import Run, reply, user
 from tests.support.tails import Attacher
@@ -14,7 +13,8 @@ from tests.support.tails import Attacher
 @pytest.mark.parametrize("prices", ["", "prices: [{model: '*', hit: 1, miss: 2, output: 3}]"])
 @ensureDeferred
 async def test_a_switch_between_two_of_them_is_not_blamed_on_the_provider(rig, prices):
-    start_engine(rig, settings=prices)
+    rig.write_config(upstream=f"provider: vllm, {prices}")
+    rig.start_from_file()
     turns = user("messages", sentences("task", 6000))
     for model in ("big", "small"):
         await rig.exchange(ask(model=model, messages=turns))
