@@ -18,6 +18,7 @@ from permafrost.api.findings import FindingViews
 from permafrost.api.health import Health
 from permafrost.api.keys import KeyViews
 from permafrost.api.notices import NoticeViews
+from permafrost.api.offers import Offers
 from permafrost.api.prices import PriceViews
 from permafrost.api.projects import SessionProjects
 from permafrost.api.replays import Replays
@@ -227,7 +228,8 @@ def build(
         | usage.routes
         | StatusLines(accounts, stats.spender).routes
         | text.routes
-        | {"engine": {b"GET": engine.describe}},
+        | {"engine": {b"GET": engine.describe}}
+        | {"offers": {b"GET": Offers(accounts, clock).describe}},
         {
             **KeyViews(accounts, clock.seconds).routes,
             **ReportViews(accounts, clock.seconds).routes,

@@ -39,6 +39,9 @@ class Health:
                 "ok": True,
                 "version": __version__,
                 **setting(config, Policy(), upstream),
+                "dialects": sorted(
+                    {d for u in config.upstreams.values() for d in u.profile.dialects}
+                ),
                 "needs_key": not (upstream.is_keyless and takes_any),
                 "host": getattr(address, "host", None),
                 "port": getattr(address, "port", None),

@@ -32,7 +32,7 @@ class Finding:
     message: str
 
 
-def callers_key(url: str, environ: Mapping[str, str]) -> str | None:
+def claude_codes_key(url: str, environ: Mapping[str, str]) -> str | None:
     """The one that Claude Code would send. A project's settings cannot choose where it goes."""
     return key_for(url, environ, read_settings(environ, Path.cwd()).layers)
 

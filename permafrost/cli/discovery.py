@@ -16,6 +16,8 @@ LOGIN_FILE, RECORD_FILE, ENGINE_KEY_FILE = "login.json", "proxy.json", "engine-k
 
 BASE_URL, TOKEN, API_KEY = "ANTHROPIC_BASE_URL", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY"
 HEADERS, HELPER = "ANTHROPIC_CUSTOM_HEADERS", "apiKeyHelper"
+OWN_BASE, OWN_KEY = "PERMAFROST_BASE", "PERMAFROST_KEY"
+GEMINI_BASE, GEMINI_KEY = "GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY"
 KEYS = TOKEN, API_KEY
 SECRETS = *KEYS, HEADERS, HELPER
 # With no key, Claude Code would send its own login to the provider. The service refuses this.
@@ -122,10 +124,30 @@ def variables_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> 
 def key_for(url: str, environ: Environ, files: Sequence[Environ] = ()) -> str | None:
     values = variables_for(url, environ, files)
     own = values.get(TOKEN) or values.get(API_KEY)
-    other = login_key(url, environ) or environ.get("DEEPSEEK_API_KEY")
+    other = permafrost_key(url, environ) or environ.get("DEEPSEEK_API_KEY")
     # A key for Anthropic is often in the environment for other work, and DeepSeek must not get it.
     key = other if other and (own or "").startswith("sk-ant-") else own or other
     return key and key.strip()
+
+
+def permafrost_key(url: str, environ: Environ) -> str | None:
+    """PERMAFROST_KEY, which belongs to the PERMAFROST_BASE beside it, or the login's key."""
+    key, base = environ.get(OWN_KEY, "").strip(), environ.get(OWN_BASE)
+    login = login_key(url, environ)
+    if not base:
+        return login or key or None
+    is_stale = login and key.startswith(SIGNED_IN)
+    return key if key and is_same(base, url) and not is_stale else login
+
+
+def gemini_key(url: str, environ: Environ) -> str | None:
+    """It is often set for other work, so something has to show that it is for this service."""
+    key = environ.get(GEMINI_KEY, "").strip()
+    if base := environ.get(GEMINI_BASE) or environ.get(OWN_BASE):
+        is_meant = is_same(base, url)
+    else:  # the caller's own service has to prove itself, and forwards nothing for our commands
+        is_meant = key.startswith("pf-") or not is_named(url, environ)
+    return key if key and is_meant else None
 
 
 def login_key(url: str, environ: Environ) -> str | None:

@@ -87,7 +87,7 @@ def check_in_force(url: str, environ: Mapping[str, str]) -> None:
     """A prompt that is meant for an engine must go nowhere else."""
     if given := environ.get(VARIABLE):
         if (running := network.health(url)) is None:
-            raise click.ClickException(f"No answer from {url}. Start it with `permafrost up`.")
+            raise network.no_answer(url)
         shown, hidden, _ = str(running.get("upstream", "")).partition("/...")
         wanted = address(given)
         same = wanted.startswith(f"{shown}/") if hidden else discovery.is_same(shown, wanted)
@@ -101,11 +101,16 @@ def check_in_force(url: str, environ: Mapping[str, str]) -> None:
             )
 
 
+def served(url: str, key: str, model: str) -> Any:
+    """The model and its context window. With no name, it is the first that is loaded."""
+    route = f"permafrost/engine?{urlencode({'model': model}, errors='replace')}"
+    return network.parsed(network.ask(url, route, key, discovery.secret_for(url, os.environ)))
+
+
 def for_claude_code(url: str, key: str, model: str, environ: Mapping[str, str]) -> dict[str, str]:
     """`model` is the user's choice, if any. The service asks the engine."""
     model = "" if model.lower().removesuffix("[1m]") in _ALIASES else model
-    route = f"permafrost/engine?{urlencode({'model': model}, errors='replace')}"
-    found = network.parsed(network.ask(url, route, key, discovery.secret_for(url, os.environ)))
+    found = served(url, key, model)
     values, context = dict.fromkeys(MODEL_VARIABLES, found["model"]), found["context_tokens"]
     if context is None:
         if not environ.get(CONTEXT):

@@ -8,10 +8,17 @@ import click
 
 from permafrost.align.plan import ModeSetting
 from permafrost.cli import daemon, discovery
-from permafrost.cli.claude_code import callers_key
 from permafrost.cli.discovery import BASE_URL
 from permafrost.cli.keepalive import net_gain
-from permafrost.cli.network import UnverifiedService, checked, fetch_json, health, key_at
+from permafrost.cli.network import (
+    UnverifiedService,
+    callers_key,
+    checked,
+    fetch_json,
+    health,
+    key_at,
+    no_answer,
+)
 from permafrost.cli.output import dollars, format_option, percent, print_json, say, warn
 from permafrost.cli.saving import forecast_line
 from permafrost.cli.setup import has_claude_code
@@ -88,9 +95,9 @@ def down() -> None:
 def status(form: str) -> None:
     """Show your key's hit rate, cost and budgets. Exit with 1 if the service does not answer."""
     url = checked(discovery.service_url(os.environ))
-    if not key_at(url, callers_key(url, os.environ)):
+    if not key_at(url, callers_key(url)):
         if (found := health(url)) is None:
-            raise click.ClickException(f"No answer from {url}. Start it with `permafrost up`.")
+            raise no_answer(url)
         if form == "json":
             print_json(found)
         else:

@@ -13,11 +13,11 @@ from urllib.parse import urlencode, urlsplit
 import click
 
 from permafrost.cli import discovery, renewal
-from permafrost.cli.claude_code import callers_key
+from permafrost.cli.claude_code import claude_codes_key
 from permafrost.cli.claude_settings import write_private
-from permafrost.cli.discovery import ENGINE_KEY_FILE
+from permafrost.cli.discovery import ENGINE_KEY_FILE, GEMINI_BASE, OWN_BASE, OWN_KEY
 from permafrost.cli.output import printable
-from permafrost.providers import PROFILES
+from permafrost.providers import GEMINI, PROFILES
 from permafrost.settings.reader import convert
 from permafrost.settings.values import Url
 from permafrost.tenants import proof
@@ -90,6 +90,38 @@ def health(url: str, secret: bytes | None = None) -> dict[str, Any] | None:
     return None
 
 
+def callers_key(url: str) -> str | None:
+    """The one that the caller's agent sends to this service."""
+    key, gemini = claude_codes_key(url, os.environ), discovery.gemini_key(url, os.environ)
+    if not gemini or (key and key != os.environ.get("DEEPSEEK_API_KEY", "").strip()):
+        return key
+    if gemini.startswith("pf-") or os.environ.get(GEMINI_BASE):
+        return gemini
+    found = health(url) or {}
+    serves = found.get("vendor") == GEMINI.name if key else "gemini" in found.get("dialects", ())
+    return gemini if serves else key
+
+
+def key_hint(url: str) -> str:
+    """Says why a key that is set was not used, if that is so."""
+    base = os.environ.get(OWN_BASE)
+    if not (os.environ.get(OWN_KEY) and base) or discovery.is_same(base, url):
+        return ""
+    return (
+        f" {OWN_KEY} is for the service in {OWN_BASE}. To use that one, set PERMAFROST_URL to it."
+    )
+
+
+def no_answer(url: str, cause: str = "") -> click.ClickException:
+    """Only the caller's own service is theirs to start."""
+    how = "Start the service with `permafrost up`, or set PERMAFROST_URL to where it runs."
+    shared = discovery.shared_url(os.environ)
+    if shared and discovery.is_same(shared, url):
+        source = "PERMAFROST_URL" if os.environ.get("PERMAFROST_URL") else "your login"
+        how = f"That address is from {source}. Check your network, or ask the service's operator."
+    return click.ClickException(f"No answer from {url}{f' ({cause})' * bool(cause)}. {how}")
+
+
 def key_at(url: str, key: str | None) -> str | None:
     """The caller's key, unless the service needs none and they have none but a vendor's."""
     if key and not PROFILES.issuers_of(key.encode(errors="replace")):
@@ -108,11 +140,11 @@ def _key_for_engines() -> str:
 
 def fetch(method: str, route: str) -> bytes:
     url = checked(discovery.service_url(os.environ))
-    if not (key := key_at(url, callers_key(url, os.environ))):
+    if not (key := key_at(url, callers_key(url))):
         raise click.ClickException(
-            "Set ANTHROPIC_AUTH_TOKEN to the key that your agent uses, "
+            f"Set ANTHROPIC_AUTH_TOKEN or {OWN_KEY} to the key that your agent uses, "
             "or run `permafrost login URL`. A key is not used while ANTHROPIC_BASE_URL names "
-            "another gateway."
+            f"another gateway.{key_hint(url)}"
         )
     return ask(url, f"permafrost/{route}", key, discovery.secret_for(url, os.environ), method)
 
@@ -170,7 +202,7 @@ def _as_token(url: str, token: str) -> tuple[str, str, bytes | None]:
 
 
 def _issued_key(url: str) -> str | None:
-    key = callers_key(url, os.environ)
+    key = callers_key(url)
     return key if key and key.startswith("pf-") else None
 
 
@@ -189,10 +221,7 @@ def ask(
     try:
         status, reply = call(f"{url}/{route}", key, timeout, method, body, secret)
     except ERRORS as error:
-        raise click.ClickException(
-            f"No answer from {url} ({getattr(error, 'strerror', '') or type(error).__name__}). "
-            "Start the service with `permafrost up`, or set PERMAFROST_URL to where it runs."
-        ) from None
+        raise no_answer(url, getattr(error, "strerror", "") or type(error).__name__) from None
     if status != 200:
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             found = json.loads(reply)

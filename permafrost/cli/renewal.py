@@ -35,16 +35,21 @@ def signed_in(url: str) -> dict[str, str]:
     return login if is_ours else {}
 
 
-def helper(url: str) -> str:
-    """The command for Claude Code's apiKeyHelper."""
+def helper_words(url: str) -> list[str]:
+    """The command that prints a fresh key."""
     program = Path(sysconfig.get_path("scripts"), "permafrost")
-    words = [
+    return [
         str(program),
         HELPER_COMMAND,
         url,
         "--home",
         str(discovery.home(os.environ).absolute()),
     ]
+
+
+def helper(url: str) -> str:
+    """That command as Claude Code's apiKeyHelper."""
+    words = helper_words(url)
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 

@@ -65,3 +65,26 @@ def told_by(stats: Mapping[str, Any]) -> ClientFacts:
         if name not in PROFILES:
             return ClientFacts(name, False, ())
         return client_facts(PROFILES[name], name, PROFILES)
+
+
+class TokenPrices(Struct, frozen=True):
+    """Dollars per million tokens."""
+
+    hit: float
+    miss: float
+    write: float
+    output: float
+
+
+class Offer(Struct, frozen=True):
+    """Where a key's requests in one dialect go.
+
+    `model` is the one to use if the user names none. `prices` are those in force now, by the name
+    that a client asks for.
+    """
+
+    vendor: str
+    self_hosted: bool
+    forwards_key: bool
+    model: str | None
+    prices: dict[str, TokenPrices]

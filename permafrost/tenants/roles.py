@@ -40,6 +40,7 @@ ACCESS: Mapping[str, tuple[str, ...]] = {
     "GET stats": (KEY,),
     "GET statusline": (KEY,),
     "GET engine": (KEY,),
+    "GET offers": (KEY,),
     "GET sessions": (KEY,),
     "GET turns": (KEY,),
     "GET usage": (CREDENTIAL,),

@@ -6,7 +6,7 @@ import json
 import click
 import pytest
 
-from permafrost.cli import claude_code, engine, launch, network
+from permafrost.cli import claude_code, claude_launch, engine, network
 from permafrost.cli.claude_settings import Settings
 from permafrost.dialects.refusal import Refusal
 from permafrost.providers import PROFILES
@@ -108,8 +108,10 @@ def test_deepseeks_key_is_not_given_for_a_vendor_whose_keys_look_alike(
     monkeypatch, tmp_path, variable, provider, is_given
 ):
     key = "sk-" + "0" * 32
-    monkeypatch.setattr(launch.os, "environ", {variable: key, "PERMAFROST_HOME": str(tmp_path)})
+    monkeypatch.setattr(
+        claude_launch.os, "environ", {variable: key, "PERMAFROST_HOME": str(tmp_path)}
+    )
     monkeypatch.setattr(network, "health", lambda *_: {"needs_key": True})
-    monkeypatch.setattr(launch, "_stats", lambda *_: {"provider": provider})
-    changes, _ = launch._changes(URL, (), Settings([]))
+    monkeypatch.setattr(claude_launch, "_stats", lambda *_: {"provider": provider})
+    changes, _ = claude_launch.changes_for(URL, (), Settings([]))
     assert (key in changes.values()) == is_given

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from tests.support.commands import operator
-from tests.support.isolated import CALLS, COMMANDS, EDITS, KEY, agent, call, codex, gemini
+from tests.support.isolated import CALLS, COMMANDS, EDITS, KEY, agent, call, codex, gemini, opencode
 from tests.support.processes import CLIENTS, emulator, run, service
 
 
@@ -23,21 +23,13 @@ SCRIPTS = CALLS | {"codex": [in_code(*step) for step in enumerate(COMMANDS)]}
 
 
 def claude_code(folder, base):
-    command = ["claude", "--allowedTools", "Read,Edit,Bash", "-p"]
+    command = ["--allowedTools", "Read,Edit,Bash", "-p"]
     environ = {"ANTHROPIC_AUTH_TOKEN": KEY, "ANTHROPIC_BASE_URL": base, "DISABLE_AUTOUPDATER": "1"}
-    yield from agent(folder, command, {}, **environ)
+    yield from agent(folder, base, command, **environ)
     for alias in ("haiku", "sonnet", "opus", "fable"):  # its helpers and subagents use these
         command = [CLIENTS / "claude", "--model", alias, "--tools", "", "-p", "Hello."]
         result = run(command, folder, PATH=os.environ["PATH"], **environ)
         assert result.returncode == 0, result.stdout + result.stderr
-
-
-def opencode(folder, base, provider):
-    name, version = ("google", "v1beta") if provider == "gemini" else (provider, "v1")
-    options = {"baseURL": f"{base}/{version}", "apiKey": KEY}
-    settings = {"provider": {name: {"options": options}}, "enabled_providers": [name]}
-    files = {".config/opencode/opencode.json": json.dumps(settings)}
-    return agent(folder, ["opencode", "run"], files, OPENCODE_DISABLE_MODELS_FETCH="1")
 
 
 def main(client, provider, folder):
@@ -52,13 +44,8 @@ def main(client, provider, folder):
         emulator(folder, "--provider", provider, "--script", "script.json") as url,
         service(folder, url, "--config", "c.yaml") as (process, base),
     ):
-        tasks = {
-            "claude": lambda: claude_code(folder, base),
-            "codex": lambda: codex(folder, base, model=()),
-            "gemini": lambda: gemini(folder, base, model=()),
-            "opencode": lambda: opencode(folder, base, provider),
-        }
-        found = {"results": list(tasks[client]())}
+        tasks = {"claude": claude_code, "codex": codex, "gemini": gemini, "opencode": opencode}
+        found = {"results": list(tasks[client](folder, base))}
         permafrost = operator(folder, base)
         found["ledger"] = permafrost("ledger", "--format", "json")
         found["budgets"] = permafrost("budgets", "list", "--format", "json")

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from urllib.request import urlopen
 
-from tests.support.processes import BIN, CLIENTS, ROOT, emulator, run, service
+from tests.support.processes import BIN, CLIENTS, NOWHERE, ROOT, emulator, run, service
 
 KEY = "sk-dummy"
 TOOLS = "Read", "Edit", "Bash"
@@ -65,7 +65,12 @@ def plugin(folder, base):
         result = run(["claude", "plugin", *arguments], folder, **environ)
         assert result.returncode == 0, result.stdout + result.stderr
     wrap = [BIN / "permafrost", "wrap", "--allowedTools", "Read,Edit,Bash(cp *)", "-p"]
-    yield run([*wrap, "Fix the rounding."], folder, **environ).stdout.strip()
+    # At Claude's prices, this budget would end the task at its first request.
+    task = ["Fix the rounding.", "--max-budget-usd", "0.02", "--output-format", "json"]
+    done = json.loads(run([*wrap, *task], folder, **environ).stdout)
+    booked = json.loads(run([wrap[0], "status", "--format", "json"], folder, **environ).stdout)
+    assert abs(done["total_cost_usd"] - booked["cost_usd"]) < 1e-6 < booked["cost_usd"], done
+    yield done["result"]
     yield (folder / "copy.py").read_text()
     for command in ("status", "doctor"):
         run([*wrap, f"/permafrost:{command}"], folder, **environ)
@@ -190,56 +195,52 @@ def genai_sdk(folder, base):
     yield f"models/{model}" in [listed.name for listed in client.models.list()]
 
 
-def agent(folder, command, files, **environ):
-    """The settings here are those that the manual gives."""
+def agent(folder, base, arguments, files=None, **environ):
+    """`wrap` sets the agent up, against what the user's own files say, and leaves those alone."""
     (folder / "shop").mkdir()
     (folder / "shop/price.py").write_text("total = int(cents)\n")
-    for name, text in files.items():
+    for command in ("init -q", "remote add origin https://git.example/acme/shop.git"):
+        run(["git", *command.split()], folder / "shop", PATH=os.environ["PATH"])
+    for name, text in (files or {}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    command = [CLIENTS / command[0], *command[1:], "Fix the rounding."]
-    result = run(command, folder / "shop", PATH=os.environ["PATH"], HOME=str(folder), **environ)
+    environ |= {"PATH": f"{CLIENTS}:{os.environ['PATH']}", "HOME": str(folder)}
+    command = [BIN / "permafrost", "wrap", *arguments, "Fix the rounding."]
+    result = run(command, folder / "shop", PERMAFROST_URL=base, **environ)
     assert "Rounded." in result.stdout, result.stdout + result.stderr
+    assert all((folder / name).read_text() == text for name, text in (files or {}).items())
     yield (folder / "shop/copy.py").read_text()
 
 
 def opencode(folder, base):
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": "{env:PERMAFROST_BASE}/v1", "apiKey": "{env:PERMAFROST_KEY}"},
-        "models": {"deepseek-flash": {"interleaved": {"field": "reasoning_content"}}},
-    }
-    settings = {"provider": {"permafrost": provider}, "model": "permafrost/deepseek-flash"}
-    files = {".config/opencode/opencode.json": json.dumps(settings)}
-    return agent(
-        folder,
-        ["opencode", "run"],
-        files,
-        PERMAFROST_BASE=base,
-        PERMAFROST_KEY=KEY,
-        OPENCODE_DISABLE_MODELS_FETCH="1",
-    )
-
-
-def codex(folder, base, model=("--model", "deepseek-flash")):
-    provider = f"name='Permafrost', base_url='{base}/v1', env_key='PERMAFROST_KEY'"
-    command = ["codex", *model, "-c", "model_provider=permafrost"]
-    command += ["-c", f"model_providers.permafrost={{{provider}, wire_api='responses'}}"]
-    command += ["exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]
-    return agent(folder, command, {}, PERMAFROST_KEY=KEY)
-
-
-def gemini(folder, base, model=("--model", "gemini-3.8-flash")):
+    theirs = {"options": {"baseURL": NOWHERE, "apiKey": "theirs"}}
     settings = {
-        "security": {"auth": {"selectedType": "gemini-api-key"}},
+        "$schema": "https://opencode.ai/config.json",
+        "provider": dict.fromkeys(("anthropic", "permafrost"), theirs),
+    }
+    files = {".config/opencode/opencode.json": json.dumps(settings)}
+    environ = {"PERMAFROST_KEY": KEY, "OPENCODE_DISABLE_MODELS_FETCH": "1"}
+    return agent(folder, base, ["opencode", "run"], files, **environ)
+
+
+def codex(folder, base):
+    theirs = f"model_provider='own'\n[model_providers.own]\nname='Own'\nbase_url='{NOWHERE}'\n"
+    theirs += f"[projects.'{folder}/shop']\ntrust_level='trusted'\n"
+    arguments = ["--agent", "codex", "exec", "-c", "sandbox_mode=danger-full-access"]
+    return agent(folder, base, arguments, {".codex/config.toml": theirs}, PERMAFROST_KEY=KEY)
+
+
+def gemini(folder, base):
+    settings = {
+        "security": {"auth": {"selectedType": "oauth-personal"}},
         "privacy": {"usageStatisticsEnabled": False},
     }
     return agent(
         folder,
-        ["gemini", *model, "--yolo", "--prompt"],
+        base,
+        ["--agent", "gemini", "--yolo", "--prompt"],
         {".gemini/settings.json": json.dumps(settings)},
         GEMINI_API_KEY=KEY,
-        GOOGLE_GEMINI_BASE_URL=base,
         GEMINI_CLI_TRUST_WORKSPACE="true",
     )
 

@@ -53,6 +53,11 @@ def test_an_agent_finishes_a_task_under_a_budget_on_the_models_that_it_chooses(
     assert found["results"] == ["total = round(cents)\n"]
     assert [line for line in found["log"] if " status=403 " in line] == []
     assert client != "claude" or not any("route=unknown" in line for line in found["log"])
+    wrapped = {(row["project"], row["session"]) for row in rows if row["project"]}
+    assert [("acme/shop" in project, bool(session)) for project, session in wrapped] == [
+        (True, True)
+    ]
+    assert client == "claude" or all(row["project"] for row in rows)
     assert len({row["model"] for row in rows}) >= models
     assert all(row["cost_usd"] > 0 and not row["unpriced"] for row in rows)
     assert budget["spent_usd"] == pytest.approx(sum(row["cost_usd"] for row in rows))

@@ -74,6 +74,7 @@ def test_env_gives_a_shell_and_a_settings_file_the_same_values(machine):
     script = machine("env", DEEPSEEK_API_KEY=key).stdout + "claude"
     assert json.loads(machine("/bin/sh", "-c", script).stdout).items() >= values.items()
     settings = json.loads(machine("env", "--format", "settings", DEEPSEEK_API_KEY=key).stdout)
+    assert (values.pop("PERMAFROST_BASE"), values.pop("PERMAFROST_KEY")) == (machine.url, key)
     assert (settings["env"], values["ANTHROPIC_AUTH_TOKEN"]) == (values, key)
     off = machine(settings["statusLine"]["command"], given="not JSON", **values)
     assert (off.returncode, off.stdout, off.stderr) == (0, "\u2744 permafrost: off\n", "")

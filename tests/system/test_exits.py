@@ -38,8 +38,9 @@ def test_wrap_tells_of_an_exit_by_signal_without_holding_it_up(tmp_path, silent,
     server, url = silent
     (tmp_path / "claude").write_text(WAITING_CLAUDE)
     (tmp_path / "claude").chmod(0o755)
-    answered = "from permafrost.cli import launch, network; network.health = lambda *_: {}; "
-    answered += "launch._stats = lambda *_: {}; import os; os.setsid(); launch.wrap(['-p'])"
+    answered = "from permafrost.cli import claude_launch, claude_prices, launch, network; "
+    answered += "network.health = claude_launch._stats = claude_prices._rows = lambda *_: {}; "
+    answered += "import os; os.setsid(); launch.wrap(['-p'])"
     environ = {"PATH": str(tmp_path), "PERMAFROST_URL": url, "DEEPSEEK_API_KEY": KEY}
     environ |= {"ANTHROPIC_CUSTOM_HEADERS": "x-mine: 1\nx-permafrost-run: outer"}
     with started([sys.executable, "-c", answered], tmp_path, **environ) as (process, line):

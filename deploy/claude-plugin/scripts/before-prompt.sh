@@ -1,6 +1,7 @@
 #!/bin/sh
 # Holds a prompt back (status 2) if the session is meant for the user's own service, and that is not
 # what answers. `wrap` and `env` set PERMAFROST_PORT for such a session.
+"${0%/*}/not-installed.sh" >&2 </dev/null && exit 2
 exec >/dev/null
 PATH="${PERMAFROST_BIN:+$PERMAFROST_BIN:}$PATH"
 if [ -n "$PERMAFROST_PORT" ] && command -v permafrost-statusline; then
