@@ -11,8 +11,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.page.management.offers import Offers
 from permafrost.tenants.records import Hash, Key, Member, Person
-from tests.tenants.test_key_changes import admin_of
-from tests.tenants.test_roles import call, token
+from tests.support.actors import admin_of, call, token
 
 CONFIG = """
 keys: {ci: {developer: bot, key: pf-declared-in-the-config}}

@@ -235,6 +235,7 @@ def every_view_fits_a_phone_and_axe_finds_nothing_serious(desk, page):
         desk.go(heading, **place)
         if heading == "Keys":
             desk.fill_in_a_key()
+            page.hover("#issue .primary")
         beyond = page.evaluate("""() => [...document.querySelectorAll("main *")]
             .filter((node) => node.getBoundingClientRect().right > innerWidth).length""")
         found = page.evaluate("axe.run({resultTypes: ['violations']})")["violations"]

@@ -6,23 +6,15 @@ from pytest_twisted import ensureDeferred
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.values import invisible_in
 from permafrost.tenants import people, wording
-from permafrost.tenants.admin import Admin, NewKey
-from permafrost.tenants.directory import Directory
-from permafrost.tenants.records import Change, Key, Member, Person, Registry
-from permafrost.tenants.roles import Actor
-from permafrost.tenants.settings import Tenancy
-from tests.tenants.test_roles import call, token
+from permafrost.tenants.admin import NewKey
+from permafrost.tenants.records import Key, Member, Person
+from tests.support.actors import admin_of, call, token
 
 HOUR = 3600
 
 
 async def working(rig, *secrets):
     return [(await rig.view("stats", secret)).status == 200 for secret in secrets]
-
-
-def admin_of(*members, keys=()):
-    registry = Registry().after(Change(list(keys), list(members)), b"")
-    return Admin(Directory(Tenancy(), registry, b"", b"t"), 0, Actor("root", "admin"))
 
 
 @ensureDeferred

@@ -1,6 +1,5 @@
 """Who may call what, and how far a team lead reaches."""
 
-import json
 import re
 import shutil
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from permafrost.tenants.directory import Directory
 from permafrost.tenants.records import Change, Hash, Key, Member, Registry
 from permafrost.tenants.roles import ACCESS, Actor
 from permafrost.tenants.settings import Developer, Tenancy
+from tests.support.actors import call, token
 from tests.support.offline import session
 from tests.support.rig import KEY, ORG_KEY, SATURDAY, ask
 from tests.support.stored import row, stored_bytes
@@ -32,17 +32,6 @@ MAY = {
     | {"POST keys/*/end-overlap", "POST keys/*/expiry"},
     "viewer": TEAM | {"GET reconcile", "GET reprice", "GET findings", "GET rules"},
 }
-
-
-async def call(rig, key, route, body=None, method=None):
-    path = route if route.startswith("/") else f"/permafrost/{route}"
-    method = method or ("GET" if body is None else "POST")
-    data = b"" if body is None else json.dumps(body).encode()
-    return await (await rig.send(data, path, method, key)).reply()
-
-
-async def token(rig, role, name=None, **more):
-    return await rig.admin("tokens", {"name": name or f"the {role}", "role": role, **more})
 
 
 async def two_teams(rig):
