@@ -1,4 +1,4 @@
-"""Times the migration, reports, CSV and repricing of a million rows, while a stream is flowing.
+"""Times the migration, views, reports, CSV and repricing of a million rows, while a stream is flowing.
 
 Run it from the checkout: .venv/bin/python -m benchmarks.report
 """
@@ -17,6 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import Request, urlopen
 
+from benchmarks.views import time_views
 from permafrost.config.schema import Config
 from permafrost.ledger.report import BY
 from permafrost.ledger.rows import Row, labelled
@@ -66,7 +67,7 @@ def secret(developer):
 
 
 def fill(folder, count, per_session, start):
-    folder.mkdir()
+    folder.mkdir(parents=True)
     store, made = (
         stores_for(Config(state_dir=folder)).accounts,
         sorted(rows(count, per_session, start), key=lambda r: r.at),
@@ -80,7 +81,6 @@ def fill(folder, count, per_session, start):
     for at in range(0, len(made), 10_000):
         store.write({row.id: row for row in made[at : at + 10_000]})
     store.close()
-    return len(made)
 
 
 def migrate_again(folder):
@@ -108,6 +108,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--per-session", type=int, default=40)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="Keep the ledger, for --views.")
+    parser.add_argument("--views", action="store_true", help="Time only the views.")
     options = parser.parse_args()
     month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     done, arrivals = threading.Event(), []
@@ -122,14 +124,20 @@ def main():
         arrivals.extend(time.perf_counter() for line in response if line == b"\n")
 
     with TemporaryDirectory() as name, upstream(tick) as url:
-        folder = Path(name)
-        count = fill(folder / ".permafrost", options.rows, options.per_session, month.timestamp())
+        folder, count = (
+            options.keep or Path(name),
+            options.rows - options.rows % options.per_session,
+        )
+        if not (folder / ".permafrost").exists():
+            fill(folder / ".permafrost", options.rows, options.per_session, month.timestamp())
         print(f"{count:,} rows, {(folder / '.permafrost/accounts.db').stat().st_size / 1e6:.0f} MB")
-        migrate_again(folder / ".permafrost")
         began = time.perf_counter()
-        with service(folder, url, TZ="UTC") as (_, base):
+        with service(folder, url, TZ="UTC") as (process, base):
             print(f"the service started in {time.perf_counter() - began:.2f} s")
             token = (folder / ".permafrost/admin.token").read_text().strip()
+            time_views(base, process.pid, token, secret(7))
+            if options.views:
+                return
             listener = threading.Thread(target=listen, args=[post(base).getresponse()])
             listener.start()
             print(f"{'by':10}{'route, s':>10}{'command, s':>12}{'rows':>8}")
@@ -151,6 +159,7 @@ def main():
             timed(folder, base, "reprice", "--yes")
             done.set()
             listener.join()
+        migrate_again(folder / ".permafrost")  # last, since going back loses the projects
     longest = max(later - earlier for earlier, later in pairwise(arrivals))
     print(f"longest gap between events sent every {TICK_S * 1000:.0f} ms: {longest * 1000:.0f} ms")
 
