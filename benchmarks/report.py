@@ -1,4 +1,4 @@
-"""Times the migration, views, reports, CSV and repricing of a million rows, while a stream is flowing.
+"""Times the views, reports, CSV, repricing and migration of a million rows.
 
 Run it from the checkout: .venv/bin/python -m benchmarks.report
 """
@@ -58,7 +58,15 @@ def rows(count, per_session, start):
                 lineage=f"{session:016x}",
                 hit=chance.randrange(10**5),
                 miss=chance.randrange(3000),
-                cost=chance.randrange(10**9),
+                output=chance.randrange(2000),
+                cost=(cost := chance.randrange(10**9)),
+                peak_cost=cost // 2 * (session % 2),
+                hit_saved=chance.randrange(10**10),
+                proxy_saved=chance.randrange(10**8),
+                avoidable_tokens=chance.randrange(10**5) * (cause == "tool_added"),
+                avoidable_cost=cost // 2 * (cause == "tool_added"),
+                expected_tokens=chance.randrange(10**4) * (not turn),
+                expected_cost=cost // 2 * (not turn),
             )
 
 

@@ -28,6 +28,14 @@ PERIOD = ("period_start", "period_end")
 MAX_ROWS = 10_000
 MAX_ROWS_OF_ALL_DAYS = 50_000
 OTHERS = "(others)"
+# The sums that `figures` reads. Only the last four can be negative.
+SHOWN = (
+    *("requests", "estimated", "unpriced", "failed", "hit", "miss", "write", "unknown", "output"),
+    *("searches", "avoidable_tokens", "keepalive_replays", "keepalive_tokens", "cost"),
+    *("other_cost", "own_cost", "peak_cost", "avoidable_cost", "keepalive_cost", "probe_cost"),
+    *("keepalive_saved", "forecast_cost"),
+    *(SIGNED := ("proxy_saved", "hit_saved", "adjustment", "forecast_saved")),
+)
 # Replays are on the bill, but would flatter these.
 WITHOUT_REPLAYS = (
     "requests",

@@ -1,6 +1,6 @@
 """One period's figures for one place, and the parts that they are made of."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date, datetime, tzinfo
@@ -13,7 +13,7 @@ from permafrost.doctor.advice import EXPECTED, advice
 from permafrost.doctor.clients import kind_of
 from permafrost.ledger import report, shown
 from permafrost.ledger.report import Span, Sums, figures
-from permafrost.ledger.rows import BUCKET_S, MEASURES, Row
+from permafrost.ledger.rows import MEASURES, Row
 from permafrost.settings.values import between
 from permafrost.tenants import periods
 
@@ -117,7 +117,7 @@ class Ledger(Protocol):
 
     def whole(self, span: Span, place: Place) -> Sums: ...
 
-    def quarters(self, span: Span, place: Place) -> list[Sums]: ...
+    def days(self, span: Span, place: Place, zone: tzinfo | None) -> Mapping[date, Sums]: ...
 
     def groups(self, query: Query, span: Span) -> tuple[int, list[Sums]]: ...
 
@@ -136,8 +136,9 @@ def view(
 ) -> dict[str, Any]:
     """`totals` are of the whole place, whatever is searched for. `mode` picks the advice."""
     span, rows = query.span(now, zone), list[dict[str, Any]]()
+    days = ledger.days(span, query.place, zone)  # they give the totals too, in the same pass
     if query.by == "day":
-        count, rows = _days(query, ledger.quarters(span, query.place), zone)
+        count, rows = _days(query, days)
     elif query.by == "turn":
         count, turns = ledger.turns(query, span)
         rows = [_turn(turn, zone, mode, findings or {}) for turn in turns]
@@ -173,18 +174,17 @@ def about_cause(name: str, mode: str, client: str) -> dict[str, Any]:
 def _group(by: By, sums: Sums, zone: tzinfo | None, mode: str) -> dict[str, Any]:
     row: Sums = {by: sums["name"]}
     if by == "session":
-        row |= {name: sums[name] for name in ("developer", "client")}
+        row |= {"developer": sums["whose"], "client": sums["client"]}
         row |= {name: periods.spelt(sums[name], zone) for name in ("first", "last")}
-    about = about_cause(sums["name"], mode, sums["client"]) if by == "cause" else {}
-    return {**row, **figures(sums), **about}
+    if by != "cause":
+        return row | figures(sums)
+    # Advice for one client would mislead the others.
+    is_one = kind_of(sums["a_client"]) == kind_of(sums["client"])
+    return row | figures(sums) | about_cause(sums["name"], mode, sums["client"] * is_one)
 
 
-def _days(query: Query, quarters: list[Sums], zone: tzinfo | None) -> tuple[int, list[Sums]]:
-    """Only the zone knows where a day ends, so the store gives quarters of an hour."""
-    days = defaultdict[str, list[Sums]](list)
-    for sums in quarters:
-        days[str(periods.day_of(sums["bucket"] * BUCKET_S, zone))].append(sums)
-    rows = [{"day": d} | figures(report.added(days[d])) for d in sorted(days) if query.search in d]
+def _days(query: Query, days: Mapping[date, Sums]) -> tuple[int, list[Sums]]:
+    rows = [{"day": str(d)} | figures(sums) for d, sums in days.items() if query.search in str(d)]
 
     def measure(row: Sums) -> Any:
         if query.sorted_by == "prompt_tokens":

@@ -180,6 +180,7 @@ ACCOUNTS: Migrations = {
         "CREATE INDEX totals_by_key ON totals (key, bucket)",
         "CREATE INDEX totals_by_session ON totals (session, key, bucket)",
     ),
+    10: ("CREATE INDEX totals_by_developer ON totals (developer, bucket)",),
 }
 
 SPOOL: Migrations = {1: ("CREATE TABLE spool (id TEXT PRIMARY KEY, record BLOB NOT NULL)",)}

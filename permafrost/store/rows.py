@@ -24,7 +24,7 @@ _COUNTED = ("requests", "estimated", *COUNTS, *money.columns(*MONEY))
 _NOTHING = [0] * len(_COUNTED)
 _TOKENS = ("hit", "miss", "write", "unknown", "output")
 _ALL_TOKENS = " + ".join(_TOKENS)
-_EXACT = ("payer", "key", "session", "cause", "kind")  # in which case counts
+_EXACT = ("payer", "key", "session", "cause", "kind", "model")  # in which case counts
 _BOOKED = money.columns("tokens", "other")
 _dimensions, _counts, _money = attrgetter(*DIMENSIONS), attrgetter(*COUNTS), attrgetter(*MONEY)
 _FIELDS = Row.__struct_fields__
@@ -151,19 +151,26 @@ AS_TOTALS = ", ".join(
         "CASE state WHEN 'estimate' THEN 1 ELSE 0 END AS estimated",
     ]
 )
-SUMS = ", ".join(
-    [
-        *map(measure, _COUNTED),
-        *(
-            f"{sum_where(column, value, part)} AS {value}_{part}"
-            for column, value in (("payer", "own"), ("kind", "keepalive"), ("kind", "probe"))
-            for part in money.columns("cost")
-        ),
-        f"{TOKENS} AS tokens",
-        f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
-        f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
-    ]
-)
+_SUMS = {
+    **{name: measure(name) for name in ("requests", "estimated", *COUNTS)},
+    **{name: ", ".join(map(measure, money.columns(name))) for name in MONEY},
+    **{
+        f"{value}_cost": ", ".join(
+            f"{sum_where(column, value, part)} AS {value}_{part}" for part in money.columns("cost")
+        )
+        for column, value in (("payer", "own"), ("kind", "keepalive"), ("kind", "probe"))
+    },
+    "tokens": f"{TOKENS} AS tokens",
+    "keepalive_replays": f"{sum_where('kind', 'keepalive', 'requests')} AS keepalive_replays",
+    "keepalive_tokens": f"{sum_where('kind', 'keepalive', _ALL_TOKENS)} AS keepalive_tokens",
+}
+
+
+def sums_of(names: Iterable[str]) -> str:
+    return ", ".join(_SUMS[name] for name in names)
+
+
+SUMS = sums_of(_SUMS)
 
 
 def matching(
@@ -173,11 +180,24 @@ def matching(
     where, values = "", list[str]()
     for name, wanted in filters.items():
         column = value_of(name)
-        query = f"SELECT DISTINCT {column} FROM totals WHERE bucket >= ? AND bucket < ?"
-        known = () if name in _EXACT or not wanted else db.execute(query, buckets(span))
-        spellings = [wanted, *(s for (s,) in known if s.casefold() == wanted.casefold())]
+        known = [] if name in _EXACT or not wanted else spellings_of(db, name, span)
+        spellings = [wanted, *(s for s in known if s.casefold() == wanted.casefold())]
         where, values = f"{where} AND {column} IN ({marks(len(spellings))})", values + spellings
     return where, values
+
+
+def spellings_of(db: Connection, name: str, span: tuple[float, float]) -> list[str]:
+    """Every value that it has in the span, and perhaps more."""
+    if name == "developer":  # its index is stepped through, from each name to the next
+        found = db.execute(
+            "WITH RECURSIVE known (name) AS (SELECT min(developer) FROM totals UNION ALL"
+            " SELECT (SELECT min(developer) FROM totals WHERE developer > name) FROM known"
+            " WHERE name IS NOT NULL) SELECT name FROM known WHERE name IS NOT NULL"
+        )
+    else:
+        query = f"SELECT DISTINCT {value_of(name)} FROM totals WHERE bucket >= ? AND bucket < ?"
+        found = db.execute(query, buckets(span))
+    return [spelling for (spelling,) in found]
 
 
 def buckets(span: tuple[float, float]) -> list[int]:

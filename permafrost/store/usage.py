@@ -1,6 +1,7 @@
 """The queries behind `ledger/usage.py`. Column names never come from a user's text."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from datetime import date, tzinfo
 from typing import Any
 
 from permafrost.ledger import conversations, report
@@ -10,6 +11,7 @@ from permafrost.ledger.rows import BUCKET_S, Row
 from permafrost.ledger.usage import ALL_TIME, Place, Query, Sort, Turn
 from permafrost.store import money, rows
 from permafrost.store.database import Connection, batches, marks, named
+from permafrost.tenants import periods
 
 Clause = tuple[str, list[Any]]  # SQL, and its values
 
@@ -18,12 +20,16 @@ MAX_BRANCHES = 5000  # of one session. Later ones are numbered by themselves.
 _ASIDE = rows.value_of("conversation")
 IS_TURN = "kind = 'request' AND state != 'failed'"
 _LAST = "coalesce(max(CASE kind WHEN 'request' THEN bucket END), min(bucket))"
-# Only the rows can order sessions within a quarter of an hour, so only a page's quarters ask them.
 _LAST_USED = (
-    "CASE WHEN measure BETWEEN {:d} AND {:d} THEN (SELECT coalesce(max(at), 0) FROM ledger"
-    f" WHERE key = a_key AND at >= measure * {BUCKET_S} AND at < (measure + 1) * {BUCKET_S}"
-    " AND session = name AND kind = 'request' AND state != 'open') END"
+    f"(SELECT coalesce(max(at), 0) FROM ledger WHERE key = a_key AND at >= measure * {BUCKET_S}"
+    f" AND at < (measure + 1) * {BUCKET_S} AND session = name AND kind = 'request'"
+    " AND state != 'open')"
 )
+_OF_A_SESSION = f"max(key) AS key, min(bucket) AS first, {_LAST} AS last, max(client) AS client, "
+_OF_A_CAUSE = "min(client) AS a_client, max(client) AS client, "
+_FEW = ("team", "cause", "model")  # most of their rows are on the first page
+_MAX_NAMED = 1000
+_NOTHING: Sums = dict.fromkeys(report.SHOWN, 0)
 _KNOWN = "hit + miss + write"
 _OF_A_TURN: dict[Sort, str] = {
     "name": "at",
@@ -51,7 +57,7 @@ _OF_A_GROUP: dict[Sort, str] = {
     "hit_rate": f"coalesce(1e0 * {_asked('hit')} / nullif({_asked(_KNOWN)}, 0), 0)",
     "prompt_tokens": _asked(f"{_KNOWN} + unknown"),
     "output_tokens": _asked("output"),
-    "cost_usd": rows.near("cost"),
+    "cost_usd": f"{rows.near('cost')} + {rows.TOKENS} / 1e15",  # tokens, where nothing is priced
     "avoidable_tokens": "sum(avoidable_tokens)",
     "avoidable_usd": rows.near("avoidable_cost"),
     "proxy_saved_usd": rows.near("proxy_saved"),
@@ -66,67 +72,84 @@ class LedgerReading:
         self.db = db
         self._matching: dict[object, Clause] = {}
         self._wholes: dict[object, Sums] = {}
+        self._days: dict[object, dict[date, Sums]] = {}
 
     def whole(self, span: Span, place: Place) -> Sums:
         if (name := _name(span, place)) not in self._wholes:
-            source, values = self.totals(span, place)
-            (found,) = named(self.db.execute(f"SELECT {rows.SUMS} {source}", values))
-            self._wholes[name] = money.joined({column: n or 0 for column, n in found.items()})
+            self._wholes[name] = self._summed(*self.totals(span, place))
         return self._wholes[name]
 
-    def quarters(self, span: Span, place: Place) -> list[Sums]:
-        source, values = self.totals(span, place)
-        query = f"SELECT bucket, {rows.SUMS} {source} GROUP BY bucket HAVING {rows.IS_USED}"
-        return self._complete(span, place, self.sums(query, values))
+    def days(self, span: Span, place: Place, zone: tzinfo | None) -> dict[date, Sums]:
+        """Only the zone knows where a day ends, so each day that has anything is read by itself."""
+        if (name := _name(span, place)) not in self._days:
+            source, (first, end, *names) = self.totals(span, place)
+            following, found = f"SELECT bucket {source} ORDER BY bucket LIMIT 1", dict[date, Sums]()
+            while start := self.db.execute(following, [first, end, *names]).fetchone():
+                day = periods.day_of(start[0] * BUCKET_S, zone)
+                first = max(start[0] + 1, int(periods.end_of(day, zone) // BUCKET_S))
+                sums = self._summed(source, [start[0], min(first, end), *names])
+                if any(sums.values()):
+                    found[day] = report.added([found[day], sums]) if day in found else sums
+            self._days[name] = found
+            self._wholes[name] = report.added([_NOTHING, *found.values()])
+        return self._days[name]
 
     def groups(self, query: Query, span: Span) -> tuple[int, list[Sums]]:
-        """The page is picked by one measure, and only its groups are summed in full."""
+        """Each sum costs time on every row, so one that is nil for the whole is not asked for."""
         source, values = self.totals(span, query.place)
-        by, spellings = self._grouping(query.by, source, values)
-        whose, more = (
-            self._grouping("developer", source, values) if query.by == "session" else _NONE
-        )
-        searched = f"replace({by} || '\n' || {whose}, '_', ' ')"
-        found, wanted = _containing(searched, query.search)
-        wanted = [*spellings, *more, *wanted] if wanted else []
+        whole = self.whole(span, query.place)
+        wanted = rows.sums_of(n for n in report.SHOWN if whole[n] or n in report.SIGNED)
+        by, spellings = self._grouping(query.by, span)
+        whose, more = self._grouping("developer", span) if query.by == "session" else ("''", [])
+        found, sought = _containing(f"replace({by} || '\n' || {whose}, '_', ' ')", query.search)
+        names, source = [*spellings, *more], source + found
+        values = [*names, *values, *([*names, *sought] if sought else [])]
         measure = _OF_A_GROUP[query.sorted_by].format(name=rows.value_of(query.by))
-        order = "DESC" if query.descending else "ASC"
-        grouped = (
-            f"SELECT {by} AS name, {whose} AS whose, {measure} AS measure, {rows.TOKENS} AS tokens,"
-            f" max(key) AS a_key {source}{found} GROUP BY 1, 2 HAVING {rows.IS_USED}"
-        )
+        about = {"session": _OF_A_SESSION, "cause": _OF_A_CAUSE}.get(query.by, "")
+        # As expressions, they cannot tempt SQLite to read every row by way of an index.
+        select = f"SELECT {by} || '' AS name, {whose} || '' AS whose"
+        grouping = f"GROUP BY 1, 2 HAVING {rows.IS_USED}"
+        if query.by in _FEW and query.limit:
+            ranked = f"{measure} {_order(query)}, 1"
+            shown = self.sums(
+                f"{select}, count(*) OVER () AS count, {about}{wanted} {source} {grouping}"
+                f" ORDER BY {ranked} LIMIT ? OFFSET ?",
+                [*values, query.limit, query.offset],
+            )
+            if shown or not query.offset:
+                return shown[0]["count"] if shown else 0, [_NOTHING | sums for sums in shown]
 
-        by_time = (query.by, query.sorted_by) == ("session", "at")
-
-        def pick(tie: str) -> tuple[int, list[list[Any]]]:
-            table = f"({grouped}) AS groups", [*spellings, *more, *values, *wanted]
-            ordered = f"measure {order}, {tie} {order}, name, whose"
-            return self._page(f"name, whose, {'measure' if by_time else 0}", table, ordered, query)
-
-        count, page = pick("tokens")
-        if page and by_time:
-            quarters = [quarter for *_, quarter in page]
-            count, page = pick(_LAST_USED.format(min(quarters), max(quarters)))
+        # The page is picked by one measure, and only its groups are summed in full.
+        key = ", max(key) AS a_key" * _is_by_time(query)
+        light = f"{select}, {measure} AS measure{key} {source} {grouping}"
+        count, page = self._picked((light, values), query)
         if not page:
             return count, []
-        names = [*{name for name, *_ in page}] if len(page) <= 1000 else []
-        among = f" AND {by} IN ({marks(len(names))})" if names and len(page) < count else ""
-        summed = (
-            f"SELECT {by} AS name, {whose} AS developer, max(key) AS key, min(bucket) AS first,"
-            f" {_LAST} AS last, min(client) AS a_client, max(client) AS client,"
-            f" {rows.SUMS} {source}{among} GROUP BY 1, 2"
-        )
-        given = [*spellings, *more, *values, *([*spellings, *names] if among else [])]
-        groups = {(sums["name"], sums["developer"]): sums for sums in self.sums(summed, given)}
-        if not among:
-            self._complete(span, query.place, [*groups.values()])
-        shown = [groups[name, developer] for name, developer, _ in page]
+        if len(page) < count and len(page) <= _MAX_NAMED:
+            source += f" AND {by} IN ({marks(len(page))})"
+            values = [*values, *spellings, *(name for name, _ in page)]
+        summed = self.sums(f"{select}, {about}{wanted} {source} GROUP BY 1, 2", values)
+        groups = {(sums["name"], sums["whose"]): _NOTHING | sums for sums in summed}
+        shown = [groups[name, developer] for name, developer in page]
         if query.by == "session":
             self._time(shown)
-        for sums in shown if query.by == "cause" else ():
-            if sums["a_client"].partition("/")[0] != sums["client"].partition("/")[0]:
-                sums["client"] = ""  # advice for one client would mislead the others
         return count, shown
+
+    def _picked(self, groups: Clause, query: Query) -> tuple[int, list[list[Any]]]:
+        (light, values), order = groups, _order(query)
+        if not _is_by_time(query):
+            table = f"({light}) AS light", values
+            return self._page("name, whose", table, f"measure {order}, name, whose", query)
+        # Only the rows can order sessions within a quarter of an hour, so the page's quarters ask.
+        quarters = f"SELECT measure FROM light ORDER BY measure {order} LIMIT ? OFFSET ?"
+        timed = (
+            f"(WITH light AS ({light}) SELECT name, whose, measure,"
+            f" CASE WHEN measure IN ({quarters}) THEN {_LAST_USED} END AS last FROM light) AS t",
+            [*values, query.limit, query.offset],
+        )
+        return self._page(
+            "name, whose", timed, f"measure {order}, last {order}, name, whose", query
+        )
 
     def turns(
         self, query: Query, span: Span, lineage: str = "", numbered_only: bool = False
@@ -160,7 +183,7 @@ class LedgerReading:
             + " AND cause != ''" * query.caused
             + f" AND {IS_TURN}" * numbered_only
         )
-        order = "DESC" if query.descending else "ASC"
+        order = _order(query)
         count, page = self._page(
             f"number, {', '.join(Row.__struct_fields__)}",
             (numbered, [*main, *values, *span, *place, *wanted]),
@@ -240,11 +263,11 @@ class LedgerReading:
             return self.db.execute(f"SELECT count(*) FROM {table}", values).fetchone()[0], []
         return found[0][0] if found else 0, [row for _, *row in found]
 
-    def _grouping(self, by: str, source: str, values: list[Any]) -> Clause:
+    def _grouping(self, by: str, span: Span) -> Clause:
         """The config may have changed a name's case, and databases fold only some letters."""
         column, spelt = rows.value_of(by), defaultdict[str, list[str]](list)
         if by in ("team", "developer"):
-            for (name,) in self.db.execute(f"SELECT DISTINCT {column} {source}", values):
+            for name in rows.spellings_of(self.db, by, span):
                 spelt[name.casefold()].append(name)
         pairs = [
             v for all_ in spelt.values() for name in sorted(all_)[1:] for v in (name, min(all_))
@@ -252,10 +275,9 @@ class LedgerReading:
         cases = " WHEN ? THEN ?" * (len(pairs) // 2)
         return f"CASE {column}{cases} ELSE {column} END" if pairs else column, pairs
 
-    def _complete(self, span: Span, place: Place, parts: list[Sums]) -> list[Sums]:
-        """These are all the parts of the place, so their total need not be read again."""
-        self._wholes[_name(span, place)] = report.added(parts) if parts else Counter()
-        return parts
+    def _summed(self, source: str, values: list[Any]) -> Sums:
+        (found,) = named(self.db.execute(f"SELECT {rows.sums_of(report.SHOWN)} {source}", values))
+        return money.joined({column: amount or 0 for column, amount in found.items()})
 
     def sums(self, query: str, values: list[Any]) -> list[Sums]:
         return [*map(money.joined, named(self.db.execute(query, values)))]
@@ -270,7 +292,12 @@ class LedgerReading:
         return self._matching[name]
 
 
-_NONE: Clause = "''", []
+def _order(query: Query) -> str:
+    return "DESC" if query.descending else "ASC"
+
+
+def _is_by_time(query: Query) -> bool:
+    return (query.by, query.sorted_by) == ("session", "at")
 
 
 def _name(span: Span, place: Place) -> object:
