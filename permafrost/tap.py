@@ -50,8 +50,9 @@ from permafrost.lineage.bookmarks import ParseCache
 from permafrost.lineage.table import Table
 from permafrost.page.management.tables import exports
 from permafrost.page.management.views import Management
+from permafrost.page.oversight import Oversight
 from permafrost.page.routes import Page
-from permafrost.page.views import View
+from permafrost.page.spend import Spend
 from permafrost.proxy.admit import Admission
 from permafrost.proxy.exchange import Proxy
 from permafrost.proxy.forecast import Forecasting
@@ -217,15 +218,18 @@ def build(
     sessions = Sessions(accounts, totals, clock)
     engine = Engine(live, accounts, clock)
     flows = Flows(accounts, reactor.callFromThread, clock)
-    views: list[View] = [*Management(accounts).views]
+    oversight = Oversight(accounts, notices)
+    views = [Spend(accounts, usage, stats).view, *oversight.views]
+    page = Page(accounts, stats, [*views, *Management(accounts).views])
     routes = Routes(
         Health(accounts, lineages).routes,
-        Page(accounts, views).routes,
+        page.files,
         stats.routes
         | replays.routes
         | SessionProjects(accounts.projects).routes
         | sessions.routes
         | usage.routes
+        | page.routes
         | StatusLines(accounts, stats.spender).routes
         | text.routes
         | {"engine": {b"GET": engine.describe}}
@@ -236,6 +240,7 @@ def build(
             **PriceViews(accounts, balances, clock.seconds).routes,
             **AdminViews(live, accounts).routes,
             **exports(accounts),
+            **oversight.routes,
             **NoticeViews(notices).routes,
             **FindingViews(findings).routes,
             **RulesView(live, totals.credits, learning).routes,

@@ -50,7 +50,7 @@ class Flows:
     async def begin(self, port: int) -> Json:
         """In a browser, which comes back to this port on its own machine, or with 0 to the page."""
         settings, random = self._settings(), secrets.token_urlsafe
-        pending = Pending(bool(port), self._seal(Return(port)), random(24), random(48))
+        pending = Pending(not port, self._seal(Return(port)), random(24), random(48))
         url = await self._new.run(settings, lambda provider: provider.address(pending))
         return {"url": url, "state": pending.state, "ticket": self._seal(pending)}
 
@@ -64,7 +64,7 @@ class Flows:
             "user_code": found["user_code"],
             "interval": min(max(interval, 1), 60) if isinstance(interval, int) else 5,
             "expires_in": PENDING_S,
-            "ticket": self._seal(Pending(True, device_code=found["device_code"])),
+            "ticket": self._seal(Pending(False, device_code=found["device_code"])),
         }
 
     def way_back(self, answer: dict[str, str]) -> str:
@@ -83,8 +83,9 @@ class Flows:
         if tokens.get("error"):
             return {"waiting": tokens["error"]}
         who = await self._new.run(settings, lambda p: p.identify(tokens, pending.nonce))
-        token = str(tokens.get("refresh_token") or "") if pending.is_renewable else ""
-        return await self._issue(who, Renewal("", pending.nonce, token, ()), asked_at, address)
+        token = str(tokens.get("refresh_token") or "")
+        renewal = Renewal("", pending.nonce, token, (), pending.is_page)
+        return await self._issue(who, renewal, asked_at, address)
 
     async def renew(self, sealed: str, address: str) -> Json:
         settings, asked_at = self._settings(), self._seconds()
@@ -92,6 +93,9 @@ class Flows:
         subject = sign_in.renewable(self._accounts.directory, settings, old.key, asked_at).subject
         if not old.refresh_token:
             raise Refusal(401, "That sign-in cannot be renewed.")
+        held = self._accounts.directory.keys[old.key].hashes
+        if old.is_page and not any(h.until and h.sha256 in old.secrets for h in held):
+            raise Refusal(401, "That sign-in has ended. Sign in again.")
         try:
             tokens = await self._known.run(settings, lambda p: p.refresh(old.refresh_token))
         except Refusal as refusal:
@@ -111,7 +115,8 @@ class Flows:
         settings = self._settings()
         renewal = self._unseal(Renewal, sealed)
         await self._withdraw(renewal, "signed_out", address)
-        if renewal.refresh_token:
+        # A provider may revoke the whole grant, which the page shares with `permafrost login`.
+        if renewal.refresh_token and not renewal.is_page:
             with suppress(Refusal):
                 await self._known.run(settings, lambda p: p.revoke(renewal.refresh_token))
 

@@ -51,11 +51,11 @@ class Provider:
     def address(self, pending: Pending) -> str:
         """Where the browser goes."""
         parameters = {
-            **(self.settings.parameters if pending.is_renewable else {}),
+            **self.settings.parameters,
             "response_type": "code",
             "client_id": self.settings.client_id,
             "redirect_uri": self.settings.redirect_uri,
-            "scope": self._scope(pending.is_renewable),
+            "scope": self._scope(),
             "state": pending.state,
             "nonce": pending.nonce,
             "code_challenge": create_s256_code_challenge(pending.verifier),
@@ -67,7 +67,7 @@ class Provider:
     def begin_device(self) -> Json:
         if "device_authorization_endpoint" not in self._description():
             raise Refusal(409, "The identity provider gives no device codes. Use --browser.")
-        found = self._post("device_authorization_endpoint", {"scope": self._scope(True)})
+        found = self._post("device_authorization_endpoint", {"scope": self._scope()})
         found.setdefault("verification_uri", found.get("verification_url"))  # as Google names it
         needed = "device_code", "user_code", "verification_uri"
         if not all(isinstance(found.get(name), str) for name in needed):
@@ -137,11 +137,10 @@ class Provider:
         self._kept.pop(url, None)
         return decode()
 
-    def _scope(self, is_renewable: bool) -> str:
+    def _scope(self) -> str:
         offered = self._description().get("scopes_supported") or _SCOPES
         scopes = self.settings.scopes or [scope for scope in _SCOPES if scope in offered]
-        wanted = (scope for scope in scopes if is_renewable or scope != "offline_access")
-        return " ".join(dict.fromkeys(["openid", *wanted]))
+        return " ".join(dict.fromkeys(["openid", *scopes]))
 
     def _description(self) -> Json:
         found = self._document(f"{self.settings.issuer}/.well-known/openid-configuration")

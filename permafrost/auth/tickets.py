@@ -23,7 +23,7 @@ class Return(Struct, frozen=True):
 
 
 class Pending(Struct, frozen=True):
-    is_renewable: bool
+    is_page: bool
     state: str = ""
     nonce: str = ""
     verifier: str = ""
@@ -37,6 +37,7 @@ class Renewal(Struct, frozen=True):
     nonce: str
     refresh_token: str
     secrets: tuple[str, ...]
+    is_page: bool = False
 
 
 def seal(value: Struct, salt: bytes, now: float) -> str:

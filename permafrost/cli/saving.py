@@ -4,12 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from permafrost.cli.output import dollars, say, table
-
-_HARMS: Mapping[str, tuple[str, str]] = {
-    "refused_requests": ("Refused requests", ".2%"),
-    "failed_tool_calls": ("Failed tool calls", ".2%"),
-    "turns_per_conversation": ("Turns per conversation", ".2f"),
-}
+from permafrost.ledger.shown import HARM_FORMS
 
 
 def forecast_line(figures: Mapping[str, Any]) -> str:
@@ -56,7 +51,7 @@ def print_saving(found: Mapping[str, Any]) -> None:
 
 def _print_harm(harms: Mapping[str, Any]) -> None:
     rows, differing = [], []
-    for name, (title, form) in _HARMS.items():
+    for name, (title, form) in HARM_FORMS.items():
         if (harm := harms[name]) is None:
             rows.append([title, "-", "-", "too little data"])
             continue

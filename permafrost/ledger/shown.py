@@ -8,6 +8,13 @@ from permafrost.settings.spelling import counted
 
 Figures = Mapping[str, Any]  # as `report.figures` gives them, or as they come back from JSON
 
+# The signs of harm that a holdout measures: the title of each, and the format of its rates.
+HARM_FORMS: Mapping[str, tuple[str, str]] = {
+    "refused_requests": ("Refused requests", ".2%"),
+    "failed_tool_calls": ("Failed tool calls", ".2%"),
+    "turns_per_conversation": ("Turns per conversation", ".2f"),
+}
+
 _LEAST = Decimal("0.0001")
 
 

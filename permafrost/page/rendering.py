@@ -7,7 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 from jinja2.runtime import Context
 from markupsafe import Markup
 
+from permafrost.ledger import shown
 from permafrost.page.views import Values
+from permafrost.settings.spelling import counted
 
 
 def prose(text: str) -> Markup:
@@ -31,6 +33,17 @@ def when(context: Context, at: float | str, form: str = "%b %d, %H:%M") -> str:
     return datetime.fromtimestamp(seconds, zone).astimezone(zone).strftime(form)
 
 
+_FILTERS: dict[str, Any] = {
+    "prose": prose,
+    "words": words,
+    "when": when,
+    "number": shown.tokens,
+    "counted": counted,
+    "money": shown.money,
+    "spend": shown.spend,
+    "hit_rate": shown.hit_rate,
+    "prompt_tokens": shown.prompt_tokens,
+}
 _TEMPLATES = Environment(
     loader=PackageLoader("permafrost.page"),
     autoescape=True,
@@ -39,7 +52,6 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_FILTERS: dict[str, Any] = {"prose": prose, "words": words, "when": when, "number": "{:,}".format}
 _TEMPLATES.filters.update(_FILTERS)
 
 

@@ -6,12 +6,13 @@ from functools import partial
 from importlib.resources import files
 from urllib.parse import parse_qsl
 
-from permafrost.api.actors import address_of
+from permafrost.api.stats import Stats
+from permafrost.api.usage import reader_of
 from permafrost.dialects.refusal import Refusal
+from permafrost.ledger.usage import Period
 from permafrost.page.rendering import render
 from permafrost.page.views import View, Viewer, Visit
 from permafrost.state.accounts import Accounts
-from permafrost.tenants import keys
 from permafrost.transport.listener import Handler, Request
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
@@ -19,6 +20,10 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types view"
+)
+_NEVER_USED = (
+    "That is no key or token of this service, and no request has come with it. Check it for a "
+    "mistake. If it is your own key at the provider, send a request with it first."
 )
 _NARROWEST, _WIDEST = 280, 1200
 
@@ -28,11 +33,16 @@ class Page:
     """`views` are in the order of the navigation. A viewer starts at the first that is theirs."""
 
     accounts: Accounts
+    stats: Stats
     views: Sequence[View]
 
     @property
-    def routes(self) -> dict[str, Handler]:
-        routes: dict[str, Handler] = {"": _to_the_page, "/permafrost/page/view": self._view}
+    def routes(self) -> dict[str, dict[bytes, Handler]]:
+        return {"page/view": {b"GET": self._view}}
+
+    @property
+    def files(self) -> dict[str, Handler]:
+        routes: dict[str, Handler] = {"": _to_the_page}
         for file in (files("permafrost.page") / "static").iterdir():
             if kind := _TYPES.get(file.name.rpartition(".")[2]):
                 path = "" if file.name == "index.html" else f"/page/{file.name}"
@@ -41,9 +51,9 @@ class Page:
 
     async def _view(self, request: Request) -> None:
         now, given = self.accounts.clock.seconds(), request.arguments
-        viewer = self._viewer(request, now)
-        place = dict(parse_qsl(given.get("place", "")))
-        visit = Visit(viewer, place, now, _width(given.get("width", "")))
+        viewer = await self._viewer(request, now)
+        place = dict(parse_qsl(given.get("place", ""), keep_blank_values=True))
+        visit = Visit(viewer, place, now, _width(given.get("width", "")), request)
         theirs = [view for view in self.views if view.is_for(viewer)]
         frame = {
             "visit": visit,
@@ -68,15 +78,15 @@ class Page:
         else:
             await _serve(page, "text/html", request)
 
-    def _viewer(self, request: Request, now: float) -> Viewer:
-        directory = self.accounts.directory
-        presented = keys.presented(request.header_values, request.query)
-        caller = None
-        if not (directory.is_admin(presented) or directory.token_in(presented)):
-            caller = directory.caller(directory.authenticate(presented, now), now)
-            if caller.key not in directory.keys:
-                return Viewer(None, caller)
-        return Viewer(directory.actor(presented, address_of(request, self.accounts), now), caller)
+    async def _viewer(self, request: Request, now: float) -> Viewer:
+        """Any text passes for an own key, so one that was never used is taken for a mistake."""
+        reader = reader_of(request, self.accounts)
+        if reader.actor is None:
+            known = (await self.stats.report(request, Period("today")))["known"]
+            if known is False:  # it is None while the store fails
+                raise Refusal(401, _NEVER_USED)
+        caller = self.accounts.directory.caller(reader.key, now) if reader.key else None
+        return Viewer(reader.actor, caller)
 
 
 def _width(text: str) -> int:

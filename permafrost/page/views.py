@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
 
+from permafrost.api.usage import Reader
 from permafrost.tenants.directory import Caller
 from permafrost.tenants.roles import ACCESS, Actor
+from permafrost.transport.listener import Request
 
 Values = Mapping[str, Any]
 # Gives a template's values. It runs in the reports thread, so it may read the store.
@@ -22,6 +24,10 @@ class Viewer:
     actor: Actor | None
     caller: Caller | None
 
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.caller.key if self.caller else "", self.actor)
+
     def may(self, route: str) -> bool:
         """`route` is a row of `ACCESS`, such as "POST admin/keys"."""
         return self.actor is not None and self.actor.role in ACCESS[route]
@@ -35,6 +41,7 @@ class Visit:
     place: Mapping[str, str]
     now: float
     width: int
+    request: Request
 
     def link(self, **changes: object) -> str:
         """To this place with some changes, on its first page. None takes a field away."""

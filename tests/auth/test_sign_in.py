@@ -310,24 +310,31 @@ def test_the_commands_sign_in_renew_once_for_many_sessions_and_sign_out(office, 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs a browser: install chromium")
 @started()
-def test_the_page_signs_in_and_leaves_nothing_in_its_address(office, provider):
-    assert "offline_access" not in office.call("signin/begin", {})["url"]
+def test_the_page_signs_in_at_a_pasted_link_and_renews_its_key(office, provider):
     provider.employ("ana", "leads")
     foreign = office.answer("ana", port=0)
     with browser() as page:
         page.goto(f"{office.base}/permafrost/#code={foreign['code']}&state={foreign['state']}")
         page.wait_for_selector("text=did not begin in this tab")
+        page.goto(link := f"{office.base}/permafrost/#period=today&by=cause")
         page.click("#with-provider")
         page.wait_for_selector("#who:has-text('ana@example.com')")
-        assert page.url == f"{office.base}/permafrost/"
+        assert page.url == link
         page.wait_for_selector("text=Nothing was spent")
         page.click("text=My usage")
-        page.wait_for_selector("text=Spend over time", state="detached")
-        assert page.is_hidden("#problem")
-        key = page.evaluate("sessionStorage.getItem('key')")
+        page.wait_for_selector("h1:text('ana@example.com')")
+        held = "JSON.parse(sessionStorage.credential)"
+        first = page.evaluate(held)
+        page.clock.set_fixed_time(first["renewAt"] / 1000 + 1)
+        with page.expect_request("**/page/view?*") as asked:
+            page.click("#as-of button")
+        last = page.evaluate(held)
+        assert asked.value.headers["authorization"] == f"Bearer {last['key']}"
+        assert (last["key"] != first["key"], page.is_hidden("#problem")) == (True, True)
         with page.expect_response("**/signin/end"):
             page.click("#sign-out")
-    office.refusal(401, "stats", key=key)
+    office.refusal(401, "stats", key=last["key"])
+    assert "has ended" in office.refusal(401, "signin/renew", {"renewal": last["renewal"]})
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,17 @@
 """Headless Chromium, which can resolve no name and fails on any error in the page."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from tests.support.processes import BIN, started
+from tests.support.processes import BIN, ROOT, started
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+AXE = ROOT / ".clients/node_modules/axe-core/axe.min.js"
+_FOREGONE = re.compile(r"status of 40|net::ERR_FAILED")  # a refusal, or a load that a test broke
 
 
 @contextmanager
@@ -20,7 +23,7 @@ def browser(**options):
             [],
         )
         page.on("pageerror", lambda error: faults.append(str(error)))
-        page.on("console", lambda said: "status of 40" in said.text or faults.append(said.text))
+        page.on("console", lambda said: _FOREGONE.search(said.text) or faults.append(said.text))
         yield page
         assert faults == []
 
@@ -30,6 +33,27 @@ def sign_in(page, url, key):
     page.wait_for_selector("#key:focus")
     page.keyboard.type(key)
     page.keyboard.press("Enter")
+
+
+def drawn(page):
+    """Waits until the view is that of the page's address."""
+    page.wait_for_selector("#view h1")
+    page.evaluate("""async () => {
+      const app = await import("./page/app.js");
+      while (!app.isDrawn()) await new Promise((resolve) => setTimeout(resolve, 10));
+    }""")
+
+
+def serious_faults(page):
+    """What axe finds on the page as it is."""
+    if not page.evaluate("'axe' in window"):
+        page.evaluate(AXE.read_text())
+    found = page.evaluate("axe.run({ preload: false, resultTypes: ['violations'] })")["violations"]
+    return [
+        (fault["id"], [node["html"] for node in fault["nodes"]])
+        for fault in found
+        if fault["impact"] in ("serious", "critical")
+    ]
 
 
 @contextmanager

@@ -62,6 +62,8 @@ def use(tmp_path):
     with emulator(tmp_path) as url, service(tmp_path, url, bin=bin) as (_, base):
         assert b"message_stop" in post(base).getresponse().read()
         assert b"<title>" in urlopen(f"{base}/permafrost/").read()
+        token = (tmp_path / ".permafrost/admin.token").read_text().strip()
+        assert b"Cache hit rate" in urlopen(f"{base}/permafrost/page/view?key={token}").read()
         environ = {"PATH": f"{bin}:{os.defpath}", "PERMAFROST_URL": base}
         assert run(check, tmp_path, **environ).returncode == 0
     assert run(check, tmp_path, **environ).returncode == 1

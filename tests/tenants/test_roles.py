@@ -24,7 +24,7 @@ from tests.support.stored import row, stored_bytes
 # Written out apart from the table, so that a slip in the table shows.
 OWN = {f"GET {r}" for r in ("report", "timeline", "saving", "ledger", "export", "keys")}
 OWN |= {"GET budgets", "GET prices", "GET drift", "GET keys.csv", "GET budgets.csv"}
-TEAM = OWN | {"GET audit", "GET notices", "GET people.csv", "GET audit.csv"}
+TEAM = OWN | {"GET audit", "GET notices", "GET people.csv", "GET audit.csv", "GET notices.csv"}
 MAY = {
     "developer": OWN,
     "lead": TEAM

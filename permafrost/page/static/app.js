@@ -11,9 +11,12 @@ const ANNOUNCE_MS = 8000;
 
 let loading = null; // the AbortController of the request that is wanted
 let shown = null; // the place that #view shows
+let typedIn = null; // the form that has been used since the last link was followed
+let revealed = null; // the id of what the last click changes, which may be out of sight
 const timers = {};
 
 const place = () => location.hash.slice(1);
+export const isDrawn = () => shown === place();
 
 function later(name, ms, action) {
   clearTimeout(timers[name]);
@@ -33,27 +36,28 @@ function complain(message) {
 function setLoading(request) {
   loading?.abort();
   loading = request;
-  const isChanging = request !== null && shown !== place();
+  const isChanging = request !== null && !isDrawn();
   $("view").ariaBusy = isChanging;
   $("loading").textContent = isChanging ? "Loading\u2026" : "";
 }
 
 function draw(page) {
-  const [focused, isNew] = [document.activeElement, shown !== place()];
+  const [focused, isNew] = [document.activeElement, !isDrawn()];
   const heading = document.querySelector("#view h1")?.textContent;
   document.title = page.title;
   for (const id of ["masthead", "view"]) morphChildren($(id), page.getElementById(id));
   $("sign-in").hidden = true;
   $("key").value = "";
   $("sign-out").hidden = false;
-  if (isNew) for (const form of document.querySelectorAll("form[data-go]")) if (!form.contains(focused)) form.reset();
+  if (isNew) for (const form of document.querySelectorAll("form[data-go]")) if (form !== typedIn) form.reset();
   const title = document.querySelector("#view h1");
-  if (isNew && (title?.textContent !== heading || !focused.isConnected)) {
-    title?.focus({ preventScroll: true });
-    if (title?.textContent !== heading) scrollTo(0, 0);
-  } else if (focused.isConnected) focused.focus({ preventScroll: true });
-  else title?.focus({ preventScroll: true });
+  const isElsewhere = isNew && title?.textContent !== heading;
+  (isElsewhere || !focused.isConnected ? title : focused)?.focus({ preventScroll: true });
+  if (isElsewhere) scrollTo(0, 0);
+  else if (isNew) $(revealed)?.scrollIntoView({ block: "nearest" });
+  if (isNew) revealed = null;
   shown = place();
+  document.dispatchEvent(new CustomEvent("drawn", { detail: { isNew } }));
 }
 
 export async function load() {
@@ -68,7 +72,7 @@ export async function load() {
     if (isAbort(error)) return;
     if (!(error instanceof Refusal)) throw error;
     if (error.status === 401 || !$("sign-in").hidden) return signOut(error.message);
-    if (shown !== place()) {
+    if (!isDrawn()) {
       $("view").replaceChildren();
       shown = null;
     }
@@ -131,7 +135,7 @@ function go(form, isTyping) {
 
 async function download({ download: route, name }) {
   const link = Object.assign(document.createElement("a"), { download: name });
-  link.href = URL.createObjectURL(new Blob([await call(route)], { type: "text/csv" }));
+  link.href = URL.createObjectURL(await call(route, { isFile: true }));
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
@@ -159,15 +163,18 @@ document.addEventListener("submit", (event) => {
   go(event.target, false);
 });
 document.addEventListener("input", ({ target: { form } }) => {
+  typedIn = form;
   if (form?.dataset.go === "typing") later("typing", TYPING_MS, () => go(form, true));
 });
 document.addEventListener("click", ({ target }) => {
+  revealed = target.closest("[data-reveal]")?.dataset.reveal;
   if (target.matches("[data-refresh]")) load();
   if (target.matches("[data-download]")) download(target.dataset).catch((error) => isAbort(error) || announce(error.message));
 });
 document.addEventListener("visibilitychange", update);
 addEventListener("resize", () => later("update", TYPING_MS, update));
 addEventListener("hashchange", () => {
+  typedIn = null;
   clearTimeout(timers.typing);
   load();
 });

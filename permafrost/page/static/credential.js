@@ -1,6 +1,7 @@
 // Holds this tab's credential, and makes every request. Ending it aborts all that it asked for.
 
 const RENEW_EARLY = 0.25; // of a signed-in key's life
+const PATIENCE_MS = 60_000;
 
 let held = JSON.parse(sessionStorage.getItem("credential"));
 let requests = new AbortController();
@@ -28,15 +29,16 @@ export function hold(credential) {
   store(credential);
 }
 
-// Gives the reply's text, or throws a Refusal. A view that explains its own refusal is a reply.
-async function send(route, { body, headers, signal }) {
+// Gives the reply's text or file, or throws a Refusal. A view that explains its own refusal is a reply.
+async function send(route, { body, headers, signal, isFile }) {
   let response, text;
+  const limited = AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])]);
   try {
-    response = await fetch(route, { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal });
-    text = await response.text();
+    response = await fetch(route, { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal: limited });
+    text = await (isFile && response.ok ? response.blob() : response.text());
   } catch {
     signal?.throwIfAborted();
-    throw new Refusal(0, "The service cannot be reached.");
+    throw new Refusal(0, limited.aborted ? "The service did not answer in time." : "The service cannot be reached.");
   }
   signal?.throwIfAborted();
   const kind = response.headers.get("content-type") ?? "";
@@ -62,7 +64,7 @@ async function renew(signal) {
   }
 }
 
-export async function call(route, { body, signal: wanted } = {}) {
+export async function call(route, { body, signal: wanted, isFile } = {}) {
   if (!held) throw new DOMException("Nobody is signed in.", "AbortError");
   const own = requests.signal;
   const signal = wanted ? AbortSignal.any([own, wanted]) : own;
@@ -74,7 +76,7 @@ export async function call(route, { body, signal: wanted } = {}) {
     if (unrenewed?.status === 401) throw unrenewed;
   }
   try {
-    return await send(route, { body, signal, headers: { authorization: `Bearer ${held.key}` } });
+    return await send(route, { body, signal, isFile, headers: { authorization: `Bearer ${held.key}` } });
   } catch (error) {
     throw error.status === 401 && unrenewed ? unrenewed : error;
   }
