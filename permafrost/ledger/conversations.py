@@ -15,13 +15,14 @@ class Branch(NamedTuple):
     lineage: str
     aside: str
     requests: int
+    tokens: int
     continues: bool
 
 
 def names(branches: Sequence[Branch], has_main: bool) -> dict[str, str]:
     """By lineage, of branches that are in the order in which they began.
 
-    Not every client marks what it sends aside, so the main conversation is the longest of the rest.
+    Not every client marks what it sends aside, so the main conversation is the largest of the rest.
     """
     chain_of, lengths = dict[str, str](), Counter[str]()
     for branch in branches if has_main else ():
@@ -29,7 +30,7 @@ def names(branches: Sequence[Branch], has_main: bool) -> dict[str, str]:
             goes_on = lengths and (branch.continues or not branch.lineage)
             chain = lengths.most_common(1)[0][0] if goes_on else branch.lineage
             chain_of[branch.lineage] = chain
-            lengths[chain] += branch.requests
+            lengths[chain] += branch.tokens + branch.requests
     main = lengths.most_common(1)[0][0] if lengths else None
     found, seen = dict[str, str](), Counter[str]()
     for branch in branches:

@@ -159,12 +159,12 @@ class LedgerReading:
         source, values = self.single_rows(owner)
         if lineage:
             source, values = f"{source} AND lineage = ?", [*values, lineage]
-        continues = f"max(CASE WHEN cause IN ({marks(len(CONTINUING))}) THEN 1 ELSE 0 END)"
         first = f"min(CASE WHEN cause IN ({marks(len(CONTINUING))}) THEN at END)"
         found = self.db.execute(
-            f"SELECT lineage, max({_ASIDE}), count(*), {continues} = 1 AND {first} = min(at)"
+            f"SELECT lineage, max({_ASIDE}), count(*), {rows.TOKENS},"
+            f" coalesce({first} = min(at), false)"
             f" {source} AND {IS_TURN} GROUP BY lineage ORDER BY min(at), lineage LIMIT ?",
-            [*CONTINUING, *CONTINUING, *values, MAX_BRANCHES],
+            [*CONTINUING, *values, MAX_BRANCHES],
         )
         branches = [*map(Branch._make, found)]
         names = conversations.names(branches, has_main=bool(owner["session"]))

@@ -158,6 +158,17 @@ async def test_a_subagents_request_is_not_a_turn_of_the_main_conversation(rig):
 
 
 @ensureDeferred
+async def test_an_unmarked_request_for_a_title_is_not_taken_for_the_main_conversation(rig):
+    title, task = (
+        row(1, lineage="a", session="s", miss=300),
+        row(2, lineage="b", session="s", miss=9000),
+    )
+    await book(rig.start_for_org(), [title, task])
+    found = await usage(rig, by="turn", session="s")
+    assert [one["conversation"] for one in found["rows"]] == ["conversation 1", "main"]
+
+
+@ensureDeferred
 async def test_where_rows_have_expired_the_totals_stand_and_say_so(rig):
     rows = [
         row(n, at=SATURDAY - 1000 + n * 100, session="s", lineage="l", cost=7) for n in range(9)

@@ -7,7 +7,7 @@ import pytest
 from pytest_twisted import ensureDeferred
 
 from permafrost.store.copies import back_up
-from permafrost.tenants.admin import MAX_OVERLAPPING
+from permafrost.tenants.rotation import MAX_OVERLAPPING
 from tests.support.postgres import programs
 from tests.support.rig import KEY, until
 
