@@ -10,7 +10,6 @@ import click
 from permafrost.align.plan import Mode
 from permafrost.cli.doctor import show_findings
 from permafrost.cli.output import (
-    dollars,
     format_option,
     need_emulator,
     print_json,
@@ -21,6 +20,7 @@ from permafrost.cli.output import (
 )
 from permafrost.config.schema import Config
 from permafrost.dialects import trace
+from permafrost.ledger.shown import money
 from permafrost.settings.reader import ConfigError, read_file, suggestion
 from permafrost.settings.spelling import counted
 
@@ -145,8 +145,8 @@ def _show(report: dict[str, Any]) -> None:
                 name,
                 f"{totals['hit_rate']:.1%}",
                 f"{totals['missed_per_request']:,}",
-                dollars(totals["cost_usd"]),
-                dollars(totals["saved_usd"]),
+                money(totals["cost_usd"]),
+                money(totals["saved_usd"]),
             ]
             for name, totals in report["modes"].items()
         ),

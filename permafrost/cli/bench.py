@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from permafrost.cli.output import (
-    dollars,
     format_option,
     need_emulator,
     print_json,
@@ -23,6 +22,7 @@ from permafrost.cli.output import (
     tabulated,
     waiting,
 )
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 REAL_GAP_S = 7
@@ -83,7 +83,7 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
                 f"{found['missed_per_request']:,}",
                 str(found["head_resets"]),
             )
-            rows.append([name, mode, *figures, dollars(found["cost_usd"])])
+            rows.append([name, mode, *figures, money(found["cost_usd"])])
     yield (
         f"Measured on the emulator: {counted(report['turns'], 'turn')} on {report['model']}, "
         "at off-peak prices. Mode off is going direct.",
@@ -91,7 +91,7 @@ def _sections(report: dict[str, Any]) -> Iterator[Section]:
         rows,
         2,
     )
-    usd = {name.removesuffix("_usd"): dollars(amount) for name, amount in report["prices"].items()}
+    usd = {name.removesuffix("_usd"): money(amount) for name, amount in report["prices"].items()}
     yield (
         "Who saves what, with all busters together. Claude has a cache too: if it hit as often "
         f"as the last row, the bill there would be {usd['claude_cached']}.",

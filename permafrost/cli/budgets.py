@@ -2,7 +2,7 @@
 
 import click
 
-from permafrost.cli.network import admin
+from permafrost.cli.credentials import admin
 from permafrost.cli.output import format_option, print_json, print_rows, rows_format_option, say
 from permafrost.tenants.wording import whose
 

@@ -13,6 +13,7 @@ from permafrost.cli import (
     claude_code,
     claude_prices,
     claude_settings,
+    credentials,
     custom_headers,
     discovery,
     engine,
@@ -127,7 +128,7 @@ def changes_for(
     engine.check_in_force(url, os.environ)
     found = discovery.key_for(url, os.environ, settings.layers)
     found = found and renewal.tested(url, found, network.call)
-    key = found if theirs.get(HELPER) else network.key_at(url, found)
+    key = found if theirs.get(HELPER) else credentials.key_at(url, found)
     stats = _stats(url, key)
     keys = {name: theirs[name] for name in KEYS if theirs.get(name) and key == found}
     if key and key not in map(str.strip, keys.values()) and _would_go_astray(key, stats):

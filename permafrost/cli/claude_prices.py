@@ -17,7 +17,7 @@ from permafrost.cli.agents.access import ask_offers
 from permafrost.cli.agents.agent import Start
 from permafrost.cli.claude_code import MODEL_VARIABLES, chosen_model
 from permafrost.cli.claude_settings import Settings
-from permafrost.cli.discovery import HELPER
+from permafrost.cli.discovery import HELPER, OWN_BASE, OWN_KEY
 from permafrost.providers import ANTHROPIC
 
 FLAG, BY_HOST = "--managed-settings", "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"
@@ -38,7 +38,7 @@ def set_up(
 ) -> Start:
     """A host's Claude Code runs no key helper, and an administrator's settings have to hold."""
     is_managed = any(source.content for source in settings.managed.sources)
-    is_taken = any(word.startswith(FLAG) for word in arguments)
+    is_taken = environ.get(BY_HOST) == "0" or any(word.startswith(FLAG) for word in arguments)
     needs_files = settings.env.get(HELPER) or any(
         _HOSTS_OWN.match(name) and value != environ.get(name, "")
         for name, value in settings.env.items()
@@ -48,7 +48,8 @@ def set_up(
         rows = _rows(url, key, {name.removesuffix("[1m]") for name in models if name})
         if rows and _version(program, environ) >= LEAST_VERSION:
             pricing = json.dumps({"modelPricing": {"overrides": rows}})
-            return Start([FLAG, pricing], {BY_HOST: "1"})
+            # It then keeps its key from what it starts, but the status line and hooks need one.
+            return Start([FLAG, pricing], {BY_HOST: "1", OWN_BASE: url, OWN_KEY: key})
     # It may be left from a session that this one was started in.
     return Start([], {} if is_taken else {BY_HOST: None})
 

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from permafrost.cli.output import (
-    dollars,
     format_option,
     need_emulator,
     print_json,
@@ -19,6 +18,7 @@ from permafrost.cli.output import (
     table,
 )
 from permafrost.cli.reactor import run
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 
@@ -101,14 +101,14 @@ def _show(report: dict[str, Any]) -> None:
     table(
         ["", "Hit rate", "Missed tokens per request", "Cost"],
         (
-            [name, f"{r['hit_rate']:.1%}", f"{r['missed_per_request']:,}", dollars(r["cost_usd"])]
+            [name, f"{r['hit_rate']:.1%}", f"{r['missed_per_request']:,}", money(r["cost_usd"])]
             for name, r in (("Direct", direct), ("Through Permafrost", proxied))
         ),
     )
     saved = direct["cost_usd"] - proxied["cost_usd"]
     say(
-        f"Permafrost saved {dollars(saved)} ({saved / direct['cost_usd']:.0%}). Its own estimate, "
-        f"made without the direct run, was {dollars(report['proxy_saved_usd'])}."
+        f"Permafrost saved {money(saved)} ({saved / direct['cost_usd']:.0%}). Its own estimate, "
+        f"made without the direct run, was {money(report['proxy_saved_usd'])}."
     )
     say("\nWhat still missed, by the doctor's account:")
     table(

@@ -7,10 +7,14 @@ from typing import Any
 
 import click
 
-from permafrost.cli import discovery, setup
+from permafrost.cli import discovery, own_usage, setup
 from permafrost.cli.claude_settings import read_settings
-from permafrost.cli.network import checked, fetch_json
-from permafrost.cli.output import dollars, format_option, print_json, say, table, warn
+from permafrost.cli.credentials import fetch_json
+from permafrost.cli.network import checked
+from permafrost.cli.output import format_option, print_json, say, table, warn
+from permafrost.cli.period import days, period_options, today_option
+from permafrost.doctor.clients import kind_of
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 MISSES_SHOWN = 10
@@ -20,24 +24,34 @@ MISSES_SHOWN = 10
 @click.option(
     "--notes", is_flag=True, help="Show what Permafrost added to or moved in your prompts."
 )
+@today_option
+@period_options
 @format_option
-def doctor(notes: bool, form: str) -> None:
-    """Check your set-up, and say why your requests missed the cache and what that cost."""
+def doctor(notes: bool, form: str, **options: Any) -> None:
+    """Check your set-up, and say why your requests missed the cache and what that cost.
+
+    Exit with 1 if the service does not answer, and with 3 if your latest request failed or a
+    budget is used up.
+    """
+    if (period := days(**options)) and notes:
+        raise click.UsageError("--notes shows your latest conversations, and takes no period.")
     settings = read_settings(os.environ, Path.cwd())
     url = checked(discovery.service_url(os.environ))
+    if notes:
+        found = fetch_json("GET", "notes")
+        print_json(found) if form == "json" else show_notes(found["lineages"])
+        return
     try:
-        report = fetch_json("GET", "notes" if notes else "doctor")
-        stats = fetch_json("GET", "stats")
+        report, stats = fetch_json("GET", "doctor", period), own_usage.stats_for(period)
     except click.ClickException:
         for finding in setup.examine(url, os.environ, settings, {}, []):
             warn(finding.message)
         raise
-    seen = report.get("clients", [])
+    seen = report["clients"] or _clients_in(stats)
     findings = list(setup.examine(url, os.environ, settings, stats, seen))
     if form == "json":
-        print_json(report if notes else report | {"setup": findings})
-    elif notes:
-        show_notes(report["lineages"])
+        troubles = {name: stats[name] for name in ("failures", "refused", "session_ceiling")}
+        print_json(report | troubles | {"setup": findings})
     else:
         say("Your set-up", "bold")
         for finding in findings:
@@ -45,12 +59,33 @@ def doctor(notes: bool, form: str) -> None:
         if not any(finding.serious for finding in findings):
             say(setup.all_is_well(url, os.environ, settings, seen), indent=2)
         say()
-        show_findings(report)
+        show_findings(_with_exact_costs(report, stats))
+        own_usage.show_parts(stats, "avoidable_usd")
+        own_usage.show_troubles(stats)
+    own_usage.exit_by(stats)
+
+
+def _clients_in(stats: own_usage.Stats) -> list[str]:
+    """The service remembers no client across a restart, but the ledger does."""
+    if not (stats["requests"] or (stats["totals"] and stats["totals"]["failed_calls"])):
+        return []
+    rows = own_usage.usage_of(stats, key_id=stats["key"], by="session", sort="at")["rows"]
+    return sorted({kind_of(row["client"]).name for row in rows})
+
+
+def _with_exact_costs(report: dict[str, Any], stats: own_usage.Stats) -> dict[str, Any]:
+    """The report's have been rounded once already."""
+    if stats["ledger_error"] or not any(cause["avoidable"] for cause in report["causes"]):
+        return report
+    rows = own_usage.usage_of(stats, key_id=stats["key"], by="cause")["rows"]
+    exact = {row["cause"]: {"missed_usd": row["avoidable_usd"]} for row in rows if row["avoidable"]}
+    return report | {"causes": [each | exact.get(each["cause"], {}) for each in report["causes"]]}
 
 
 def show_findings(report: dict[str, Any]) -> None:
     requests = counted(report["requests"], "request")
-    say(f"Key {report['key']}, mode {report['mode']}: {requests}", "bold")
+    when = f", {own_usage.period_name(report['period'])}" if "period" in report else ""
+    say(f"Key {report['key']}, mode {report['mode']}{when}: {requests}", "bold")
     show_causes(report)
 
 
@@ -64,7 +99,7 @@ def show_causes(report: dict[str, Any]) -> None:
                     _words(c),
                     f"{c['requests']:,}",
                     f"{c['missed_tokens']:,}",
-                    *[dollars(c["missed_usd"])] * priced,
+                    *[money(c["missed_usd"])] * priced,
                 ]
                 for c in report["causes"]
             ),
@@ -76,9 +111,7 @@ def show_causes(report: dict[str, Any]) -> None:
     if len(misses) > MISSES_SHOWN:
         say(f"The latest {MISSES_SHOWN}; `--format json` has more.\n", "dim")
     for miss in misses[-MISSES_SHOWN:]:
-        price = (
-            counted(miss["missed_tokens"], "token") + f", {dollars(miss['missed_usd'])}" * priced
-        )
+        price = counted(miss["missed_tokens"], "token") + f", {money(miss['missed_usd'])}" * priced
         say(f"Request {miss['request']}: {_words(miss)} ({price})", "bold")
         say(f"session: {miss['session'] or '(none)'}, lineage {miss['lineage']}", "dim", 2)
         say(f"where: {miss['where']}", indent=2)

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from permafrost.cli.network import admin
-from permafrost.cli.output import dollars, format_option, print_json, say, table
+from permafrost.cli.credentials import admin
+from permafrost.cli.output import format_option, print_json, say, table
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 _QUESTIONS = {
@@ -36,7 +37,7 @@ def findings(context: click.Context, form: str) -> None:
     else:
         say("There are no findings. `permafrost probe --apply` stores one.")
     if report["probe"] == "auto":
-        spent, cap = (dollars(Decimal(report[f"probe_{n}_usd"])) for n in ("spent", "monthly"))
+        spent, cap = (money(Decimal(report[f"probe_{n}_usd"])) for n in ("spent", "monthly"))
         say(f"The service asks by itself. In the last 30 days it spent at most {spent} of {cap}.")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from permafrost.cli.network import admin
+from permafrost.cli.credentials import admin
 from permafrost.cli.output import print_rows, printable, rows_format_option
 from permafrost.settings.reader import suggestion
 from permafrost.tenants import roster

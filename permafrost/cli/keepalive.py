@@ -1,13 +1,13 @@
 """`permafrost keepalive`."""
 
-from decimal import Decimal
 from typing import Any
 from urllib.parse import urlencode
 
 import click
 
-from permafrost.cli.network import fetch_json
-from permafrost.cli.output import dollars, format_option, print_json, say, show, table
+from permafrost.cli.credentials import fetch_json
+from permafrost.cli.output import format_option, print_json, say, show, table
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 _STOPS = {
@@ -17,14 +17,6 @@ _STOPS = {
     "not_worth_it": "more would not pay",
     "miss": "the provider let the prompt go",
 }
-
-
-def net_gain(replays: int, cost: Decimal, saved: Decimal) -> str:
-    if not replays:
-        return "no replays so far"
-    net = saved - cost
-    result = f"loss of at least {dollars(-net)}" if net < 0 else f"gain of at most {dollars(net)}"
-    return f"{counted(replays, 'replay')} cost {dollars(cost)}, for a net {result}"
 
 
 @click.group(invoke_without_command=True)
@@ -52,7 +44,7 @@ def list_(form: str) -> None:
         table(["Session", "Next replay", "Idle", "Replays", "Cost"], map(_row, sessions), names=2)
     else:
         say("No session is being replayed.")
-    spent, cap = dollars(found["spent_today_usd"]), dollars(found["daily_usd"])
+    spent, cap = money(found["spent_today_usd"]), money(found["daily_usd"])
     say(f"Your replays have cost {spent} today, and stop at {cap}.")
 
 
@@ -62,7 +54,7 @@ def _row(kept: dict[str, Any]) -> list[str]:
     else:
         due = "after this turn" if kept["next_in_s"] is None else f"in {kept['next_in_s']:,.0f} s"
     idle = f"{kept['idle_s']:,.0f} s"
-    return [kept["session"], due, idle, f"{kept['replays']:,}", dollars(kept["cost_usd"])]
+    return [kept["session"], due, idle, f"{kept['replays']:,}", money(kept["cost_usd"])]
 
 
 @keepalive.command()

@@ -6,8 +6,8 @@ from urllib.parse import quote
 import click
 
 from permafrost.cli.budgets import close_teams_option
+from permafrost.cli.credentials import admin
 from permafrost.cli.importing import import_, still_working
-from permafrost.cli.network import admin
 from permafrost.cli.output import (
     format_option,
     print_rows,

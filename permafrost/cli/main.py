@@ -18,7 +18,7 @@ _SECTIONS = {
         "completion": "main",
     },
     "See what the cache is doing": {
-        "status": "local",
+        "status": "status",
         "doctor": "doctor",
         "keepalive": "keepalive",
         "warm": "warm",
@@ -33,7 +33,8 @@ _SECTIONS = {
     "Operate it for others": {
         **{name: name for name in ("keys", "tokens", "budgets", "prices", "rules", "probe")},
         "findings": "findings",
-        **dict.fromkeys(("report", "ledger", "reconcile", "audit"), "reports"),
+        "report": "report",
+        **dict.fromkeys(("ledger", "reconcile", "audit"), "ledger"),
         "reprice": "reprice",
         "notices": "notices",
         **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),
@@ -77,8 +78,9 @@ def main() -> None:
       permafrost doctor                          why the cache missed, and what to do
 
     The service is found by PERMAFROST_URL, your login, or else at 127.0.0.1:8787. Your key is taken
-    from your login, ANTHROPIC_AUTH_TOKEN, ANTHROPIC_API_KEY or DEEPSEEK_API_KEY. An operator's
-    commands send the token in PERMAFROST_ADMIN_TOKEN or $PERMAFROST_HOME/admin.token, or your key.
+    from your login, ANTHROPIC_AUTH_TOKEN, ANTHROPIC_API_KEY, PERMAFROST_KEY or DEEPSEEK_API_KEY.
+    An operator's commands send the token in PERMAFROST_ADMIN_TOKEN or
+    $PERMAFROST_HOME/admin.token, or your key.
     """
 
 

@@ -1,23 +1,17 @@
-"""Calls the service as a developer or as the operator, and says what to do if that fails."""
+"""Calls the service, and says what to do if that fails."""
 
 import json
 import os
-import secrets
-from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import click
 
 from permafrost.cli import discovery, renewal
-from permafrost.cli.claude_code import claude_codes_key
-from permafrost.cli.claude_settings import write_private
-from permafrost.cli.discovery import ENGINE_KEY_FILE, GEMINI_BASE, OWN_BASE, OWN_KEY
 from permafrost.cli.output import printable
-from permafrost.providers import GEMINI, PROFILES
 from permafrost.settings.reader import convert
 from permafrost.settings.values import Url
 from permafrost.tenants import proof
@@ -27,7 +21,6 @@ QUICK_S = 3
 PROOF_S = 10
 ERRORS = (OSError, HTTPException, ValueError)
 MAX_REPLY_BYTES = 256 * 1024 * 1024
-TOKEN_FILE = "admin.token"
 
 
 class Refused(click.ClickException):
@@ -90,28 +83,6 @@ def health(url: str, secret: bytes | None = None) -> dict[str, Any] | None:
     return None
 
 
-def callers_key(url: str) -> str | None:
-    """The one that the caller's agent sends to this service."""
-    key, gemini = claude_codes_key(url, os.environ), discovery.gemini_key(url, os.environ)
-    if not gemini or (key and key != os.environ.get("DEEPSEEK_API_KEY", "").strip()):
-        return key
-    if gemini.startswith("pf-") or os.environ.get(GEMINI_BASE):
-        return gemini
-    found = health(url) or {}
-    serves = found.get("vendor") == GEMINI.name if key else "gemini" in found.get("dialects", ())
-    return gemini if serves else key
-
-
-def key_hint(url: str) -> str:
-    """Says why a key that is set was not used, if that is so."""
-    base = os.environ.get(OWN_BASE)
-    if not (os.environ.get(OWN_KEY) and base) or discovery.is_same(base, url):
-        return ""
-    return (
-        f" {OWN_KEY} is for the service in {OWN_BASE}. To use that one, set PERMAFROST_URL to it."
-    )
-
-
 def no_answer(url: str, cause: str = "") -> click.ClickException:
     """Only the caller's own service is theirs to start."""
     how = "Start the service with `permafrost up`, or set PERMAFROST_URL to where it runs."
@@ -120,90 +91,6 @@ def no_answer(url: str, cause: str = "") -> click.ClickException:
         source = "PERMAFROST_URL" if os.environ.get("PERMAFROST_URL") else "your login"
         how = f"That address is from {source}. Check your network, or ask the service's operator."
     return click.ClickException(f"No answer from {url}{f' ({cause})' * bool(cause)}. {how}")
-
-
-def key_at(url: str, key: str | None) -> str | None:
-    """The caller's key, unless the service needs none and they have none but a vendor's."""
-    if key and not PROFILES.issuers_of(key.encode(errors="replace")):
-        return key
-    found = health(url, discovery.secret_for(url, os.environ)) or {}
-    return key if found.get("needs_key", True) else _key_for_engines()
-
-
-def _key_for_engines() -> str:
-    """An engine needs none, but a key is what keeps this user's text from others on the machine."""
-    path = discovery.home(os.environ) / ENGINE_KEY_FILE
-    if not (key := discovery.stored(os.environ, ENGINE_KEY_FILE).get("key")):
-        write_private(path, json.dumps({"key": (key := f"engine-{secrets.token_hex(16)}")}))
-    return key
-
-
-def fetch(method: str, route: str) -> bytes:
-    url = checked(discovery.service_url(os.environ))
-    if not (key := key_at(url, callers_key(url))):
-        raise click.ClickException(
-            f"Set ANTHROPIC_AUTH_TOKEN or {OWN_KEY} to the key that your agent uses, "
-            "or run `permafrost login URL`. A key is not used while ANTHROPIC_BASE_URL names "
-            f"another gateway.{key_hint(url)}"
-        )
-    return ask(url, f"permafrost/{route}", key, discovery.secret_for(url, os.environ), method)
-
-
-def fetch_json(method: str, route: str) -> Any:
-    return parsed(fetch(method, route))
-
-
-def admin(
-    method: str,
-    route: str,
-    body: object = None,
-    query: Mapping[str, str] | None = None,
-    timeout: float = TIMEOUT_S,
-) -> Any:
-    url, token, secret = _credential()
-    target = f"permafrost/admin/{route}" + (
-        f"?{urlencode(query, errors='replace')}" if query else ""
-    )
-    data = None if body is None else json.dumps(body).encode()
-    return parsed(ask(checked(url), target, token, secret, method, data, timeout))
-
-
-def _credential() -> tuple[str, str, bytes | None]:
-    """The service, what to show it, and what it must first prove that it knows."""
-    url = discovery.service_url(os.environ)
-    if token := os.environ.get("PERMAFROST_ADMIN_TOKEN", "").strip():
-        return _as_token(url, token)
-    local = os.environ.get("PERMAFROST_URL") or discovery.local_url(os.environ)
-    path = discovery.home(os.environ) / TOKEN_FILE
-    try:
-        token = path.read_text("utf-8-sig", errors="replace").strip()
-    except OSError as error:
-        if key := _issued_key(url):
-            return url, key, discovery.secret_for(url, os.environ)
-        raise click.ClickException(
-            f"Cannot read {path}: {error.strerror}. Set PERMAFROST_HOME to the service's "
-            "state_dir, or PERMAFROST_ADMIN_TOKEN to the token in it or to a named token, "
-            "or run `permafrost login URL`."
-        ) from None
-    # The file may be left from a service that once ran here. If it still runs, it is the one meant.
-    is_shared = discovery.shared_url(os.environ)
-    if (
-        is_shared
-        and (key := _issued_key(url))
-        and not health(local, token.encode(errors="replace"))
-    ):
-        return url, key, discovery.secret_for(url, os.environ)
-    return _as_token(local, token)
-
-
-def _as_token(url: str, token: str) -> tuple[str, str, bytes | None]:
-    is_named = discovery.is_named(url, os.environ)
-    return url, token, None if is_named else token.encode(errors="replace")
-
-
-def _issued_key(url: str) -> str | None:
-    key = callers_key(url)
-    return key if key and key.startswith("pf-") else None
 
 
 def ask(

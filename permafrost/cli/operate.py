@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from permafrost.cli.credentials import admin
 from permafrost.cli.discovery import home
-from permafrost.cli.network import admin
 from permafrost.cli.output import format_option, print_json, say, show, table
 from permafrost.config.sources import load
 from permafrost.settings.reader import ConfigError

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent as indented
@@ -107,10 +106,6 @@ def printable(text: str) -> str:
 
 def percent(rate: float | None) -> str:
     return "unknown" if rate is None else f"{rate:.1%}"
-
-
-def dollars(amount: float | Decimal) -> str:
-    return f"{'-' if float(amount) <= -0.00005 else ''}${abs(amount):,.4f}"
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:

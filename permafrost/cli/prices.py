@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from permafrost.cli.network import admin
+from permafrost.cli.credentials import admin
 from permafrost.cli.output import print_rows, rows_format_option, say, table
 from permafrost.settings.spelling import counted
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from permafrost.cli.network import fetch, fetch_json
+from permafrost.cli.credentials import fetch, fetch_json
 from permafrost.cli.output import format_option, save, say, show
 from permafrost.dialects.trace import losses
 from permafrost.settings.spelling import counted

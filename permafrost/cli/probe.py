@@ -11,11 +11,12 @@ from typing import Any
 import click
 from twisted.internet.defer import CancelledError
 
-from permafrost.cli import engine, network
-from permafrost.cli.output import dollars, format_option, print_json, printable, say, table
+from permafrost.cli import credentials, engine
+from permafrost.cli.output import format_option, print_json, printable, say, table
 from permafrost.cli.reactor import run
 from permafrost.config.sources import load
 from permafrost.ledger import cached_counts
+from permafrost.ledger.shown import money
 from permafrost.probe.client import ProbeClient, connect
 from permafrost.probe.findings import LONGEST_INTERVAL, Findings, config_lines
 from permafrost.probe.requests import Requests
@@ -142,7 +143,7 @@ def probe(
             say("For your config:", "bold")
             say("\n".join([*settings, ""]), indent=2)
         if price:
-            say(f"It cost at most {dollars(spent)}.")
+            say(f"It cost at most {money(spent)}.")
         if applied:
             say(f"The service now acts on this for {model} at {name}, for 30 days.", "bold")
         elif not apply:
@@ -157,8 +158,10 @@ def probe(
 
 def _name_in_service(name: str, upstream: Upstream) -> str:
     """It is asked before anything is spent."""
-    network.admin("POST", "probes", [])  # which books nothing, and refuses a role that is too low
-    servers = network.admin("GET", "findings")["servers"]
+    credentials.admin(
+        "POST", "probes", []
+    )  # which books nothing, and refuses a role that is too low
+    servers = credentials.admin("GET", "findings")["servers"]
     names = [each for each, server in servers.items() if server == upstream.server]
     if not names:
         raise click.ClickException(
@@ -175,7 +178,7 @@ def _apply(name: str, model: str, upstream: Upstream, found: Findings) -> str | 
     finding = {"upstream": name, "model": model, "server": upstream.server}
     result = {"answers": found.answers.given, "finished": not found.stopped}
     try:
-        network.admin("POST", "findings", finding | result)
+        credentials.admin("POST", "findings", finding | result)
     except click.ClickException as error:
         return f"The finding is not stored. {error.message}"
     return None
@@ -194,7 +197,7 @@ def _book(client: ProbeClient, upstream: str, model: str, both_keys: bool) -> No
         if both_keys or not reply.second_key
     ]
     try:
-        network.admin("POST", "probes", calls)
+        credentials.admin("POST", "probes", calls)
     except click.ClickException as error:
         click.echo(f"Its cost is not in the ledger. {error.message}", err=True)
 

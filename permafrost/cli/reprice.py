@@ -4,9 +4,10 @@ from typing import Any
 
 import click
 
-from permafrost.cli.network import admin
-from permafrost.cli.output import dollars, format_option, print_json, say, table, waiting
-from permafrost.cli.reports import days, period_options
+from permafrost.cli.credentials import admin
+from permafrost.cli.output import format_option, print_json, say, table, waiting
+from permafrost.cli.period import days, period_options
+from permafrost.ledger.shown import money
 from permafrost.settings.spelling import counted
 
 PATIENT_S = 3600
@@ -58,7 +59,7 @@ def reprice(form: str, dry_run: bool, yes: bool, approximate: bool, **period: An
 
 
 def _total(found: dict[str, Any]) -> str:
-    return f"{counted(found['changed'], 'row')}, by {dollars(found['adjustment_usd'])} in all"
+    return f"{counted(found['changed'], 'row')}, by {money(found['adjustment_usd'])} in all"
 
 
 def _show(found: dict[str, Any]) -> None:
@@ -67,7 +68,7 @@ def _show(found: dict[str, Any]) -> None:
             ["Upstream", "Model", "Rows", "Was", "Now", "Change"],
             (
                 [c["upstream"], c["model"], f"{c['rows']:,}"]
-                + [dollars(n) for n in (c["was_usd"], c["now_usd"], c["now_usd"] - c["was_usd"])]
+                + [money(n) for n in (c["was_usd"], c["now_usd"], c["now_usd"] - c["was_usd"])]
                 for c in found["changes"]
             ),
             names=2,

@@ -2,7 +2,7 @@
 
 import click
 
-from permafrost.cli.network import admin
+from permafrost.cli.credentials import admin
 from permafrost.cli.output import format_option, print_json, say, table
 from permafrost.settings.spelling import counted
 

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 import click
 
-from permafrost.cli.network import admin
+from permafrost.cli.credentials import admin
 from permafrost.cli.output import format_option, print_rows, rows_format_option, show
 from permafrost.tenants.records import Role
 

@@ -2,7 +2,7 @@
 
 import click
 
-from permafrost.cli.network import fetch_json
+from permafrost.cli.credentials import fetch_json
 from permafrost.cli.output import format_option, show
 from permafrost.settings.spelling import counted
 

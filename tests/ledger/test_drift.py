@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 from pytest_twisted import ensureDeferred
 
-from permafrost.cli import reports
+from permafrost.cli import credentials, report
 from permafrost.config.schema import Config
 from permafrost.ledger import drift
 from permafrost.ledger.rows import BUCKET_S
@@ -130,9 +130,10 @@ async def test_the_metric_and_the_report_tell_of_what_the_ledger_holds(rig, monk
     assert extra == pytest.approx(HEAD, rel=0.1)
 
     answers = {"drift": await rig.admin("drift"), "report": await rig.admin("report?by=client")}
-    monkeypatch.setattr(reports, "admin", lambda method, route, **query: answers[route])
+    monkeypatch.setattr(report, "admin", lambda method, route, **query: answers[route])
+    monkeypatch.setattr(credentials, "has_only_an_own_key", lambda: False)
     text, listed = (
-        CliRunner().invoke(reports.report, ["--by", "client", "--format", form]).stdout
+        CliRunner().invoke(report.report, ["--by", "client", "--format", form]).stdout
         for form in ("text", "json")
     )
     assert f"{NEW} misses about {extra:,.0f} tokens more than one of {OLD}" in " ".join(

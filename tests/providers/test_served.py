@@ -6,7 +6,7 @@ import json
 import click
 import pytest
 
-from permafrost.cli import claude_code, claude_launch, engine, network
+from permafrost.cli import claude_code, claude_launch, credentials, engine, network
 from permafrost.cli.claude_settings import Settings
 from permafrost.dialects.refusal import Refusal
 from permafrost.providers import PROFILES
@@ -91,7 +91,7 @@ def test_each_user_of_a_machine_gets_a_lasting_key_of_their_own(monkeypatch, tmp
     keys = []
     for user, key in (("ana", None), ("ana", "sk-ant-dummy"), ("bo", None)):
         monkeypatch.setenv("PERMAFROST_HOME", str(tmp_path / user))
-        keys.append(network.key_at(URL, key))
+        keys.append(credentials.key_at(URL, key))
     assert keys[0] == keys[1] != keys[2]
     assert [path.stat().st_mode & 0o077 for path in (tmp_path / "ana").iterdir()] == [0]
 

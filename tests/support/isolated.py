@@ -55,7 +55,7 @@ def plugin(folder, base):
     """Claude Code installs the plugin from the checkout, and works through `wrap`."""
     (folder / "price.py").write_text("total = int(cents)\n")
     environ = {"PATH": f"{CLIENTS}:{os.environ['PATH']}", "DISABLE_AUTOUPDATER": "1"}
-    environ |= {"PERMAFROST_URL": base, "DEEPSEEK_API_KEY": KEY}
+    environ |= {"PERMAFROST_URL": base, "ANTHROPIC_AUTH_TOKEN": KEY}
     for arguments in (
         ["validate", "--strict", ROOT],
         ["validate", "--strict", ROOT / "deploy/claude-plugin"],

@@ -7,7 +7,7 @@ import click
 import msgspec
 import pytest
 
-from permafrost.cli import claude_prices, network
+from permafrost.cli import claude_prices, credentials, network
 from permafrost.cli.agents import AGENTS, access
 from permafrost.cli.agents.agent import Access
 from permafrost.cli.claude_settings import Settings, Source
@@ -75,7 +75,7 @@ def test_another_programs_command_line_is_never_a_prompt_for_claude_code(line):
 )
 def test_the_commands_send_a_key_only_to_the_service_that_it_is_for(environ, given, key):
     environ |= given
-    assert network.callers_key(environ["PERMAFROST_URL"] or "http://127.0.0.1:8787") == key
+    assert credentials.callers_key(environ["PERMAFROST_URL"] or "http://127.0.0.1:8787") == key
 
 
 @pytest.mark.parametrize(

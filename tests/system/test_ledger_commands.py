@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 
-from permafrost.cli.reports import PAGE
+from permafrost.cli.ledger import PAGE
 from permafrost.config.schema import Config
 from permafrost.store.stores import stores_for
 from tests.support.commands import operator

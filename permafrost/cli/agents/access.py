@@ -9,7 +9,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from permafrost.cli import discovery, engine, network, renewal
+from permafrost.cli import credentials, discovery, engine, network, renewal
 from permafrost.cli.agents.agent import Access, Agent, named_model
 from permafrost.cli.claude_code import claude_codes_key
 from permafrost.cli.custom_headers import project_in
@@ -88,12 +88,12 @@ def _key(agent: Agent, url: str) -> str:
         key = next(issued, None) or discovery.login_key(url, os.environ) or geminis or key
     else:
         key = key or claudes
-    if not (key := network.key_at(url, key and renewal.tested(url, key, network.call))):
+    if not (key := credentials.key_at(url, key and renewal.tested(url, key, network.call))):
         unused = f" {GEMINI_KEY} is not used while {GEMINI_BASE} names another gateway."
         raise click.ClickException(
             f"You have no key for {url}. Set {GEMINI_KEY if is_gemini else OWN_KEY}, or run "
             f"`permafrost login URL`.{unused * (is_gemini and GEMINI_KEY in os.environ)}"
-            + network.key_hint(url)
+            + credentials.key_hint(url)
         )
     return key
 
