@@ -115,7 +115,7 @@ def test_up_status_and_down_with_a_port_of_its_own(machine):
         ANTHROPIC_API_KEY="k",
         PERMAFROST_BIN=str(BIN),
     )
-    assert line.stdout == "\u2744 0% cache hit \u00b7 $0.00 saved\n"
+    assert line.stdout == f"\u2744 0% cache hit \u00b7 ${stats['cost_usd']:.4f} spent\n"
     for url, serious in (
         (base.replace("127.0.0.1", "localhost") + "/", False),
         (NOWHERE, True),
