@@ -39,6 +39,7 @@ def main(folder):
         follow("#tile-avoidable-misses a")
         follow("td.name a")
         follow("td.name a")
+        follow("text=The whole session")
         take("session")
 
 

@@ -79,7 +79,7 @@ class Period:
 class Query(Period):
     """With no `sort`, days and turns are in their order, and the rest have the dearest first.
 
-    `caused` leaves out the turns that have no cause. A `limit` of 0 gives the totals alone.
+    `caused` leaves out the requests that have no cause. A `limit` of 0 gives the totals alone.
     """
 
     by: By = "day"

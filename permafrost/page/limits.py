@@ -34,6 +34,8 @@ async def limits_at(
         ceiling = own["session_ceiling"] or {"limit_usd": None, "reached": ()}
         return Limits(own["budgets"], ceiling["limit_usd"], tuple(ceiling["reached"]), is_own=True)
 
+    if developer and not directory.knows("developer", developer):
+        return Limits([])  # an own key that nobody has named
     person = directory.member("developer", developer)
     team = person.team if developer else where.get("team")
     members = [person] if developer else []

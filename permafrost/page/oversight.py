@@ -60,6 +60,7 @@ class Oversight:
         rows, filters = await self._rows(visit.viewer.actor), visit.viewer.actor.filters
         return lambda: {
             "listing": _listed(rows, visit.place, ROWS_A_PAGE),
+            "has_receivers": bool(self.accounts.config.notices.addresses),
             "drift": drift.alarms(self.accounts.reports.starts(visit.now, filters), visit.now),
         }
 

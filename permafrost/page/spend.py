@@ -80,7 +80,7 @@ def _read(query: Query, turn_id: str, view: usage.View) -> dict[str, Any]:
 
     charted = [] if in_session else rows(by="day", limit=MAX_ROWS)
     table = view(query)
-    causes = rows(by="cause", sort="avoidable_usd")
+    causes = rows(by="cause", caused=True, sort="avoidable_usd")
     misses, turn = [], None
     if in_session:
         charted = table["rows"] if query.by == "turn" else rows(by="turn", limit=charts.MAX_BARS)

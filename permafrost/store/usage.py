@@ -102,7 +102,7 @@ class LedgerReading:
         by, spellings = self._grouping(query.by, span)
         whose, more = self._grouping("developer", span) if query.by == "session" else ("''", [])
         found, sought = _containing(f"replace({by} || '\n' || {whose}, '_', ' ')", query.search)
-        names, source = [*spellings, *more], source + found
+        names, source = [*spellings, *more], source + " AND cause != ''" * query.caused + found
         values = [*names, *values, *([*names, *sought] if sought else [])]
         measure = _OF_A_GROUP[query.sorted_by].format(name=rows.value_of(query.by))
         about = {"session": _OF_A_SESSION, "cause": _OF_A_CAUSE}.get(query.by, "")

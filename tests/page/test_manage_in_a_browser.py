@@ -15,10 +15,9 @@ import pytest
 from playwright.sync_api import expect
 
 from permafrost.cli.network import call
-from tests.support.browser import CHROMIUM, browser, sign_in
-from tests.support.processes import NOWHERE, ROOT, eventually, in_a_namespace, service
+from tests.support.browser import AXE, CHROMIUM, browser, sign_in
+from tests.support.processes import NOWHERE, eventually, in_a_namespace, service
 
-AXE = ROOT / ".clients/node_modules/axe-core/axe.min.js"
 TOKEN = "pf-admin-for-the-browser-test"
 LONG_NAME = "<img src=x> Maximiliane Featherstonehaugh-Cholmondeley"
 

@@ -7,10 +7,13 @@ from urllib.parse import parse_qsl, urlencode
 import pytest
 from pytest_twisted import ensureDeferred
 
-from permafrost.ledger.rows import labelled
+from permafrost.ledger.rows import BUCKET_S, labelled
 from permafrost.page.rendering import prose
+from tests.ledger.test_drift import NEW, OLD, line, traffic, usual
+from tests.notices.test_sending import tick
 from tests.support.actors import token as named_token
 from tests.support.offline import session
+from tests.support.receiver import Receiver
 from tests.support.rig import KEY, SATURDAY
 from tests.support.stored import book, row
 
@@ -29,7 +32,7 @@ class Shown:
         self.rows = [words(r) for r in re.findall(r"<tr[^>]*>\s*<td.*?</tr>", source, re.S)]
         self.tiles = {
             words(name): words(value)
-            for name, value in re.findall(r"<dt>(.*?)</dt>\s*<dd>(.*?)</dd>", source, re.S)
+            for name, value in re.findall(r"<dt>(.*?)</dt>\s*<dd[^>]*>(.*?)</dd>", source, re.S)
         }
         self.bars = [html.unescape(bar) for bar in re.findall(r'data-reading="([^"]*)"', source)]
 
@@ -220,3 +223,45 @@ async def test_a_bad_address_is_explained(rig):
 
 def test_backticks_become_code_and_the_rest_stays_text():
     assert prose("Run `a <b>` & `") == "Run <code>a &lt;b&gt;</code> &amp; `"
+
+
+@ensureDeferred
+async def test_the_measured_saving_is_the_routes_and_a_lead_has_only_their_teams(rig):
+    def day(n):
+        arm, size = "control" if n % 2 else "aligned", 100 + n * 7 % 13
+        labels = labelled(arm=arm, drawn="2026-01-01", holdout="0.5")
+        costs = dict.fromkeys(("likely_cost", "brief_cost", "unshared_cost"), size * CENT)
+        cents = (size if n % 2 else size // 2) + n % 5
+        return spent(n, cents, developer=f"d{n}", labels=labels, conversations=1, **costs)
+
+    await book(rig.start_for_org("teams: {ops: {daily_usd: 1}}"), map(day, range(60)))
+    found, page = await rig.admin("saving"), await show(rig, view="saving")
+    assert page.tiles["Measured saving"] == f"{found['saving']['value']:.1%}"
+    assert page.tiles["Saved"] == f"${found['saving_usd']['value']:,.4f}"
+    assert "Refused requests 0.00% 0.00%" in page.text
+    for page in (
+        await show(rig, await token(rig, "lead", team="ops"), view="saving"),
+        await show(rig, view="saving", until="2020-01-01"),
+    ):
+        assert ("too little data" in page.text, page.tiles) == (True, {})
+
+
+@ensureDeferred
+async def test_notices_and_drift_are_shown_to_those_whose_team_they_concern(rig):
+    starts = [*traffic(OLD, 2, usual), *traffic(NEW, 1, line)]
+    rig.start_for_org(f"notices: {{to: ['{Receiver(rig).address}']}}")
+    key, _ = await rig.issue(team="web", daily_tokens=1500), await rig.issue("zed", team="ops")
+    await rig.exchange(key=key)
+    await tick(rig)
+
+    def first_request(n, s):
+        missed = {"cause": s.cause, "miss": s.missed, "avoidable_tokens": s.avoidable}
+        return spent(n, at=s.bucket * BUCKET_S, client=s.client, developer=s.developer, **missed)
+
+    await book(rig, [first_request(*each) for each in enumerate(starts)])
+    for team in ("web", "ops"):
+        lead = await token(rig, "lead", name=team, team=team)
+        text = (await show(rig, lead, view="notices")).text
+        exported = (await rig.view("admin/notices.csv?view=notices", lead)).body.decode()
+        seen = [NEW in text, "of developer ana" in text, "of developer ana" in exported]
+        assert seen == [team == "web"] * 3

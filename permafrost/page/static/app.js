@@ -6,6 +6,8 @@ import { $, morphChildren, parse, say } from "./dom.js";
 import { dropKept } from "./kept.js";
 
 const UPDATE_MS = 15_000;
+const IDLE_SHARE = 30; // a view that is slow to read is left alone for this many times as long
+const LONGEST_UPDATE_MS = 120_000;
 const TYPING_MS = 250;
 const ANNOUNCE_MS = 8000;
 
@@ -62,7 +64,7 @@ function draw(page) {
 
 export async function load() {
   if (!isSignedIn()) return;
-  const request = new AbortController();
+  const [request, began] = [new AbortController(), performance.now()];
   setLoading(request);
   const query = new URLSearchParams({ place: place(), width: $("view").clientWidth });
   try {
@@ -80,7 +82,8 @@ export async function load() {
     complain(shown === null ? error.message : `${error.message} These figures are no longer up to date.`);
   } finally {
     if (loading === request) setLoading(null);
-    later("update", UPDATE_MS, update);
+    const rest = Math.min(IDLE_SHARE * (performance.now() - began), LONGEST_UPDATE_MS);
+    later("update", Math.max(UPDATE_MS, rest), update);
   }
 }
 

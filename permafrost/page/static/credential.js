@@ -1,6 +1,7 @@
 // Holds this tab's credential, and makes every request. Ending it aborts all that it asked for.
 
 const RENEW_EARLY = 0.25; // of a signed-in key's life
+const RENEW_CHECK_MS = 60_000;
 const PATIENCE_MS = 60_000;
 
 let held = JSON.parse(sessionStorage.getItem("credential"));
@@ -64,17 +65,19 @@ async function renew(signal) {
   }
 }
 
+// Gives the error, if the key is due and could not be renewed.
+async function renewIfDue() {
+  if (!held?.renewAt || held.renewAt > Date.now()) return null;
+  return (renewing ??= renew(requests.signal)).then(() => null, (error) => error);
+}
+
 export async function call(route, { body, signal: wanted, isFile } = {}) {
   if (!held) throw new DOMException("Nobody is signed in.", "AbortError");
-  const own = requests.signal;
-  const signal = wanted ? AbortSignal.any([own, wanted]) : own;
-  let unrenewed = null;
-  if (held.renewAt && held.renewAt <= Date.now()) {
-    // While the identity provider is down, the key may have some life left.
-    await (renewing ??= renew(own)).catch((error) => { unrenewed = error; });
-    signal.throwIfAborted();
-    if (unrenewed?.status === 401) throw unrenewed;
-  }
+  const signal = wanted ? AbortSignal.any([requests.signal, wanted]) : requests.signal;
+  // While the identity provider is down, the key may have some life left.
+  const unrenewed = await renewIfDue();
+  signal.throwIfAborted();
+  if ([401, 403].includes(unrenewed?.status)) throw new Refusal(401, unrenewed.message);
   try {
     return await send(route, { body, signal, isFile, headers: { authorization: `Bearer ${held.key}` } });
   } catch (error) {
@@ -87,3 +90,6 @@ export async function release() {
   hold(null);
   if (renewal) await step("signin/end", { renewal });
 }
+
+// A tab that is out of sight asks for no view, and its key would lapse.
+setInterval(renewIfDue, RENEW_CHECK_MS);
