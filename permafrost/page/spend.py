@@ -44,6 +44,8 @@ class Spend:
         table = found["table"]
         sessions = [row["session"] for row in (query.place, *table["rows"]) if "session" in row]
         limits = await limits_at(place, sessions, self.accounts, self.stats)
+        caller, directory = visit.viewer.caller, self.accounts.directory
+        has_other_keys = caller is not None and len(directory.keys_of(caller.developer)) > 1
         today = periods.day_of(visit.now, self.accounts.config.time_zone)
         is_shared = visit.width >= _SIDE_BY_SIDE and (found["causes"] or found["cause"])
 
@@ -61,6 +63,7 @@ class Spend:
                 "is_expired": bool(table["rows_expired_before"]),
                 "place": place,
                 "limits": limits,
+                "has_other_keys": has_other_keys,
                 "chart": chart,
                 "name_of": name_of,
                 "turn_name": turn_name,

@@ -141,6 +141,7 @@ async def test_only_the_key_that_sent_a_turn_sees_its_text(rig):
         page = await show(rig, reader, developer="ana", session="s1")
         assert "Turn 2: instruction changed" in page.text
         assert ("hush" in page.source.lower()) == (reader == key)
+    assert (await (await show(rig, second)).follow("Only this key")).tiles["Spend"] == "$0.0000"
 
 
 @ensureDeferred
