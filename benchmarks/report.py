@@ -17,7 +17,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import Request, urlopen
 
-from benchmarks.views import time_views
+from benchmarks.views import fetch, time_views
 from permafrost.config.schema import Config
 from permafrost.ledger.report import BY
 from permafrost.ledger.rows import Row, labelled
@@ -117,7 +117,7 @@ def main():
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--per-session", type=int, default=40)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="Keep the ledger, for --views.")
-    parser.add_argument("--views", action="store_true", help="Time only the views.")
+    parser.add_argument("--views", action="store_true", help="Only the views and reports.")
     options = parser.parse_args()
     month = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     done, arrivals = threading.Event(), []
@@ -132,20 +132,16 @@ def main():
         arrivals.extend(time.perf_counter() for line in response if line == b"\n")
 
     with TemporaryDirectory() as name, upstream(tick) as url:
-        folder, count = (
-            options.keep or Path(name),
-            options.rows - options.rows % options.per_session,
-        )
+        folder = options.keep or Path(name)
         if not (folder / ".permafrost").exists():
             fill(folder / ".permafrost", options.rows, options.per_session, month.timestamp())
-        print(f"{count:,} rows, {(folder / '.permafrost/accounts.db').stat().st_size / 1e6:.0f} MB")
+        print(f"a ledger of {(folder / '.permafrost/accounts.db').stat().st_size / 1e6:.0f} MB")
         began = time.perf_counter()
         with service(folder, url, TZ="UTC") as (process, base):
             print(f"the service started in {time.perf_counter() - began:.2f} s")
             token = (folder / ".permafrost/admin.token").read_text().strip()
-            time_views(base, process.pid, token, secret(7))
-            if options.views:
-                return
+            time_views(base, process.pid, token, secret)
+            count = json.loads(fetch(base, token, "usage"))["totals"]["requests"]
             listener = threading.Thread(target=listen, args=[post(base).getresponse()])
             listener.start()
             print(f"{'by':10}{'route, s':>10}{'command, s':>12}{'rows':>8}")
@@ -162,12 +158,14 @@ def main():
                 report = json.loads(reply)
                 assert sum(row["requests"] for row in report) == count
                 print(f"{by:10}{times}{len(report):8,}")
-            # The header and the open stream's row are the two more.
-            assert timed(folder, base, "ledger", "--format", "csv") == count + 2
-            timed(folder, base, "reprice", "--yes")
+            if not options.views:
+                # The header and the open stream's row are the two more.
+                assert timed(folder, base, "ledger", "--format", "csv") == count + 2
+                timed(folder, base, "reprice", "--yes")
             done.set()
             listener.join()
-        migrate_again(folder / ".permafrost")  # last, since going back loses the projects
+        if not options.views:  # last, since going back loses the projects
+            migrate_again(folder / ".permafrost")
     longest = max(later - earlier for earlier, later in pairwise(arrivals))
     print(f"longest gap between events sent every {TICK_S * 1000:.0f} ms: {longest * 1000:.0f} ms")
 

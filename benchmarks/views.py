@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 RUNS = 3
+ASKERS = 500
 LEVELS = "team", "project", "developer", "session", "cause", "model", "day"
 
 
@@ -38,19 +39,32 @@ def paths(base, token, key):
     ]
     for place in places:
         yield f"usage {urlencode(place)}", token, f"usage?{urlencode(place)}"
+    pages = [{}, *places[1:], {"team": "team 7"}, {"cause": "tool_added"}, {"since": "2000-01-01"}]
+    pages += [
+        {"view": view} for view in ("keys", "people", "budgets", "audit", "saving", "notices")
+    ]
+    for who, credential, shown in (("admin", token, pages), ("own", key, [{}, session])):
+        for place in map(urlencode, shown):
+            yield f"{who} page #{place}", credential, f"page/view?{urlencode({'place': place})}"
     for path in ("stats", "doctor", "sessions", "usage?by=day", "usage?by=session"):
         yield f"own {path}", key, path
     for route in ("turns", "statusline"):
         yield f"own {route}", key, f"{route}?{urlencode(session)}"
 
 
-def time_views(base, pid, token, key):
-    print(f"{'view':64}{'median, s':>10}{'CPU, s':>8}")
-    for name, credential, path in paths(base, token, key):
+def time_views(base, pid, token, secret):
+    print(f"{'view':64}{'median, s':>10}{'slowest':>9}{'CPU, s':>8}")
+    for name, credential, path in paths(base, token, secret(7)):
         times, cpu = [], cpu_s(pid)
         for _ in range(RUNS):
             began = time.perf_counter()
             fetch(base, credential, path)
             times.append(time.perf_counter() - began)
-        print(f"{name[:63]:64}{median(times):10.3f}{(cpu_s(pid) - cpu) / RUNS:8.2f}", flush=True)
+        used = (cpu_s(pid) - cpu) / RUNS
+        print(f"{name[:63]:64}{median(times):10.3f}{max(times):9.3f}{used:8.2f}", flush=True)
+    cpu = cpu_s(pid)
+    for developer in range(ASKERS):  # each is another key's, so none is answered from memory
+        fetch(base, secret(developer), "statusline")
+    each_ms = (cpu_s(pid) - cpu) / ASKERS * 1000
+    print(f"a status line that is read from the store: {each_ms:.1f} ms of CPU")
     print(f"load average: {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores")

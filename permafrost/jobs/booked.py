@@ -25,6 +25,11 @@ Series = dict[tuple[str, ...], float]
 
 _PICO = 10**12
 _NONE = "(none)"
+_TOKENS = ("hit", "miss", "write", "unknown", "output")
+_OF_SPEND = (
+    *("cost", "requests", "proxy_saved", *_TOKENS),
+    *("keepalive_replays", "keepalive_cost", "keepalive_saved"),
+)
 _FAMILIES = {
     "booked_usd": ("Spend in the ledger.", ("team", "developer", "model")),
     "booked_requests": ("Requests in the ledger.", ("team",)),
@@ -76,7 +81,7 @@ class Booked:
         for period in periods.PERIODS:
             span = periods.span(period, today, zone)
             found: dict[str, Series] = defaultdict(lambda: defaultdict(float))
-            for row in sums(("team", "developer", "model"), span, {}):
+            for row in sums(("team", "developer", "model"), span, {}, only=_OF_SPEND):
                 team = row["team"] or _NONE
                 model = row["model"] if row["model"] in models else "other"
                 who = "(own keys)" if keys.is_fingerprint(row["developer"]) else row["developer"]
@@ -87,9 +92,9 @@ class Booked:
                 found["booked_keepalive_cost_usd"][team,] += row["keepalive_cost"] / _PICO
                 net = row["keepalive_saved"] - row["keepalive_cost"]
                 found["booked_keepalive_net_usd"][team,] += net / _PICO
-                for kind in ("hit", "miss", "write", "unknown", "output"):
+                for kind in _TOKENS:
                     found["booked_tokens"][team, kind] += row[kind]
-            for row in sums(("cause", "client"), span, {}):
+            for row in sums(("cause", "client"), span, {}, only=["avoidable_cost"]):
                 if row["avoidable_cost"]:
                     cause, client = row["cause"], product_label(row["client"])
                     found["booked_avoidable_usd"][cause, client] += row["avoidable_cost"] / _PICO

@@ -51,10 +51,11 @@ class Reports:
         span: Span,
         filters: Mapping[str, str],
         dearest: int | None = None,
+        only: Sequence[str] = (),
     ) -> list[dict[str, Any]]:
         """With `dearest`, only that many groups are given, the dearest first."""
         with self._transaction() as db:
-            return rows.sums(db, columns, span, filters, dearest)
+            return rows.sums(db, columns, span, filters, dearest, only)
 
     def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> list[Row]:
         """The newest, in order."""

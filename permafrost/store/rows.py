@@ -111,14 +111,16 @@ def sums(
     span: tuple[float, float],
     filters: Mapping[str, str],
     dearest: int | None = None,
+    only: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """A column or a filter is a dimension, or the name of a label.
 
-    `tokens` is that of all calls, as a budget counts them.
+    `tokens` is that of all calls, as a budget counts them. Asking for `only` some sums is quicker.
     """
     where, names = matching(db, span, filters)
     query = (
-        f"SELECT {', '.join(f'{value_of(name)} AS {name}' for name in columns)}, {SUMS}"
+        f"SELECT {', '.join(f'{value_of(name)} AS {name}' for name in columns)},"
+        f" {sums_of(only or _SUMS)}"
         f" FROM totals WHERE bucket >= ? AND bucket < ?{where}"
         f" GROUP BY {', '.join(map(value_of, columns))} HAVING {IS_USED}"
     )
