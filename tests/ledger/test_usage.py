@@ -138,6 +138,11 @@ async def test_turns_keep_their_true_numbers_however_they_are_narrowed(rig):
         *[("conversation 1", 1), ("main", 1), ("main", 2), ("main", None), ("main", None)],
         *[("subagent 1", 1), ("main", 3)],
     ]
+    causes = (await usage(rig, by="cause", caused="true", sort="name"))["rows"]
+    assert [(c["cause"], c["avoidable"]) for c in causes] == [
+        ("compaction", False),
+        ("tool_added", True),
+    ]
     for sort in SORTS:
         assert (await numbers(sort=sort, limit=1))[0] == 1014
 
