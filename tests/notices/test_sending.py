@@ -12,25 +12,10 @@ from twisted.internet.threads import deferToThread
 from permafrost.cli.main import main
 from permafrost.jobs.courier import TIMEOUT_S, deliver
 from permafrost.notices.outbox import Message
-from tests.support.receiver import SECRET, Receiver
+from tests.support.receiver import SECRET, Receiver, tick
 from tests.support.rig import Rig, until
 
 HOSTILE = "<!channel> <b>R&D</b> <http://a.example|x>"
-
-
-async def tick(*rigs, seconds=5, busy=0):
-    """Time passes, and all that is then due is sent. `busy` receivers may go on hanging."""
-    for rig in rigs:
-        await rig.quiet()
-    rigs[0].clock.advance(seconds)
-    for rig in rigs:
-        boxes = rig.part("Notices").outboxes
-
-        def is_done(rig=rig, boxes=boxes):
-            is_quiet = not any(worker.pending for worker in rig.service.workers)
-            return is_quiet and sum(len(box.sending) for box in boxes) <= busy
-
-        await until(is_done)
 
 
 async def command(rig, *words):

@@ -9,12 +9,11 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.ledger.rows import BUCKET_S, labelled
 from permafrost.page.rendering import prose
-from tests.ledger.test_drift import NEW, OLD, line, traffic, usual
-from tests.notices.test_sending import tick
 from tests.support.actors import token as named_token
 from tests.support.offline import session
-from tests.support.receiver import Receiver
+from tests.support.receiver import Receiver, tick
 from tests.support.rig import KEY, SATURDAY
+from tests.support.starts import NEW, OLD, line, traffic, usual
 from tests.support.stored import book, row
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -5,6 +5,8 @@ import json
 from twisted.web.resource import Resource
 from twisted.web.server import NOT_DONE_YET, Site
 
+from tests.support.rig import until
+
 SECRET = "s3cret-of-the-hook"
 
 
@@ -37,3 +39,18 @@ class Receiver(Resource):
         for request in self.hanging:
             if request.transport:
                 request.transport.abortConnection()
+
+
+async def tick(*rigs, seconds=5, busy=0):
+    """Time passes, and all that is then due is sent. `busy` receivers may go on hanging."""
+    for rig in rigs:
+        await rig.quiet()
+    rigs[0].clock.advance(seconds)
+    for rig in rigs:
+        boxes = rig.part("Notices").outboxes
+
+        def is_done(rig=rig, boxes=boxes):
+            is_quiet = not any(worker.pending for worker in rig.service.workers)
+            return is_quiet and sum(len(box.sending) for box in boxes) <= busy
+
+        await until(is_done)
