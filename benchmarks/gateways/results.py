@@ -1,57 +1,91 @@
-"""Turns a whole run's figures into the tables and the plot of docs/measurements.md."""
+"""Turns a run's figures into the tables and the plot of docs/measurements.md."""
+
+from contextlib import suppress
+from itertools import pairwise
 
 from tabulate import tabulate
 
-GATEWAYS = ("nginx", "Permafrost", "LiteLLM", "Headroom")
+GATEWAYS = ("nginx", "Permafrost", "LiteLLM")
 SIZES = ("100 KB", "1 MB", "10 MB")
+AT_ONCE, PACED = ([f"{size} {pace}" for size in SIZES] for pace in ("at once", "paced"))
+PLAIN = (*AT_ONCE, *PACED)
+TLS = ("100 KB paced TLS", "1 MB paced TLS")
 STREAM_S = 2
 
-_COLOURS = ("#8a8f98", "#1f6feb", "#d9822b", "#b5507f")
+_COLOURS = ("#8a8f98", "#1f6feb", "#d9822b")
 
 
 def _added(found, trial, name, figure):
     return found[trial, name][figure] - found[trial, "direct"][figure]
 
 
+def _ratio(trial, other, figure="cpu_ms"):
+    return lambda found: found[trial, "Permafrost"][figure] / found[trial, other][figure]
+
+
+def _growth(figure):
+    def growth(found):
+        ours = [found[trial, "Permafrost"][figure] for trial in AT_ONCE]
+        return max(large / small for small, large in pairwise(ours))
+
+    return growth
+
+
+def _added_p99(found):
+    ours, theirs = (_added(found, PACED[0], name, "p99_ms") for name in ("Permafrost", "LiteLLM"))
+    return ours / theirs
+
+
+def _peak(found):
+    return found["2,000 open", "Permafrost"]["peak_mb"]
+
+
+def _stall(found):
+    return max(figure for name, figure in found["32 MB", "Permafrost"].items() if "stall" in name)
+
+
+_TARGETS = [
+    ("CPU against nginx, 100 KB paced", _ratio("100 KB paced", "nginx"), 3),
+    ("CPU against nginx, 1 MB paced", _ratio("1 MB paced", "nginx"), 3),
+    ("CPU against nginx, recorded paced", _ratio("recorded paced", "nginx"), 3.5),
+    ("CPU against LiteLLM, 100 KB at once", _ratio("100 KB at once", "LiteLLM"), 0.07),
+    ("CPU against LiteLLM, 1 MB at once", _ratio("1 MB at once", "LiteLLM"), 0.1),
+    ("First sight against LiteLLM, 1 MB", _ratio("1 MB at once", "LiteLLM", "first_cpu_ms"), 0.2),
+    ("First sight against LiteLLM, 10 MB", _ratio("10 MB at once", "LiteLLM", "first_cpu_ms"), 0.2),
+    ("Added p99 against LiteLLM's, 50 streams of 100 KB", _added_p99, 0.1),
+    ("MB with 2,000 open streams of 1 MB", _peak, 300),
+    ("CPU for ten times the size", _growth("cpu_ms"), 10),
+    ("Memory for ten times the size", _growth("memory_mb"), 10),
+    ("Longest stall by a 32 MB request, ms", _stall, 100),
+]
+
+
 def targets(found):
-    """Each is a measure, what was found, the most that is allowed, and whether that holds."""
+    """Each is a measure, what was found, the most that is allowed, and whether that holds.
 
-    def ratio(trial, other, figure="cpu_ms"):
-        return found[trial, "Permafrost"][figure] / found[trial, other][figure]
-
-    def growth(small, large, figure):
-        ours = [found[f"{size} at once", "Permafrost"][figure] for size in (small, large)]
-        return ours[1] / ours[0]
-
-    added = [_added(found, "100 KB paced", name, "p99_ms") for name in ("Permafrost", "LiteLLM")]
-    huge, steps = found["32 MB", "Permafrost"], [SIZES[:2], SIZES[1:]]
-    stall = max(figure for name, figure in huge.items() if "stall" in name)
-    rows = [
-        ("CPU against LiteLLM, 100 KB at once", ratio("100 KB at once", "LiteLLM"), 0.1),
-        ("CPU against LiteLLM, 1 MB at once", ratio("1 MB at once", "LiteLLM"), 0.1),
-        ("CPU against nginx, 100 KB paced", ratio("100 KB paced", "nginx"), 4),
-        ("CPU against nginx, 1 MB paced", ratio("1 MB paced", "nginx"), 4),
-        ("Added p99 against LiteLLM's, 50 streams of 100 KB", added[0] / added[1], 0.1),
-        ("MB with 2,000 open streams of 1 MB", found["2,000 open", "Permafrost"]["peak_mb"], 300),
-        ("CPU for ten times the size", max(growth(*step, "cpu_ms") for step in steps), 10),
-        ("Memory for ten times the size", max(growth(*step, "memory_mb") for step in steps), 10),
-        (
-            "Longest stall by a 32 MB request, ms",
-            stall,
-            100,
-        ),
-    ]
-    return [(name, figure, most, figure <= most) for name, figure, most in rows]
+    A target is left out unless its trials were run.
+    """
+    for name, measure, most in _TARGETS:
+        with suppress(KeyError):
+            yield name, (figure := measure(found)), most, figure <= most
 
 
 def tables(found):
-    def table(heads, rows):
-        return tabulate(rows, heads, "github", disable_numparse=True)
+    names = [name for name in GATEWAYS if any(name == run for _, run in found)]
+    paced = (*PACED, "recorded paced", *TLS)
 
-    def rows(label, figure, pace, sizes=SIZES):
-        for trial in (f"{size} {pace}" for size in sizes):
-            cells = [figure(trial, name) for name in GATEWAYS]
-            yield f"{label}, {trial}", *cells
+    def table(heads, rows):
+        return tabulate(rows, heads, "github", disable_numparse=True) if rows else ""
+
+    def cell(figure, trial, name):
+        with suppress(KeyError):
+            return figure(trial, name)
+        return ""
+
+    def rows(label, figure, trials):
+        for trial in trials:
+            if any(cells := [cell(figure, trial, name) for name in names]):
+                yield f"{label}, {trial}", *cells
 
     def short(figure):
         return f"{figure:.1f}" if figure < 100 else f"{figure:,.0f}"
@@ -69,21 +103,18 @@ def tables(found):
         return f"{found[trial, name]['memory_mb']:.0f}"
 
     figures = [
-        *rows("CPU ms", plain("cpu_ms"), "at once"),
-        *rows("CPU ms", plain("cpu_ms"), "paced"),
-        *rows("CPU ms at first sight", plain("first_cpu_ms"), "at once"),
-        *rows("Added ms, p50 / p99", waits, "at once"),
-        *rows("Added ms, p50 / p99", waits, "paced"),
-        *rows("Memory MB", memory, "paced"),
-        *rows("Streams per core", per_core, "paced", SIZES[:2]),
+        *rows("CPU ms", plain("cpu_ms"), (*AT_ONCE, *paced)),
+        *rows("CPU ms at first sight", plain("first_cpu_ms"), AT_ONCE),
+        *rows("Added ms, p50 / p99", waits, (*AT_ONCE, *paced)),
+        *rows("Memory MB", memory, PACED),
+        *rows("Streams per core", per_core, (*PACED[:2], *TLS)),
     ]
     met = [
         (name, f"{figure:.3g}", most, "met" if holds else "**missed**")
         for name, figure, most, holds in targets(found)
     ]
-    return "\n\n".join(
-        [table(["", *GATEWAYS], figures), table(["Permafrost", "Found", "At most", ""], met)]
-    )
+    both = table(["", *names], figures), table(["Permafrost", "Found", "At most", ""], met)
+    return "\n\n".join(filter(None, both))
 
 
 def plot(found, path):
@@ -95,8 +126,8 @@ def plot(found, path):
     for panel, (pace, title) in zip(panels, titles.items(), strict=True):
         for place, (name, colour) in enumerate(zip(GATEWAYS, _COLOURS, strict=True)):
             costs = [found[f"{size} {pace}", name]["cpu_ms"] for size in SIZES]
-            places = [n + 0.21 * (place - 1.5) for n in range(len(SIZES))]
-            bars = panel.bar(places, costs, 0.2, label=name, color=colour)
+            places = [n + 0.28 * (place - 1) for n in range(len(SIZES))]
+            bars = panel.bar(places, costs, 0.27, label=name, color=colour)
             panel.bar_label(
                 bars, fmt=lambda ms: f"{ms:.1f}" if ms < 10 else f"{ms:.0f}", fontsize=8
             )
@@ -104,5 +135,5 @@ def plot(found, path):
         panel.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("CPU per request, ms (log scale)")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -1,11 +1,13 @@
-"""Growing agent conversations, each different from every other."""
+"""Growing agent conversations, each different from every other, and stretches of recorded ones."""
 
 import json
 from base64 import b64encode
+from collections import defaultdict
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from random import Random
 
+from permafrost.dialects import trace
 from permafrost.emulator.agent import Session, Workspace, server_tools
 from permafrost.emulator.prose import source
 
@@ -13,6 +15,8 @@ KEYS = [f"pf-benchmark-key-number-{n:04}" for n in range(200)]
 
 _NUMBERS = count()
 _TALK, _DEVELOPER = "TALKNUMBER", "DEVELOPERNAME"
+_CONVERSATION = ("x-claude-code-session-id", "x-claude-code-agent-id")
+_NOT_REPLAYED = ("authorization", "host", "content-length", "connection")
 
 
 class Conversation:
@@ -33,6 +37,31 @@ class Conversation:
         for pattern in self._patterns:
             body = pattern.replace(_TALK.encode(), b"%010d" % self._number)
             yield body.replace(_DEVELOPER.encode(), b"developer%04d" % (self._number % len(KEYS)))
+
+
+class Stretch:
+    """Successive requests of one recorded conversation, under a key that has not sent it before."""
+
+    def __init__(self, key, records):
+        self._bodies = [record.body.encode() for record in records]
+        headers = {name.lower(): value for name, value in records[0].headers}
+        self.headers = {n: v for n, v in headers.items() if n not in _NOT_REPLAYED}
+        self.headers["x-api-key"] = key
+
+    def __iter__(self):
+        return iter(self._bodies)
+
+
+def stretches(path, bodies, keys, length):
+    """One for each key. They begin at even steps through the recording's first bodies."""
+    talks = defaultdict(list)
+    for record in islice((record for record in trace.read(path) if record.target), bodies):
+        headers = {name.lower(): value for name, value in record.headers}
+        talks[tuple(headers.get(name) for name in _CONVERSATION)].append(record)
+    places = [(talk, turn) for talk in talks.values() for turn in range(len(talk))]
+    for number, key in enumerate(KEYS[-keys:]):
+        talk, turn = places[number * len(places) // keys]
+        yield Stretch(key, talk[max(0, min(turn, len(talk) - length)) :][:length])
 
 
 def _session():

@@ -6,12 +6,13 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import pairwise
+from pathlib import Path
 from statistics import median, quantiles
 
 import aiohttp
 
 from benchmarks.gateways.contenders import Running
-from benchmarks.gateways.traffic import KEYS, Conversation, huge_bodies
+from benchmarks.gateways.traffic import KEYS, Conversation, huge_bodies, stretches
 from benchmarks.gateways.upstream import EVENTS
 
 KB, MB = 1000, 1_000_000
@@ -26,6 +27,7 @@ class Trials:
     gateway: Running
     upstream: str
     one_key: bool
+    trace: Path | None = None
 
     async def at_once(self, size, conversations, requests):
         """One request at a time. A conversation's first is measured apart."""
@@ -40,13 +42,17 @@ class Trials:
         waits, _, cpu_s = await self._converse(size, streams, requests, PACE_S)
         return self._figures(cpu_s, waits)
 
+    async def recorded(self, bodies, keys, requests):
+        """Paced, with a stream for each key. A key's first request is counted with the rest."""
+        talks = [(talk, iter(talk)) for talk in stretches(self.trace, bodies, keys, requests)]
+        await self._pace(PACE_S)
+        before = await self._cpu_when_idle()
+        waits = await self._side_by_side(talks, PACE_S)
+        cpu_s = await self._cpu_when_idle() - before
+        return self._figures(cpu_s, waits) | {"first_sights": keys / len(waits)}
+
     async def _converse(self, size, streams, requests, pace_s):
         """The waits for a first byte; the CPU for the opening requests, and for the rest."""
-
-        async def go_on(number, talk, bodies):
-            await asyncio.sleep(EVENTS * pace_s * number / streams)
-            return [await self._ask(talk, body) for body in bodies]
-
         await self._pace(0)
         talks = [(talk := Conversation(size, requests + 1), iter(talk)) for _ in range(streams)]
         before = await self._cpu_when_idle()
@@ -54,9 +60,17 @@ class Trials:
             await self._ask(talk, next(bodies))
         await self._pace(pace_s)
         between = await self._cpu_when_idle()
-        waits = await asyncio.gather(*(go_on(n, *talk) for n, talk in enumerate(talks)))
+        waits = await self._side_by_side(talks, pace_s)
         after = await self._cpu_when_idle()
-        return [wait for some in waits for wait in some], between - before, after - between
+        return waits, between - before, after - between
+
+    async def _side_by_side(self, talks, pace_s):
+        async def go_on(number, talk, bodies):
+            await asyncio.sleep(EVENTS * pace_s * number / len(talks))
+            return [await self._ask(talk, body) for body in bodies]
+
+        waits = await asyncio.gather(*(go_on(n, *talk) for n, talk in enumerate(talks)))
+        return [wait for some in waits for wait in some]
 
     async def held_open(self, size, streams):
         """Each request is of a conversation of its own, and is answered with only a first event."""

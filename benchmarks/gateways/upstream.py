@@ -1,9 +1,11 @@
 """The provider for the benchmark. It parses no prompt, so that it takes little of the machine.
 
-Every reply is 200 events. A POST to /pace sets the seconds between them.
+Every reply is 200 events. A POST to /pace sets the seconds between them. The arguments are a port,
+and for TLS a certificate and its key.
 """
 
 import asyncio
+import ssl
 import sys
 
 from aiohttp import web
@@ -59,10 +61,15 @@ class Upstream:
 if __name__ == "__main__":
     upstream, app = Upstream(), web.Application()
     app.add_routes([web.post("/pace", upstream.set_pace), web.post("/v1/messages", upstream.reply)])
+    tls = None
+    if sys.argv[2:]:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(*sys.argv[2:])
     web.run_app(
         app,
         host="127.0.0.1",
         port=int(sys.argv[1]),
+        ssl_context=tls,
         backlog=4096,
         access_log=None,
         print=None,
