@@ -29,8 +29,7 @@ soak: .venv/.bench
 	.venv/bin/python -m benchmarks.soak $(ARGS)
 
 fuzz: .venv/.bench
-	set -e; for check in splitting alignment scanning dechunking; do \
-	  .venv/bin/python -m benchmarks.fuzz $$check -max_total_time=300 $(ARGS); done
+	.venv/bin/python -m benchmarks.fuzz $(ARGS)
 
 # About three minutes. It needs Linux and llama-server, and downloads a model of 270 MB.
 first-token: .venv/.bench

@@ -32,6 +32,9 @@ from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
 from permafrost.providers import DEEPSEEK, OTHER, PROFILES
 from permafrost.transport.shortcuts import ClientProtocol, WholeChunks
+from tests.support import fuzz_files, fuzz_routes
+from tests.support.fuzz_files import reading, ruling
+from tests.support.fuzz_routes import calling
 from tests.support.prompts import MARK, NUDGE
 from tests.support.talks import Talk
 
@@ -247,4 +250,13 @@ SEEDS = {
         b"\x07\x20"
         + b"3\r\nabc\r\n|A\r\n0123\r\n6789\r\n|1\r\nx\r\n2;e\r\nyz\r\n|1\r\nq\r\n0\r\n\r\n"
     ],
+    ruling: fuzz_files.RULES,
+    reading: fuzz_files.FILES,
+    calling: fuzz_routes.CALLS,
 }
+
+
+def words_for(check):
+    """What a mutation may put into an input."""
+    more = fuzz_files.WORDS * (check in (ruling, reading, calling))
+    return PIECES + more + fuzz_routes.WORDS * (check is calling)
