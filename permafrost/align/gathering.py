@@ -5,7 +5,7 @@ them. A new conversation has the same text in its opening.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from permafrost.align.head import is_context
 from permafrost.align.pieces import Piece, cut_texts, joined
 from permafrost.align.rules import Rules
 from permafrost.align.state import Cut, Places
-from permafrost.dialects.parts import Block, Turn, text_block, text_of
+from permafrost.dialects.parts import Block, Turn, is_text, text_block, text_of
 from permafrost.dialects.prompt import Prompt
 
 _MAX_POSITIONS = 256  # that are searched
@@ -56,10 +56,14 @@ def gathered(prompt: Prompt, places: Places, rules: Rules) -> tuple[Prompt, tupl
 
 def _first_context(prompt: Prompt, places: Places) -> list[_Attached]:
     """Of the first turns between two replies that have any, so that it overtakes no other."""
-    positions = range(1, min(len(places), _MAX_POSITIONS) + 1)
     found: list[_Attached] = []
-    for number, within in groupby(positions, lambda position: places.at(position)[0]):
-        turn = prompt.history[number]
+    last = min(len(places), _MAX_POSITIONS)
+    for number, turn in islice(prompt.history.since(0), places.at(last)[0] + 1 if last else 0):
+        if not (found or (turn.role != "assistant" and any(map(is_text, turn.blocks)))):
+            continue
+        within = range(places.before(number) + 1, min(places.before(number + 1), last) + 1)
+        if not within:
+            continue
         if turn.role == "assistant" and found:
             break
         blocks = [_Attached(at, turn.role, turn.blocks[places.at(at)[1]]) for at in within]

@@ -21,6 +21,7 @@ from permafrost.dialects.parts import (
     text_block,
     text_of,
 )
+from permafrost.dialects.scanning import contains
 
 # Stored conversations are filed under hashes that skip exactly these words.
 REMOVED = "[Tool references removed - tools no longer available]"
@@ -30,7 +31,7 @@ _REMOVED_HINT = REMOVED.encode()
 
 def blind(turn: Turn) -> list[Block | None] | None:
     """Its blocks, the same before and after the client's rewriting. None if it never loaded any."""
-    if REFERENCE_HINT not in turn.json and _REMOVED_HINT not in turn.json:
+    if not (contains(turn.json, REFERENCE_HINT) or contains(turn.json, _REMOVED_HINT)):
         return None
     emptied = [bool(_names(block)) or _is_removed(block) for block in turn.blocks]
     if not any(emptied):

@@ -13,6 +13,7 @@ from permafrost.dialects.history import History, TurnIndex
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import Object
 from permafrost.dialects.refusal import Refusal
+from permafrost.dialects.scanning import count
 from permafrost.dialects.targets import TO_MESSAGES, Target
 
 # Splitting makes an object per value. No prompt that fits a context window has this many.
@@ -95,7 +96,7 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
 
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
-    commas = data.count(b",") if len(data) > 3 * MAX_OBJECTS else 0
+    commas = count(data, b",") if len(data) > 3 * MAX_OBJECTS else 0
     if commas > MAX_COMMAS:
         named = {"model": msgspec.json.decode(data, type=_Envelope).model}
         model = target.model or rawjson.string_at(named, "model")
@@ -103,7 +104,7 @@ def _read(original: bytes, data: bytes, target: Target) -> Body:
     fields = rawjson.split_object(data)
     limit = dialect.max_tokens(fields)
     try:
-        crowded = commas > MAX_OBJECTS and data.count(b"{") > MAX_OBJECTS
+        crowded = commas > MAX_OBJECTS and count(data, b"{") > MAX_OBJECTS
         prompt = None if crowded or dialect.is_stateful(fields) else dialect.split(fields)
     except msgspec.ValidationError:
         prompt = None

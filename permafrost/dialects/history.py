@@ -7,6 +7,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from permafrost.dialects.parts import Turn, readable_bytes
 from permafrost.dialects.rawjson import Piece, split_array
+from permafrost.dialects.scanning import contains, count
 
 if TYPE_CHECKING:
     Numbers = array[int]
@@ -78,6 +80,12 @@ class History(Struct, frozen=True):
             return self.recent[number - first]
         return self.parse(Raw(self.between(number, number + 1)))
 
+    def since(self, number: int) -> Iterator[tuple[int, Turn]]:
+        """The client's turns from that one on, with their numbers."""
+        first = len(self.indexed.roles)
+        unread = map(self.__getitem__, range(number, first))
+        return enumerate(chain(unread, self.recent[max(0, number - first) :]), number)
+
     def at(self, number: int) -> list[Turn]:
         """What now stands in that turn's place."""
         if number in self.edits:
@@ -94,7 +102,7 @@ class History(Struct, frozen=True):
     def having(self, hint: bytes) -> list[int]:
         """The places in which there may be a turn with these bytes in it."""
         first = len(self.indexed.roles)
-        found = [n for n, turn in enumerate(self.recent, first) if hint in turn.json]
+        found = [n for n, turn in enumerate(self.recent, first) if contains(turn.json, hint)]
         found += [n for n, turns in self.edits.items() for turn in turns if hint in turn.json]
         return sorted({*found, *(self._indexed_with(hint) if first else ())})
 
@@ -119,7 +127,7 @@ class History(Struct, frozen=True):
         """The bytes of the client's turns."""
         starts, first = self.indexed.starts, len(self.indexed.roles)
         indexed = starts[-1] - starts[0] - first * self.indexed.gap if first else 0
-        return indexed + sum(len(turn.json) for turn in self.recent)
+        return indexed + sum([len(turn.json) for turn in self.recent])
 
     def readable_bytes(self) -> int:
         """Of the client's turns."""
@@ -135,18 +143,24 @@ class History(Struct, frozen=True):
         """Each turn, or several with their commas."""
         first, done = len(self.indexed.roles), 0
         changed = {n for n in self.edits if n < first}.union(self.patched)
-        for number in [*sorted(changed), *range(first, len(self))]:
-            if self.indexed.gap != 1:
-                yield from (self.between(n, n + 1) for n in range(done, number))
-            elif done < number:
-                yield self.between(done, number)
-            if number in self.edits or number not in self.patched:
-                yield from map(spell, self.at(number))
+        for number in sorted(changed):
+            yield from self._unread(done, number)
+            if number in self.edits:
+                yield from map(spell, self.edits[number])
             elif json := self.patched[number].json:
                 yield json
             done = number + 1
-        if done < first:
-            yield from (self.between(n, n + 1) for n in range(done, first))
+        yield from self._unread(done, first)
+        for number, turn in enumerate(self.recent, first):
+            if number in self.edits:
+                yield from map(spell, self.edits[number])
+            else:
+                yield spell(turn)
+
+    def _unread(self, first: int, end: int) -> list[memoryview]:
+        if first < end and self.indexed.gap == 1:
+            return [self.between(first, end)]
+        return [self.between(number, number + 1) for number in range(first, end)]
 
     def index(self, upto: int, hints: Iterable[bytes], mended: bool) -> TurnIndex | None:
         """An index of the turns before `upto`. None unless they lie evenly in the body."""
@@ -159,23 +173,25 @@ class History(Struct, frozen=True):
             starts.append(max(0, body.find(turns[0].json[:_TELLING_BYTES])))
             end = starts[0] + len(turns[0].json)
             gap = body.find(b"{", end) - end
+        start = starts[-1]
         for turn in turns:
-            end = starts[-1] + len(turn.json)
-            comma = _COMMA.match(body, end)
-            if not (comma and len(comma[0]) == gap and body.startswith(turn.json, starts[-1])):
+            comma = _COMMA.match(body, end := start + len(turn.json))
+            if not (comma and comma.end() == end + gap and body.startswith(turn.json, start)):
                 return None
-            starts.append(end + gap)
-        numbered = list(enumerate(turns, first))
+            starts.append(start := end + gap)
+        added = memoryview(body)[starts[first] : starts[-1]]
+
+        def with_hint(hint: bytes) -> list[int]:
+            searched = turns if contains(added, hint) else []
+            return [n for n, turn in enumerate(searched, first) if contains(turn.json, hint)]
+
         return TurnIndex(
             starts,
             gap,
             self.roles[:upto],
-            {
-                hint: was.hinted.get(hint, ()) + tuple(n for n, t in numbered if hint in t.json)
-                for hint in hints
-            },
+            {hint: (*was.hinted.get(hint, ()), *with_hint(hint)) for hint in hints},
             was.readable + _readable(turns),
-            body.count(b",", starts[first], starts[-1]) + was.commas,
+            count(added, b",") + was.commas,
             mended,
         )
 

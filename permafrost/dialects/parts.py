@@ -7,7 +7,7 @@ a turn that holds only results.
 from collections.abc import Iterable
 from functools import cached_property
 
-from msgspec import Raw, Struct
+from msgspec import DecodeError, Raw, Struct
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.memo import memoised, parsed_size, shared
@@ -25,6 +25,13 @@ _READ_BY_THE_MODEL = frozenset(
 )
 _TEXT = Raw(b'"text"')
 _TOOL_RESULT = Raw(b'"tool_result"')
+# How clients begin a turn that has only its role and its blocks, by the first bytes of that.
+_ROLE_BYTES = len('{"role":"u')
+_USUAL_STARTS = {
+    start[:_ROLE_BYTES]: (start, role, rawjson.raw(role))
+    for role in ("user", "assistant")
+    for start in [b'{"role":"%b","content":[' % role.encode()]
+}
 _SCHEMAS = ("input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 
 
@@ -75,7 +82,7 @@ def readable_bytes(blocks: Iterable[Block]) -> int:
     return sum([len(v) for block in blocks for k, v in block.items() if k in _READ_BY_THE_MODEL])
 
 
-class Turn(Struct, frozen=True):
+class Turn(Struct, frozen=True, gc=False):
     """If it is `foreign`, `json` is as another dialect spells it. An edited turn never is."""
 
     role: str
@@ -86,7 +93,18 @@ class Turn(Struct, frozen=True):
 
     @classmethod
     def parse(cls, value: bytes | Raw) -> "Turn":
-        fields = rawjson.split_object(json := rawjson.copy(value))
+        json = rawjson.copy(value)
+        if (usual := _USUAL_STARTS.get(json[:_ROLE_BYTES])) and json.startswith(usual[0]):
+            start, role, spelt = usual
+            listed = Raw(memoryview(json)[len(start) - 1 : -1])
+            try:  # this saves a pass over the turn
+                blocks = rawjson.split_objects(listed)
+            except DecodeError:
+                pass  # it has more fields
+            else:
+                if json.endswith(b"]}"):
+                    return cls(role, blocks, {"role": spelt, "content": listed}, json)
+        fields = rawjson.split_object(json)
         content = fields.get("content")
         blocks = [] if content is None else blocks_of(content)
         return cls(rawjson.string_at(fields, "role"), blocks, fields, json)
@@ -131,7 +149,7 @@ class Tool(Struct, frozen=True, dict=True):
     def deferred(self) -> bool:
         return self.fields.get("defer_loading") == rawjson.TRUE
 
-    @property
+    @cached_property
     def description(self) -> str:
         return rawjson.string_at(_definition(self.fields), "description")
 
@@ -140,7 +158,7 @@ class Tool(Struct, frozen=True, dict=True):
         definition = _definition(self.fields)
         return next((definition[name] for name in _SCHEMAS if name in definition), Raw(b"{}"))
 
-    @property
+    @cached_property
     def runs_at_the_provider(self) -> bool:
         return rawjson.string_at(self.fields, "type") not in ("", "custom", "function", "namespace")
 
@@ -205,7 +223,7 @@ def parse_tools(array: bytes | Raw) -> Tools:
     return _tools_in(bytes(array))
 
 
-@memoised(lambda array: len(array) + parsed_size(array))
+@memoised(lambda array: 2 * len(array) + parsed_size(array))
 def _tools_in(array: bytes) -> Tools:
     return Tools([Tool.parse(bytes(item)) for item in rawjson.split_array(array)])
 

@@ -13,6 +13,7 @@ from permafrost.dialects.parts import (
     results_of,
 )
 from permafrost.dialects.rawjson import Object
+from permafrost.dialects.scanning import contains
 
 
 class Prompt(Struct, frozen=True):
@@ -33,7 +34,7 @@ class Prompt(Struct, frozen=True):
 
     def blocks_near(self, hint: bytes) -> list[Block]:
         """Those of the turns that have these bytes, and those inside their results."""
-        turns = [turn for turn in self.opening if hint in turn.json]
+        turns = [turn for turn in self.opening if contains(turn.json, hint)]
         turns += [turn for number in self.history.having(hint) for turn in self.history.at(number)]
         blocks = [block for turn in turns for block in turn.blocks]
         return blocks + [result for block in blocks for result in results_of(block)]

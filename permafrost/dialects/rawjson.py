@@ -22,6 +22,7 @@ split_objects = msgspec.json.Decoder(list[Object]).decode
 read_string = msgspec.json.Decoder(str).decode
 encode = msgspec.json.Encoder().encode
 
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _SMALL = 64 * 1024  # the encoder copies all that it has each time that its buffer grows
 _AT_ONCE = 12 * 1024 * 1024
 _QUOTE, _BRACKET, _BRACE = b'"[{'
@@ -49,6 +50,12 @@ def join_object(fields: Mapping[str, Raw | list[Piece]]) -> bytes:
             pieces.append(value)
     pieces.append(b"}")
     return joined(pieces)
+
+
+def join_sorted(fields: Object) -> bytes:
+    if sum(map(len, fields.values())) <= _SMALL:
+        return _encode_sorted(fields)
+    return join_object({name: fields[name] for name in sorted(fields)})
 
 
 def array_of(objects: Iterable[Object]) -> Raw:

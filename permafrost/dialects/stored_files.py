@@ -7,10 +7,12 @@ name, in every dialect, anywhere but in the parts that are the user's own data.
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from urllib.parse import unquote
 
 from msgspec import Raw
 
+from permafrost.dialects import scanning
 from permafrost.dialects.rawjson import Object
 
 Pairs = tuple[tuple[str, object], ...]
@@ -41,7 +43,13 @@ _REPORT_TYPES = ("code_execution_output", "bash_code_execution_output")
 _HINT = re.compile(
     rb'"(?:%b)"|"\w*+\\u00[4-7]' % "|".join(_NAMING).replace("_", "_?").encode(), re.IGNORECASE
 )
-_STEP, _LONGEST_HINT = 1024 * 1024, 64
+# Each match begins with one of these or has the last, and they are far quicker to look for.
+_CLUES = {
+    f'"{first}{gap}{rest[:2]}'.encode()
+    for first, _, rest in (name.partition("_") for name in _NAMING)
+    for gap in ("", "_" * bool(rest))
+} | {rb"\u00"}
+_STEP, _LONGEST_HINT = 32 * 1024, 64
 _PUBLIC_URL = re.compile(r"https?://(?!.*(?:googleapis|cloud\.google|/v1\w*/files/))", re.I | re.S)
 
 
@@ -63,8 +71,13 @@ def in_reply(output: object) -> Iterator[str]:
 
 def _may_name_any(value: Raw) -> bool:
     """A step at a time, since other threads wait while a pattern is searched for."""
-    steps = range(0, len(value), _STEP)
-    return any(_HINT.search(value, at, at + _STEP + _LONGEST_HINT) for at in steps)
+    if len(value) <= _LONGEST_HINT:
+        return bool(_HINT.search(value))
+    for at in range(0, len(value), _STEP):
+        part = scanning.lower(memoryview(value)[at : at + _STEP + _LONGEST_HINT])
+        if any(map(scanning.contains, repeat(part), _CLUES)) and _HINT.search(part):
+            return True
+    return False
 
 
 def _walk(root: object, asked: bool) -> Iterator[str]:

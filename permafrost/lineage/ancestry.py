@@ -31,6 +31,7 @@ from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import MARKER, Block, is_text, results_of, text_of, unmarked
 from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.scanning import contains
 
 # How many of the newest links are searched. The first request is always looked for as well.
 MAX_LINKS = 4096
@@ -41,6 +42,7 @@ _SKIPPED = Rules({"todo-nudge": SHIPPED.definitions["todo-nudge"]})
 
 _REPLY = re.compile(rb"(?<!a)a")
 _OPENAI_MARKER = "prompt_cache_breakpoint"
+_SPECIAL = frozenset({"text", MARKER, _OPENAI_MARKER})  # fields that change a block's spelling
 
 
 class Trail(msgspec.Struct, frozen=True):
@@ -137,18 +139,19 @@ def trace(
         return (chain.digest(), blind.digest()) if blind else (chain.digest(),)
 
     first, links = len(places), [handles()]
-    for number in range(len(turns), len(prompt.history)):
+    for number, turn in prompt.history.since(len(turns)):
         if number == pause_at:
             copy = blind and blind.copy()
             left = Trail(root, chain.copy(), not scopes, Places(places), turns[:], copy)
-        turn = prompt.history[number]
-        speaker = turn.role.encode() + (_sorted(turn.extras) if len(turn.fields) > 2 else b"")
-        spellings = lasting = [spelling(block) for block in turn.blocks]
+        speaker = turn.role.encode()
+        if len(turn.fields) > 2:
+            speaker += rawjson.join_sorted(turn.extras)
+        spellings = lasting = [*map(spelling, turn.blocks)]
         if unloaded := loads.blind(turn):
             blind = blind or chain.copy()
             lasting = [spelling(block) if block else b"" for block in unloaded]
         turns.append(xxh32_intdigest(b"\0".join([speaker, *filter(None, lasting)])))
-        nudged = NUDGE_HINT in turn.json
+        nudged = contains(turn.json, NUDGE_HINT)
         for place, block in enumerate(turn.blocks):
             if nudged and without_nudge(turn, block, _SKIPPED) is None:
                 continue
@@ -180,11 +183,10 @@ def digest(*parts: bytes) -> bytes:
     return xxh3_128_digest(b"\0".join(parts))
 
 
-def _sorted(fields: rawjson.Object) -> bytes:
-    return rawjson.join_object({name: fields[name] for name in sorted(fields)})
-
-
 def spelling(block: Block) -> bytes:
+    content = block.get("content")
+    if _SPECIAL.isdisjoint(block) and (content is None or not rawjson.is_array(content)):
+        return rawjson.join_sorted(block)
     if _OPENAI_MARKER in block:
         block = rawjson.without(block, _OPENAI_MARKER)
     if is_text(block) and len(block) - (MARKER in block) == 2:
@@ -193,4 +195,4 @@ def spelling(block: Block) -> bytes:
     results = results_of(block)
     if len(results) == 1 and is_text(results[0]):
         block["content"] = results[0]["text"]
-    return _sorted(block)
+    return rawjson.join_sorted(block)

@@ -17,6 +17,7 @@ from permafrost.align import fold_system
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.history import History, TurnIndex
 from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
+from permafrost.dialects.scanning import count
 from permafrost.lineage.ancestry import NUDGE_HINT, Trail, reply_start
 
 MAX_BYTES = 16 * 1024 * 1024
@@ -72,13 +73,13 @@ class Unread(Struct, frozen=True):
 
 def unread(data: bytes, bookmark: Bookmark | None) -> Unread:
     if bookmark is None:
-        return Unread(len(data), data.count(b","))
+        return Unread(len(data), count(data, b","))
     indexed, known = bookmark.indexed, bookmark.indexed.span
     again = {number for numbers in indexed.hinted.values() for number in numbers}
     spans = [(0, known.start), (known.stop, len(data))]
     spans += [(indexed.starts[number], indexed.starts[number + 1]) for number in again]
     size = len(data) if indexed.mended else sum([end - start for start, end in spans])
-    return Unread(size, sum([data.count(b",", *span) for span in spans]))
+    return Unread(size, sum([count(memoryview(data)[start:end], b",") for start, end in spans]))
 
 
 def fitting(bookmarks: Iterable[Bookmark], data: bytes) -> Bookmark | None:

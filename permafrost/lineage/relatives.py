@@ -47,7 +47,8 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
     for position, handles in ancestry.handles_after(-1):
         if candidates and position < last_reply_at:
             break
-        candidates += [snapshot for handle in handles for snapshot in under(handle)]
+        for handle in handles:
+            candidates += under(handle)
     parent = candidates[0] if len(candidates) == 1 else max(candidates, key=fitness, default=None)
     same_task = under(ancestry.root)
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)

@@ -55,7 +55,8 @@ class Table:
 
     def under(self, key: str, name: bytes) -> list[Snapshot]:
         """The newest snapshots under a handle, or with a root, a thread or a kit of tools."""
-        return list(islice(reversed(self._index.get((key, name), {}).values()), PER_HANDLE))
+        found = self._index.get((key, name))
+        return list(islice(reversed(found.values()), PER_HANDLE)) if found else []
 
     def of_key(self, key: str) -> Iterable[Snapshot]:
         return (snapshot for snapshot in self._snapshots.values() if snapshot.key == key)

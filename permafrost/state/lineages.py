@@ -60,6 +60,8 @@ class Lineages:
 
         def under(name: bytes) -> list[Snapshot]:
             cached = self.table.under(key, name)
+            if not stored.size:
+                return cached
             others = [
                 snapshot for snapshot in stored.under(key, name) if not self.table.has(snapshot)
             ]
