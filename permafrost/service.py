@@ -1,9 +1,7 @@
 """Starts the listeners and the background work, and stops them in an order that loses nothing."""
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +11,7 @@ from twisted.internet.defer import Deferred, maybeDeferred
 from twisted.internet.endpoints import serverFromString
 from twisted.internet.interfaces import IReactorTime
 from twisted.internet.task import LoopingCall, deferLater
+from twisted.logger import LogLevel
 from twisted.python.failure import Failure
 
 from permafrost import __version__
@@ -22,6 +21,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.jobs.keepalive import Keepalive
 from permafrost.proxy.exchange import Proxy
 from permafrost.settings.reader import ConfigError
+from permafrost.settings.spelling import counted
 from permafrost.state.accounts import Accounts
 from permafrost.state.findings import StoredFindings
 from permafrost.state.folder import admin_token, make_private, metrics_token, own_secret
@@ -33,7 +33,8 @@ from permafrost.store.stores import mix_up
 from permafrost.telemetry.logs import log, log_error
 from permafrost.telemetry.traces import Traces
 from permafrost.tenants.roles import the_service
-from permafrost.transport import shortcuts
+from permafrost.transport import descriptors, shortcuts
+from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Site
 
 BACKLOG = 4096
@@ -81,7 +82,7 @@ class Permafrost(Service):
         Deferred.fromCoroutine(_guarded(lambda: self.live.reload(the_service("SIGHUP"))))
 
     def privilegedStartService(self) -> None:
-        _raise_descriptor_limit(self.config)
+        self._fit(self.config)
         self._listen("listen", self.config.listen, self.site)
         self._listen("metrics_listen", self.config.metrics_listen, self.metrics_site)
 
@@ -104,6 +105,7 @@ class Permafrost(Service):
             mode=self.config.mode,
             state_dir=str(self.config.state_dir),
         )
+        self._warn_of_room(self.config)
 
     def stopService(self) -> Deferred[None]:
         super().stopService()
@@ -152,11 +154,27 @@ class Permafrost(Service):
             error = results[0].value if results else "this kind of endpoint is not supported"
             raise StartError(f"{setting} {endpoint}: {getattr(error, 'socketError', error)}")
         shortcuts.shorten_writes(results[0])
+        site.door.guard(results[0])
         self.ports.append(results[0])
 
     def _apply(self, config: Config) -> None:
-        self.site.limits, self.site.timeouts = config.limits, config.timeouts
-        _raise_descriptor_limit(config)
+        self.site.timeouts, before = config.timeouts, self.site.limits
+        self._fit(config)
+        if self.site.limits != before:
+            self._warn_of_room(config)
+
+    def _fit(self, config: Config) -> None:
+        fitting = descriptors.make_room(self.reactor, config.limits.connections)
+        self.site.limits = replace(config.limits, connections=fitting)
+
+    def _warn_of_room(self, config: Config) -> None:
+        fitting, wanted = self.site.limits.connections, config.limits.connections
+        if fitting < wanted:
+            reason = (
+                f"the limit on open files leaves room for {counted(fitting, 'connection')}: "
+                f"raise it to {descriptors.needed_for(wanted)}, or lower limits.connections"
+            )
+            log("few_descriptors", LogLevel.warn, reason=reason)
 
     def _every(self, seconds: float, job: Job) -> None:
         def run() -> Deferred[None]:
@@ -165,7 +183,7 @@ class Permafrost(Service):
             return chore.addBoth(lambda _: self._chores.discard(chore))
 
         loop = LoopingCall(run)
-        loop.clock = self.clock
+        loop.clock = steady(self.clock)
         loop.start(seconds)
         self._loops.append(loop)
 
@@ -213,16 +231,3 @@ async def _guarded(job: Job) -> None:
 def _address(port: Any) -> str:
     address = port.getHost()
     return f"{address.host}:{address.port}" if hasattr(address, "port") else str(address)
-
-
-def _raise_descriptor_limit(config: Config) -> None:
-    """A stream needs two descriptors, and the usual soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        wanted = 2 * config.limits.connections + 256
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        if 0 <= soft < wanted:
-            with suppress(ValueError, OSError):  # macOS refuses more than its own ceiling
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

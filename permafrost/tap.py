@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -65,7 +66,7 @@ from permafrost.proxy.tracing import Tracing
 from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state.accounts import LISTEN_S, Accounts
-from permafrost.state.executors import Executor, Executors
+from permafrost.state.executors import THREADS, Executor, Executors
 from permafrost.state.findings import StoredFindings
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
@@ -80,7 +81,7 @@ from permafrost.telemetry.faults import Faults
 from permafrost.telemetry.logs import log_failure
 from permafrost.telemetry.metrics import TICK_S, Metrics
 from permafrost.telemetry.traces import Traces
-from permafrost.transport import certificates
+from permafrost.transport import certificates, clocks, descriptors
 from permafrost.transport.client import Connector
 from permafrost.transport.listener import Site
 from permafrost.upstream.booking import Bookkeeper
@@ -89,7 +90,7 @@ from permafrost.upstream.limiter import Limiter
 
 RECOVERY_S, RENT_S, SWEEP_S = 10, 60, 600  # between the runs of the background work
 
-_SCRAPER_LIMITS = Limits(body_mib=1, buffered_mib=1, connections=64)
+_SCRAPER_LIMITS = Limits(body_mib=1, buffered_mib=1, connections=8)
 
 
 class Options(usage.Options):
@@ -121,12 +122,15 @@ class Options(usage.Options):
 
 
 def makeService(options: Options) -> Permafrost:
+    descriptors.install_reactor()
     from twisted.internet import reactor
 
     any_reactor: Any = reactor
+    clocks.make_steady(reactor)
+    clock = clocks.with_dates(any_reactor, time.time)
     try:
         read = partial(load, options, os.environ)
-        service = build(options.config, reactor, any_reactor, os.environ, read)
+        service = build(options.config, reactor, clock, os.environ, read)
     except ConfigError as error:
         raise StartError(str(error)) from None
     _tune_process()
@@ -151,14 +155,15 @@ def build(
 ) -> Permafrost:
     """`reactor` does the I/O, `clock` gives the time and deadlines, and `read` a new config."""
     folder, kept, workers = config.state_dir, config.lineages, []
+    steady = clocks.steady(clock)
 
-    def worker(name: str, max_jobs: int) -> Worker:
-        workers.append(Worker(name, reactor.callFromThread, max_jobs))
+    def worker(name: str, max_jobs: int, threads: int = 1) -> Worker:
+        workers.append(Worker(name, reactor.callFromThread, max_jobs, threads))
         return workers[-1]
 
     def connect(config: Config) -> dict[str, Connector]:
         upstreams = config.upstreams.items()
-        return {n: Connector(reactor, clock, u, config.timeouts, environ) for n, u in upstreams}
+        return {n: Connector(reactor, steady, u, config.timeouts, environ) for n, u in upstreams}
 
     metrics = Metrics()
     stores = stores or stores_for(config)
@@ -172,12 +177,12 @@ def build(
     live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
     recorder = Recorder(recordings, worker("recorder", MAX_WAITING), clock, metrics)
     executors = Executors(
-        Executor(worker("parser", config.limits.connections)),
+        Executor(worker("parser", config.limits.connections, THREADS)),
         Executor(worker("slow parser", config.limits.connections)),
     )
     totals, parse_cache, ownership = RunningTotals(), ParseCache(), Ownership(accounts, clock)
 
-    limiter, faults = Limiter(accounts, clock, metrics), Faults(clock.seconds, metrics)
+    limiter, faults = Limiter(accounts, clock, metrics), Faults(steady.seconds, metrics)
     bookkeeper = Bookkeeper(accounts.ledger_writer, totals, limiter, clock, metrics, faults)
     dispatcher = Dispatcher(limiter, bookkeeper, clock)
 
@@ -252,8 +257,9 @@ def build(
         limiter,
         clock,
         metrics,
+        totals.accepted,
     )
-    site, scraping = Site(routes, clock, config.limits, config.timeouts), MetricsRoutes(metrics)
+    site, scraping = Site(routes, steady, config.limits, config.timeouts), MetricsRoutes(metrics)
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(proxy.open))
     metrics.watch("buffered_bytes", "Request bodies in memory.", lambda: site.buffered)
 
@@ -265,12 +271,12 @@ def build(
         accounts=accounts,
         open_stores=partial(open_stores, accounts, findings, lineages, scraping),
         site=site,
-        metrics_site=Site(scraping, clock, _SCRAPER_LIMITS, config.timeouts),
+        metrics_site=Site(scraping, steady, _SCRAPER_LIMITS, config.timeouts),
         proxy=proxy,
         keepalive=keepalive,
         traces=tracing.traces,
         chores=[
-            (TICK_S, lambda: metrics.tick(clock.seconds())),
+            (TICK_S, lambda: metrics.tick(steady.seconds())),
             (RECOVERY_S, accounts.recover),
             (RECOVERY_S, lambda: keepalive.review(accounts.directory)),
             (REFRESH_S, booked.refresh),

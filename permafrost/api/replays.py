@@ -8,6 +8,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.jobs.keepalive import Keepalive, KeptRequest
 from permafrost.ledger.rows import label
 from permafrost.state.accounts import Accounts
+from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Handler, Request
 from permafrost.warmth.endings import End
 
@@ -32,7 +33,7 @@ class Replays:
                 "enabled": settings.enabled,
                 "daily_usd": settings.daily_usd,
                 "spent_today_usd": accounts.spending.replayed(caller.developer, now),
-                "sessions": [_shown(kept, now) for kept in held],
+                "sessions": [_shown(kept, steady(self.clock).seconds()) for kept in held],
             }
         )
 

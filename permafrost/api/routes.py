@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,6 +45,7 @@ class Routes:
     limiter: Limiter
     clock: IReactorTime
     metrics: Metrics
+    is_accepted: Callable[[str], bool]  # whether a provider has accepted this own key
 
     def admit(self, request: Request) -> Handler:
         path = _path_of(request)
@@ -116,6 +117,7 @@ class Routes:
         handler = allowed(request, self.admin[route])
         callers = roles.callers_of(request.method, f"admin/{route}")
         roles.need_role(actor, callers)
+        request.label.party = f"admin {actor.who}"
 
         async def as_actor(request: Request) -> None:
             # The credential may have stopped working since the headers came.
@@ -130,7 +132,7 @@ class Routes:
         if roles.ANYONE in (callers := roles.callers_of(request.method, route)):
             return
         if roles.CREDENTIAL in callers:
-            request.label.key = reader_of(request, self.accounts).key
+            self._label(request, reader_of(request, self.accounts).key)
             return
         key = self._identify(request).key
         if roles.KEY not in callers and self.accounts.directory.is_sealed(key):
@@ -143,8 +145,14 @@ class Routes:
     def _identify(self, request: Request) -> Caller:
         directory, now = self.accounts.directory, self.clock.seconds()
         presented = keys.presented(request.header_values, request.query)
-        request.label.key = directory.authenticate(presented, now)
+        self._label(request, directory.authenticate(presented, now))
         return directory.caller(request.label.key, now)
+
+    def _label(self, request: Request, key: str) -> None:
+        """Anyone can make up own keys, so they have one share between them until accepted."""
+        request.label.key = key
+        if not keys.is_fingerprint(key) or self.is_accepted(key):
+            request.label.party = key or "page"
 
     async def _proxy(self, target: Target, off: bool, request: Request) -> None:
         try:  # the key may have stopped working since the headers came

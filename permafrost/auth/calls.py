@@ -10,6 +10,7 @@ from twisted.internet.interfaces import IReactorTime
 from permafrost.dialects.refusal import Refusal
 from permafrost.state.worker import Backlog, Worker
 from permafrost.tenants.sign_in_settings import SignIn
+from permafrost.transport.clocks import steady
 
 if TYPE_CHECKING:
     from permafrost.auth.provider import Provider
@@ -29,11 +30,11 @@ class Calls:
 
     async def run(self, settings: SignIn, job: "Callable[[Provider], T]") -> T:
         """A job that has queued for long is not begun, so that no refresh token is spent unseen."""
-        latest = self._clock.seconds() + QUEUE_S
+        latest = steady(self._clock).seconds() + QUEUE_S
         busy = Refusal(503, "The identity provider is slow to answer.", retry_after=10)
 
         def work() -> T:
-            if self._clock.seconds() > latest:
+            if steady(self._clock).seconds() > latest:
                 raise busy
             provider = self._provider
             if provider is None or provider.settings != settings:

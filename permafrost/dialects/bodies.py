@@ -97,6 +97,8 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
     commas = count(data, b",") if len(data) > 3 * MAX_OBJECTS else 0
+    if commas > MAX_OBJECTS:
+        commas = rawjson.separators(data)
     if commas > MAX_COMMAS:
         named = {"model": msgspec.json.decode(data, type=_Envelope).model}
         model = target.model or rawjson.string_at(named, "model")
@@ -139,7 +141,7 @@ def _repeats(data: bytes, fields: Object) -> bool:
 def for_model(body: Body, model: str) -> Body:
     """The body with this model, and with no repeated field that a provider might read instead."""
     if body.fields is None:
-        raise Refusal(400, f"The request body has more than {MAX_COMMAS:,} commas.")
+        raise Refusal(400, f"The request body has more than {MAX_COMMAS:,} values.")
     if model != body.model or body.dialect.name == "gemini":
         fields = body.dialect.with_model(body.fields, model)
         if model != body.model or fields != body.fields:

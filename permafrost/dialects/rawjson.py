@@ -25,6 +25,7 @@ encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _SMALL = 64 * 1024  # the encoder copies all that it has each time that its buffer grows
 _AT_ONCE = 12 * 1024 * 1024
+_WINDOW = 64 * 1024
 _QUOTE, _BRACKET, _BRACE = b'"[{'
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
 _SURROGATES = re.compile(
@@ -73,6 +74,18 @@ def joined(pieces: Sequence[Piece]) -> bytes:
         return b"".join(pieces)
     views, step = [memoryview(piece) for piece in pieces], _AT_ONCE // 8
     return b"".join([bytes(v[at : at + step]) for v in views for at in range(0, len(v), step)])
+
+
+def separators(data: bytes) -> int:
+    """The commas outside strings. Splitting makes about one object for each."""
+    found, in_string, escape = 0, 0, b""
+    for at in range(0, len(data), _WINDOW):
+        text = (escape + data[at : at + _WINDOW]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        parts = text.replace(b'\\"', b"").split(b'"')
+        found += b"".join(parts[in_string::2]).count(b",")
+        in_string = (in_string + len(parts) - 1) % 2
+    return found
 
 
 def is_string(value: Raw) -> bool:

@@ -28,6 +28,7 @@ from permafrost.providers.prices import Rates
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Directory
+from permafrost.transport.clocks import steady
 from permafrost.upstream.call import Call, Cleanup, Result, Settlement
 from permafrost.warmth import replays
 from permafrost.warmth.endings import RUN_HEADER, End, Endings, Origin
@@ -50,7 +51,7 @@ class KeptRequest:
     sent: SentRequest
     has_tools: bool
     usage: Usage | None = None
-    idle_since: float = 0.0
+    idle_since: float = 0.0  # on the steady clock, like its other times
     renewed_at: float = 0.0
     spent: Decimal = Decimal(0)
     sent_again: int = 0
@@ -134,7 +135,9 @@ class Keepalive:
         kept_alive = False
         if kept:
             lifetime = self.config().keepalive.lifetime_s or self._profile(kept).lapsed_by_s
-            kept_alive = kept.replays > 0 and snapshot.at - kept.idle_since > lifetime
+            kept_alive = (
+                kept.replays > 0 and steady(self.clock).seconds() - kept.idle_since > lifetime
+            )
             kept.paused_by = cleanup
             cancel(kept.timer)
             cleanup.callback(self._resume, kept.name, cleanup)  # by name, or its body would stay
@@ -150,12 +153,12 @@ class Keepalive:
     def _resume(self, name: tuple[str, str], paused_by: Cleanup) -> None:
         if (kept := self._kept.get(name)) and kept.paused_by is paused_by:
             kept.paused_by = None
-            self._plan(kept, max(kept.due - self.clock.seconds(), 0))
+            self._plan(kept, max(kept.due - steady(self.clock).seconds(), 0))
 
     def _keep(self, has_tools: bool, cleanup: Cleanup, result: Result, outgoing: Outgoing) -> None:
         """With keepalive off only a key's last request is kept, for `warm`, in less room."""
         sent = SentRequest(result.call, result.attempt.to, outgoing, result.sent_at)
-        kept = KeptRequest(sent, has_tools)
+        kept = KeptRequest(sent, has_tools, renewed_at=result.sent_steady)
         settings, (key, session) = self._settings(kept), kept.name
         kept.stopped = "ended" if self._endings.cover(kept.origin) else None
         if earlier := self._kept.get(kept.name):
@@ -188,10 +191,10 @@ class Keepalive:
         if not (settlement.ending.outcome in ("ok", "client_left") and settlement.usage):
             self._drop(kept, "refused")
             return
-        kept.usage, kept.renewed_at = settlement.usage, kept.sent.at
-        kept.idle_since = self.clock.seconds()
+        kept.usage = settlement.usage
+        kept.idle_since = steady(self.clock).seconds()
         if self._profile(kept).cache == "ephemeral":  # its lifetime runs from the request's start
-            self._plan(kept, max(0, self._times(kept)[0] - (kept.idle_since - kept.sent.at)))
+            self._plan(kept, max(0, self._times(kept)[0] - (kept.idle_since - kept.renewed_at)))
         else:
             self._plan(kept)
 
@@ -201,8 +204,8 @@ class Keepalive:
 
     def review(self, directory: Directory) -> None:
         """Lets go of what is too old to be warm, and of all that is a dead key's."""
-        now = self.clock.seconds()
-        dead = {key for key in self._sessions if not directory.works(key, now)}
+        now = steady(self.clock).seconds()
+        dead = {key for key in self._sessions if not directory.works(key, self.clock.seconds())}
         for kept in list(self._kept.values()):
             if kept.name[0] in dead:
                 self._drop(kept, "refused")
@@ -263,7 +266,7 @@ class Keepalive:
         if kept.in_flight or not (kept.usage and self._is_running(kept)):
             return
         delay = self._times(kept)[0] * random.uniform(1 - JITTER, 1) if delay is None else delay
-        kept.due = self.clock.seconds() + delay
+        kept.due = steady(self.clock).seconds() + delay
         if not kept.paused_by:
             kept.timer = self.clock.callLater(delay, self._fire, kept)
 
@@ -279,7 +282,7 @@ class Keepalive:
             replay.addBoth(lambda _: self._in_flight.discard(replay))
 
     def _reason_to_stop(self, kept: KeptRequest) -> Stop | None:
-        config, now = self.config(), self.clock.seconds()
+        config, now = self.config(), steady(self.clock).seconds()
         if not self._settings(kept).enabled or kept.sent.to.name not in config.upstreams:
             return "switched_off"
         if now - kept.idle_since > self._times(kept)[1]:
@@ -288,14 +291,14 @@ class Keepalive:
         lifetime = LONG_LIFETIME_S if kept.is_long else LIFETIME_S
         if profile.fixed_lifetime and now - kept.renewed_at > lifetime:
             return "miss"  # and a replay would pay for a write
-        rates = profile.rates(kept.sent.to.model, now)
+        rates = profile.rates(kept.sent.to.model, self.clock.seconds())
         if not (rates and kept.usage and _pays(kept, kept.usage, rates, profile)):
             return "not_worth_it"
         return None
 
     async def _replay(self, kept: KeptRequest, last: Usage) -> None:
         stored = self._profile(kept).stored(kept.sent.to.model, last)
-        kept.in_flight, began = True, self.clock.seconds()
+        kept.in_flight, began = True, steady(self.clock).seconds()
         try:
             settlement = await self.replayer.replay(kept.sent, last, yielding=True)
         except Busy:

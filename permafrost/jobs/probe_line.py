@@ -17,6 +17,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig
 from permafrost.tenants.directory import Caller
 from permafrost.tenants.keys import PROBE
+from permafrost.transport.clocks import steady
 from permafrost.upstream.attempts import destination
 from permafrost.upstream.call import (
     Attempt,
@@ -78,6 +79,7 @@ class BookedLine:
             envelope=Envelope(exchange.query, exchange.headers),
             setup=self.live.setup,
             started=now,
+            started_steady=steady(self.clock).seconds(),
             model=self.run.model,
             size=len(exchange.body),
             max_tokens=exchange.max_tokens,
@@ -101,7 +103,9 @@ class BookedLine:
         except Exception as error:
             ending = ending_for(error, shutting_down=True)
         ending = replace(ending, scanner=exchange.scanner if 0 < exchange.status < 300 else None)
-        self.dispatcher.bookkeeper.settle(caller, "probe", now, results, ending, cleanup)
+        self.dispatcher.bookkeeper.settle(
+            caller, "probe", call.started_steady, results, ending, cleanup
+        )
         if ending.outcome == "shutdown":
             raise CancelledError
         if ending.refusal:

@@ -23,6 +23,7 @@ from permafrost.state.findings import StoredFindings
 from permafrost.state.live_config import LiveConfig
 from permafrost.telemetry.logs import log
 from permafrost.tenants.roles import the_service
+from permafrost.transport.clocks import steady
 from permafrost.upstream.dispatch import Dispatcher
 
 LOOK_S = 15
@@ -38,7 +39,7 @@ class Probing:
     clock: IReactorTime
 
     def __post_init__(self) -> None:
-        self._told: TTLCache[object, bool] = TTLCache(1000, 86_400, self.clock.seconds)
+        self._told: TTLCache[object, bool] = TTLCache(1000, 86_400, steady(self.clock).seconds)
 
     async def look(self) -> None:
         """Makes at most one run. Raises Refusal if the store fails."""
@@ -85,7 +86,7 @@ class Probing:
     async def _ask(self, run: Run, rates: Rates, line: BookedLine) -> None:
         upstream, found = line.upstream, Findings()
         requests, sleep = Requests(upstream.profile, run.model), partial(deferLater, self.clock)
-        client = ProbeClient(line, upstream, requests, rates, run.usd, self.clock, sleep)
+        client = ProbeClient(line, upstream, requests, rates, run.usd, steady(self.clock), sleep)
         subject = {"upstream": run.upstream, "model": run.model}
         log("probe_started", LogLevel.info, **subject, cap_usd=usd(run.usd))
         await investigate(client, None, found, lambda step: None, essentials=True)

@@ -20,6 +20,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.executors import Executor
 from permafrost.state.live_config import LiveConfig
 from permafrost.tenants.routing import may_use
+from permafrost.transport.clocks import steady
 from permafrost.transport.relay import Relay, discard, is_stream
 from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.call import (
@@ -69,7 +70,7 @@ class Replayer:
 
     async def replay(self, sent: SentRequest, last: Usage, yielding: bool) -> Settlement:
         """If it is `yielding`, raises Busy rather than take room that real traffic could need."""
-        cleanup, results, now = Cleanup(), list[Result](), self.clock.seconds()
+        cleanup, results, began = Cleanup(), list[Result](), steady(self.clock).seconds()
         scanner = None
         try:
             call, to = await self._admit(sent, last, yielding, cleanup)
@@ -100,7 +101,7 @@ class Replayer:
                 raise Busy from None
             ending = ending_for(error, shutting_down=yielding)
         ending = replace(ending, scanner=scanner)
-        self.bookkeeper.settle(sent.call.caller, "keepalive", now, results, ending, cleanup)
+        self.bookkeeper.settle(sent.call.caller, "keepalive", began, results, ending, cleanup)
         return cleanup.settlement
 
     async def _admit(
@@ -127,7 +128,14 @@ class Replayer:
         else:  # asked for by the client, so it counts as one of its requests
             self.limiter.screen(caller, sent.call.target)
             self.limiter.count_in(caller, cleanup)
-        call = replace(sent.call, caller=caller, setup=setup, started=now, kind="keepalive")
+        call = replace(
+            sent.call,
+            caller=caller,
+            setup=setup,
+            started=now,
+            started_steady=steady(self.clock).seconds(),
+            kind="keepalive",
+        )
         return replace(call, held_s=0, kept_alive=False, repeats=last), to
 
     def _afford(self, call: Call, to: Destination, last: Usage, cleanup: Cleanup) -> None:

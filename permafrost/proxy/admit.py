@@ -27,6 +27,7 @@ class Incoming(Struct, frozen=True, eq=False):
     target: Target
     mode: ModeSetting | None
     started: float
+    started_steady: float  # the same moment, for durations
     is_forgotten: Callable[[], bool]  # its key has had its text erased since
 
 

@@ -14,6 +14,7 @@ from permafrost.proxy.relay import Delivery
 from permafrost.proxy.send import Sender
 from permafrost.proxy.settle import Settling
 from permafrost.tenants.directory import Caller
+from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Request
 from permafrost.upstream.call import Cleanup, Result, ending_for
 
@@ -55,11 +56,11 @@ class Proxy:
 
     async def serve(self, http: Request, caller: Caller, target: Target, off: bool) -> None:
         mode = "off" if off else caller.policy.mode
-        now = self.clock.seconds()
+        now = self.clock.seconds(), steady(self.clock).seconds()
         self.open.add(http)
         try:
             await self._exchange(
-                Incoming(http, caller, target, mode, now, lambda: http in self._forgotten)
+                Incoming(http, caller, target, mode, *now, lambda: http in self._forgotten)
             )
         finally:
             self.open.remove(http)

@@ -14,6 +14,7 @@ from permafrost.jobs.keepalive import Keep, Keepalive
 from permafrost.ledger.totals import MAX_KEYS
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
+from permafrost.transport.clocks import steady
 from permafrost.upstream.call import Cleanup, Settlement
 from permafrost.warmth.coalescer import Coalescer, Event, Turn
 from permafrost.warmth.paces import Paces
@@ -36,9 +37,10 @@ class Holding:
     def __init__(self, keepalive: Keepalive, clock: IReactorTime, metrics: Metrics) -> None:
         self._keepalive = keepalive
         self._events: LRUCache[str, Counter[Event]] = LRUCache(MAX_KEYS)
-        self._clock = clock
+        self._clock = steady(clock)
+        self._date = clock.seconds
         self._metrics = metrics
-        self._coalescer = Coalescer(clock.seconds, clock.callLater)
+        self._coalescer = Coalescer(self._clock.seconds, clock.callLater)
         metrics.watch("coalesce_waiting", "Followers held.", lambda: self._coalescer.waiting)
         self.paces = Paces(MAX_KEYS)
         metrics.watch_each(
@@ -75,7 +77,8 @@ class Holding:
         promise = request.expectation.promise
         answered_at = promise.at if promise and not request.expectation.suspect else None
         cleanup.notify(partial(self._ended, turn))
-        self._coalescer.enter(turn, answered_at is not None and came - answered_at < rules.warm_s)
+        is_warm = answered_at is not None and self._date() - answered_at < rules.warm_s
+        self._coalescer.enter(turn, is_warm)
         if not released.called:
             try:
                 await released

@@ -29,7 +29,8 @@ from permafrost.upstream import headers
 
 T = TypeVar("T")
 
-_BYTES_PER_COMMA = 150  # a body of tiny values takes far more than its size once it is split
+_BYTES_PER_VALUE = 150  # a body of tiny values takes far more than its size once it is split
+_SLACK = 3  # the values are counted only if they might take this many times its size
 
 
 class Intake(Struct, frozen=True):
@@ -121,9 +122,11 @@ class Reader:
         )
         while True:
             unread = await copier.run(partial(bookmarks.unread, data, bookmark))
-            needed = _BYTES_PER_COMMA * min(unread.commas, bodies.MAX_COMMAS)
-            admitted.incoming.http.hold(max(0, needed - len(data)))
             executor = self.executors.for_reading(len(data), unread)
+            if _BYTES_PER_VALUE * unread.commas > _SLACK * len(data):
+                values = await executor.run(partial(rawjson.separators, data))
+                needed = _BYTES_PER_VALUE * min(values, unread.commas, bodies.MAX_COMMAS)
+                admitted.incoming.http.hold(max(0, needed - len(data)))
             if intake := await executor.run(partial(split, bookmark)):
                 return intake, bookmark, executor
             bookmark = None

@@ -14,6 +14,7 @@ from permafrost.dialects.chat import UsageHider
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.reply import scanner_for
 from permafrost.proxy.send import Answered
+from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Request
 from permafrost.transport.relay import BodyEnd, Relay, encoding_of, is_stream
 from permafrost.upstream import blame, headers
@@ -161,7 +162,9 @@ class Delivery:
         if scanner and not self._decided.called:
             scanner.feed(data)
             if self._first_token_s is None and self._streamed and scanner.has_output:
-                self._first_token_s = self._clock.seconds() - self._result.call.started
+                self._first_token_s = (
+                    steady(self._clock).seconds() - self._result.call.started_steady
+                )
             if self._on_begun:
                 self._note_begun()
             if scanner.failed and self._secret:

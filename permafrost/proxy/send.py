@@ -111,6 +111,7 @@ def _call_for(released: Released, projects: Projects) -> Call:
         envelope=Envelope(incoming.http.query, incoming.http.requestHeaders),
         setup=read.admitted.setup,
         started=incoming.started,
+        started_steady=incoming.started_steady,
         model=body.model,
         size=len(read.data),
         max_tokens=body.max_tokens,

@@ -26,7 +26,7 @@ class Settling:
     ) -> None:
         if incoming.is_forgotten():  # so that the doctor keeps no excerpt of it
             results = [replace(result, planned=None) for result in results]
-        caller, route, started = incoming.caller, incoming.target.route, incoming.started
+        caller, route, started = incoming.caller, incoming.target.route, incoming.started_steady
         if (scanner := ending.scanner) and scanner.containers:
             where, at = results[-1].attempt.to.served_by, results[-1].sent_at
             scanner.usage = self.containers.billed(scanner.usage, scanner.containers, where, at)

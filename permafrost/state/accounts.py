@@ -24,7 +24,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import dollars
 from permafrost.state.ledger_writer import LedgerWriter
 from permafrost.state.spooler import Spooler
-from permafrost.state.worker import Backlog, Worker
+from permafrost.state.worker import Backlog, OverShare, Worker
 from permafrost.store.accounts import DEAD_S, FEED_S
 from permafrost.store.interface import Damaged, News, Notice, Outdated, Standing, StoreError
 from permafrost.store.rows import Changes
@@ -41,7 +41,9 @@ from permafrost.tenants.leases import Lease, unconfirmed
 from permafrost.tenants.projects import Projects
 from permafrost.tenants.records import Change, Event, Registry
 from permafrost.tenants.roles import Actor, the_service
+from permafrost.tenants.shares import ASKER
 from permafrost.tenants.spending import Spending
+from permafrost.transport.clocks import steady
 from permafrost.warmth.endings import End
 
 T = TypeVar("T")
@@ -99,7 +101,7 @@ class Accounts:
         self._salt = secrets.token_bytes(32)
         self._registry: Registry | None = None
         self._changing = DeferredLock()
-        self._heard_at = self._beat_at = clock.seconds()
+        self._heard_at = self._beat_at = steady(clock).seconds()
         self._looks_missed = 0
         self._name = f"{socket.gethostname()}:{config.state_dir}"
         self._confirmed: Lease | None = None
@@ -124,19 +126,23 @@ class Accounts:
     @property
     def is_stale(self) -> bool:
         """Whether other nodes may have spent much that this one does not know of."""
-        ledger, now = self.ledger_writer, self.clock.seconds()
+        ledger, now = self.ledger_writer, steady(self.clock).seconds()
         # A database that takes no rows takes none of theirs either, however well it reads.
         unwritten = not ledger.healthy and now - ledger.failing_since > GRACE_S
         return (self.store.shared and unwritten) or self._is_deaf
 
     @property
+    def _unheard_s(self) -> float:
+        return steady(self.clock).seconds() - self._heard_at
+
+    @property
     def _is_deaf(self) -> bool:
-        return self.is_cut_off and self.clock.seconds() - self._heard_at > GRACE_S
+        return self.is_cut_off and self._unheard_s > GRACE_S
 
     @property
     def _has_missed_feed(self) -> bool:
         """Whether the store has been away for most of the time that its feed is kept."""
-        return self._is_deaf and self.clock.seconds() - self._heard_at > FEED_S / 2
+        return self._is_deaf and self._unheard_s > FEED_S / 2
 
     def configure(self, config: Config) -> None:
         self.config, self._config_digest = config, _digest(config)
@@ -178,7 +184,7 @@ class Accounts:
 
     def adopt(self, standing: Standing) -> None:
         self._salt, self._registry = standing.salt, standing.registry
-        self._heard_at, self._looks_missed, self._lapsed = self.clock.seconds(), 0, False
+        self._heard_at, self._looks_missed, self._lapsed = steady(self.clock).seconds(), 0, False
         self.spending.forget_settled()
         for at, rows in standing.spent.items():
             for row in rows:
@@ -214,14 +220,15 @@ class Accounts:
     async def listen(self) -> None:
         """Looks for what other nodes have done. It does not wait, since the database may hang."""
         now, lease_s = self.clock.seconds(), self.config.timeouts.lease_s
-        self._set_lapsed(self._looks_missed >= _MISSED_TO_LAPSE and now - self._heard_at >= lease_s)
+        self._set_lapsed(self._looks_missed >= _MISSED_TO_LAPSE and self._unheard_s >= lease_s)
         if self._registry is None or self._has_missed_feed:
             return
         self._looks_missed += 1
         if self._is_looking:
             return
-        beats, self._is_looking = now - self._beat_at >= _BEAT_S, True
-        self._beat_at = now if beats else self._beat_at
+        steady_now = steady(self.clock).seconds()
+        beats, self._is_looking = steady_now - self._beat_at >= _BEAT_S, True
+        self._beat_at = steady_now if beats else self._beat_at
         # The node goes on hearing for a while after its last beat, so its word is for longer.
         until, last = now + lease_s + DEAD_S, self._confirmed
         lease = Lease(self._name, self._registry.version, until, self._config_digest)
@@ -278,12 +285,15 @@ class Accounts:
 
     async def await_nodes(self, reloaded: bool = False) -> list[Lease]:
         """Waits for every node to have this one's registry, or config. Gives those that do not."""
-        version, deadline = self.directory.registry.version, self.clock.seconds() + CONFIRM_S
+        version, deadline = (
+            self.directory.registry.version,
+            steady(self.clock).seconds() + CONFIRM_S,
+        )
         while self.store.shared:
             leases, latest = await self._bounded(self.writer.run(self.store.leases))
             wanted = [self._config_digest] if reloaded else [version, latest]
             behind = unconfirmed(leases, wanted, self.clock.seconds())
-            if not behind or self.clock.seconds() >= deadline:
+            if not behind or steady(self.clock).seconds() >= deadline:
                 return behind
             await deferLater(self.clock, LISTEN_S / 2)
         return []
@@ -307,7 +317,7 @@ class Accounts:
     async def read(self, job: Callable[[], T]) -> T:
         self._need_store()
         await self.ledger_writer.flushed()
-        return await self._bounded(self.reader.run(job))
+        return await self._bounded(self.reader.run(job, ASKER.get()))
 
     async def glance(self, job: Callable[[LedgerReading], T], seconds: float) -> T:
         """A short read of one key's figures. It waits for no report, and for no failing writer."""
@@ -319,7 +329,7 @@ class Accounts:
         async def once_stored() -> T:
             if self.ledger_writer.healthy:
                 await self.ledger_writer.flushed()
-            return await self.glancer.run(read)
+            return await self.glancer.run(read, ASKER.get())
 
         self._need_store()
         if self.is_cut_off:
@@ -362,7 +372,7 @@ class Accounts:
         await self._bounded(self.writer.run(self.store.close), CLOSING_S)
 
     def _hear(self, news: News) -> None:
-        self._heard_at, self._looks_missed = self.clock.seconds(), 0
+        self._heard_at, self._looks_missed = steady(self.clock).seconds(), 0
         for notice in news.notices:
             self._count(notice)
             for key in notice.forgotten:
@@ -411,6 +421,8 @@ class Accounts:
     async def _bounded(self, job: Deferred[T], seconds: float = PATIENT_S) -> T:
         try:
             return await job.addTimeout(seconds, self.clock)
+        except OverShare:
+            raise Refusal(429, "You have too many reports waiting.", retry_after=5) from None
         except (StoreError, Backlog, defer.TimeoutError) as error:
             self.metrics.store_errors.labels("accounts").inc()
             reason = str(error) if isinstance(error, StoreError) else "it did not answer in time"

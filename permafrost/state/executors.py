@@ -9,9 +9,11 @@ from permafrost.config.schema import MIB
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage.bookmarks import Unread
 from permafrost.state.worker import Backlog, Worker
+from permafrost.tenants.shares import ASKER
 
 T = TypeVar("T")
 
+THREADS = 3  # of the quick worker: a key has one, so nobody waits for the end of another's job
 # A body with more than this that is still to be read goes to a thread.
 INLINE_BYTES = 256 * 1024
 INLINE_COMMAS = 4000
@@ -25,11 +27,16 @@ INLINE_HEAD_BYTES, INLINE_HEAD_LINES = 16 * 1024, 400
 class Executor:
     worker: Worker | None = None
 
+    @property
+    def has_the_askers_work(self) -> bool:
+        asker = ASKER.get()
+        return bool(asker and self.worker and self.worker.shares.of(asker))
+
     async def run(self, job: Callable[[], T]) -> T:
         if self.worker is None:
             return job()
         try:
-            return await self.worker.run(job)
+            return await self.worker.run(job, ASKER.get())
         except Backlog:
             raise Refusal(503, "Too many large requests are waiting.", retry_after=1) from None
 
@@ -40,7 +47,9 @@ class Executors:
     slow: Executor
 
     def for_copying(self, size: int) -> Executor:
-        return self.quick if size > LARGE_BYTES else Executor()
+        """Many bodies of one key, each soon copied, would hold up the reactor between them."""
+        is_one_of_many = size > INLINE_BYTES and self.quick.has_the_askers_work
+        return self.quick if size > LARGE_BYTES or is_one_of_many else Executor()
 
     def for_aligning(self, head: Head, earlier: Head | None) -> Executor:
         """`earlier` is the head of the conversation's last turn."""

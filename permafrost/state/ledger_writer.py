@@ -17,6 +17,7 @@ from permafrost.store.accounts import AccountStore
 from permafrost.store.interface import News, StoreError
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
+from permafrost.transport.clocks import steady
 from permafrost.warmth.timers import cancel
 
 WAIT_S = 5  # the longest that a request waits for its row
@@ -38,7 +39,7 @@ class LedgerWriter:
     def __post_init__(self) -> None:
         self.healthy = False
         self.on_close: Callable[[Row], object] = lambda row: None
-        self.failing_since = self.clock.seconds()
+        self.failing_since = steady(self.clock).seconds()
         self._started = False
         self._pending: dict[str, Row | None] = {}
         self._writing: dict[str, Row | None] = {}
@@ -79,7 +80,7 @@ class LedgerWriter:
             return defer.succeed(None)
         stored: Deferred[None] = Deferred()
         self._waiting.append(stored)
-        self._due[stored] = self.clock.seconds() + WAIT_S
+        self._due[stored] = steady(self.clock).seconds() + WAIT_S
         self._watchdog = self._watchdog or self.clock.callLater(WAIT_S, self._watch)
         self._write()
         return stored
@@ -138,7 +139,7 @@ class LedgerWriter:
 
     def _watch(self) -> None:
         """One timer for all who wait, since nearly every wait is over long before its deadline."""
-        now, self._watchdog = self.clock.seconds(), None
+        now, self._watchdog = steady(self.clock).seconds(), None
         if late := [stored for stored, due in self._due.items() if due <= now]:
             self._due = {stored: due for stored, due in self._due.items() if due > now}
             self._failed("the store did not answer in time").addBoth(lambda _: self._release(late))
@@ -157,5 +158,5 @@ class LedgerWriter:
         if not self.healthy:
             return self.spooler.put({})
         log("ledger_failing", LogLevel.error, reason=reason)
-        self.healthy, self.failing_since = False, self.clock.seconds()
+        self.healthy, self.failing_since = False, steady(self.clock).seconds()
         return self.spooler.put(self._writing | self._pending)

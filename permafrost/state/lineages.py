@@ -22,6 +22,7 @@ from permafrost.store.interface import StoreError
 from permafrost.store.lineages import LineageStore
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
+from permafrost.tenants.shares import ASKER
 from permafrost.warmth.timers import Timer, cancel
 
 T = TypeVar("T")
@@ -161,7 +162,8 @@ class Lineages:
                 self.failed(operation, defer.TimeoutError())
             return None
         try:
-            result = await self.worker.run(call).addTimeout(wait, self.clock)
+            asker = None if operation == "save" else ASKER.get()  # a save is for several keys
+            result = await self.worker.run(call, asker).addTimeout(wait, self.clock)
         except _FAULTS as error:
             self._stuck |= isinstance(error, defer.TimeoutError)
             self.failed(operation, error)

@@ -1,4 +1,4 @@
-"""A thread for work that would block the reactor, with a bounded queue."""
+"""A thread for work that would block the reactor, with a bounded queue that keys share."""
 
 import threading
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from twisted.internet.defer import Deferred, fail
 from twisted.python.failure import Failure
 
 from permafrost.settings.spelling import counted
+from permafrost.tenants.shares import Asker, Shares
+from permafrost.tenants.turns import Turns
 
 T = TypeVar("T")
 
@@ -17,31 +19,52 @@ class Backlog(Exception):
     """The worker has as many jobs as it may queue."""
 
 
-class Worker:
-    """Runs jobs one at a time, in order. Cancelling a job's Deferred does not stop the job.
+class OverShare(Backlog):
+    """The asker has as many as they may, and the rest of the queue is kept for others."""
 
-    The thread is a daemon, unlike those of Twisted's pool, so a hung disk cannot prevent an exit.
+
+class Worker:
+    """Runs jobs in order, except that those with an asker take turns, as `Turns` describes.
+
+    Cancelling a job's Deferred does not stop the job. The threads are daemons, unlike those of
+    Twisted's pool, so a hung disk cannot prevent an exit.
     """
 
-    def __init__(self, name: str, call_from_thread: Callable[..., object], max_jobs: int) -> None:
+    def __init__(
+        self, name: str, call_from_thread: Callable[..., object], max_jobs: int, threads: int = 1
+    ) -> None:
         self.pending = 0
+        self.shares = Shares()
         self._max_jobs = max_jobs
         self._call_from_thread = call_from_thread
-        self._jobs: SimpleQueue[tuple[Callable[[], Any], Deferred[Any]] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._turns: Turns[tuple[Callable[[], Any], Deferred[Any]]] = Turns(threads)
+        self._lock = threading.Lock()
+        self._bell: SimpleQueue[bool] = SimpleQueue()  # False is for stopping
+        self._threads = [
+            threading.Thread(target=self._work, name=name, daemon=True) for _ in range(threads)
+        ]
 
     def start(self) -> None:
-        self._thread.start()
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        for _ in self._threads:
+            self._bell.put(False)
 
-    def run(self, job: Callable[[], T]) -> Deferred[T]:
+    def run(self, job: Callable[[], T], asker: Asker | None = None) -> Deferred[T]:
         if self.pending >= self._max_jobs:
             return fail(Backlog(f"the queue is full, with {counted(self.pending, 'job')}"))
+        if asker:
+            nobodys = self.pending - self.shares.total
+            if not self.shares.allows(asker, 1, self._max_jobs - nobodys):
+                return fail(OverShare("this key has its share of the queue"))
+            self.shares.add(asker, 1)
         self.pending += 1
         done: Deferred[T] = Deferred()
-        self._jobs.put((job, done))
+        with self._lock:
+            self._turns.put((job, done), asker)
+        self._bell.put(True)
         return done
 
     def beside(self, name: str, job: Callable[[], T]) -> Deferred[T]:
@@ -53,15 +76,28 @@ class Worker:
         return done
 
     def _work(self) -> None:
-        while item := self._jobs.get():
-            try:
-                result = item[0]()
-            except Exception:
-                result = Failure()
-            self._call_from_thread(self._finish, item[1], result)
-            del item, result  # or an idle worker would keep the last request's body
+        while self._bell.get():
+            while self._do_one():
+                pass
 
-    def _finish(self, done: Deferred[Any], result: object) -> None:
+    def _do_one(self) -> bool:
+        with self._lock:
+            turn = self._turns.take()
+        if turn is None:
+            return False
+        (job, done), asker = turn
+        try:
+            result = job()
+        except Exception:
+            result = Failure()
+        with self._lock:
+            self._turns.done(asker)
+        self._call_from_thread(self._finish, done, result, asker)
+        return True
+
+    def _finish(self, done: Deferred[Any], result: object, asker: Asker | None) -> None:
         self.pending -= 1
+        if asker:
+            self.shares.add(asker, -1)
         if not done.called:
             done.callback(result)  # a Failure goes to the errbacks

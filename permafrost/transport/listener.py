@@ -4,6 +4,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from io import BytesIO
+from itertools import count
 from typing import Any, Protocol
 from urllib.parse import parse_qs
 
@@ -23,6 +24,9 @@ from permafrost.config.schema import MIB, Limits, Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.telemetry.logs import log_error
 from permafrost.tenants.roles import Actor
+from permafrost.tenants.shares import ASKER, STRANGERS, Asker, Shares
+from permafrost.transport.descriptors import SPARE
+from permafrost.transport.door import Door
 from permafrost.warmth.timers import cancel
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -50,6 +54,7 @@ class Label:
 
     route: str = "unknown"
     key: str = ""
+    party: str = STRANGERS  # whose share of the common limits it takes
 
 
 class Request(http.Request):
@@ -66,6 +71,8 @@ class Request(http.Request):
         self._pieces: list[bytes] = []
         self._body = BytesIO()
         self._held = 0
+        self._asker = Asker(STRANGERS, "")
+        self._has_place = False
         self._handler: Handler | None = None
         self._refusal: Refusal | None = None
         self._running: Deferred[None] | None = None
@@ -85,11 +92,14 @@ class Request(http.Request):
         return pieces
 
     def hold(self, size: int) -> None:
-        self.site.reserve(size)
+        buffer, limit = self.site.buffer, self.site.limits.buffered_mib * MIB
+        if size and not buffer.allows(self._asker, size, limit, self._held):
+            raise Refusal(503, "Too many request bodies are waiting to be sent.", retry_after=1)
+        buffer.add(self._asker, size)
         self._held += size
 
     def release_body(self) -> None:
-        self.site.buffered -= self._held
+        self.site.buffer.add(self._asker, -self._held)
         self._held, self._pieces, self._body = 0, [], BytesIO()
 
     def write_on(self, data: bytes) -> None:
@@ -129,6 +139,7 @@ class Request(http.Request):
         try:
             self._handler = self.site.router.admit(self)
             self._check_size(length or 0)
+            self._take_place()
         except Refusal as refusal:
             self.turn_away(refusal, early=length != 0)
         else:
@@ -148,7 +159,7 @@ class Request(http.Request):
     def turn_away(self, refusal: Refusal, early: bool) -> None:
         """An early refusal is written at once, while the rest of the body is read and discarded."""
         self._refusal = refusal
-        self.release_body()
+        self._give_back()
         self.site.router.refused(self, refusal)
         if early:
             self.requestHeaders.removeHeader(b"expect")
@@ -172,6 +183,7 @@ class Request(http.Request):
             self.turn_away(Refusal(499, "The client left before its body had come."), early=False)
 
     async def _run(self, handler: Handler) -> None:
+        ASKER.set(self._asker)
         try:
             await handler(self)
         except Refusal as refusal:
@@ -185,8 +197,26 @@ class Request(http.Request):
             else:
                 self.refuse(Refusal(500, "An internal error; the service's log says where."))
         finally:
-            self.release_body()
+            self._give_back()
             self._handler = None
+
+    def _take_place(self) -> None:
+        """Health checks and the operator need none, so they are answered when all are taken."""
+        site, label = self.site, self.label
+        self._asker = Asker(label.party, label.key or label.party, next(site.arrivals))
+        if label.key:
+            if not site.places.allows(self._asker, 1, site.limits.connections):
+                raise Refusal(503, "The service has too many connections.", retry_after=1)
+            site.places.add(self._asker, 1)
+            self._has_place = True
+        if label.key or label.party != STRANGERS:
+            site.door.busy(self.channel)
+
+    def _give_back(self) -> None:
+        self.release_body()
+        if self._has_place:
+            self._has_place = False
+            self.site.places.add(self._asker, -1)
 
     def _check_size(self, size: int) -> None:
         if size > self.site.limits.body_mib * MIB:
@@ -230,8 +260,7 @@ class Channel(http.HTTPChannel):
         super().connectionMade()
         self.factory.channels.add(self)
         self._after(IDLE_S, self.loseConnection)
-        if len(self.factory.channels) > self.factory.limits.connections:
-            self._turn_away(Refusal(503, "The service has too many connections.", retry_after=1))
+        self.factory.door.idle(self)
 
     def dataReceived(self, data: bytes) -> None:
         if self._closing:
@@ -252,6 +281,7 @@ class Channel(http.HTTPChannel):
 
     def requestDone(self, request: Request) -> None:
         self.idle = True
+        self.factory.door.idle(self)
         self._after(max(IDLE_S, self.factory.timeouts.stalled_client_s), self.loseConnection)
         super().requestDone(request)
         if self.idle and self.factory.draining:
@@ -278,6 +308,11 @@ class Channel(http.HTTPChannel):
     def lineLengthExceeded(self, line: bytes) -> None:
         self._turn_away(Refusal(431, f"A header is longer than {MAX_HEADER_BYTES:,} bytes."))
 
+    def give_way(self) -> None:
+        if self._reading and not (self.refused or self._closing):
+            self._turn_away(Refusal(503, "The service has too many connections.", retry_after=1))
+        self.loseConnection()
+
     def abort(self) -> None:
         self.transport.abortConnection()  # type: ignore[union-attr]
 
@@ -286,6 +321,7 @@ class Channel(http.HTTPChannel):
 
     def begin_reply(self) -> None:
         self._reading = False
+        self.factory.door.busy(self)
         self._after(None)
 
     def refuse(self, refusal: Refusal, body: bytes) -> None:
@@ -298,6 +334,7 @@ class Channel(http.HTTPChannel):
         ]
         self.write(b"\r\n".join([*lines, b"", body]))
         self.refused = True
+        self.factory.door.idle(self)
         self._after(LINGER_S, self.loseConnection)
 
     def _turn_away(self, refusal: Refusal) -> None:
@@ -343,7 +380,8 @@ class Site(ServerFactory):
         self.limits = limits
         self.timeouts = timeouts
         self.channels: set[Channel] = set()
-        self.buffered = 0
+        self.door = Door(clock, lambda: self.limits.connections + SPARE - len(self.channels))
+        self.buffer, self.places, self.arrivals = Shares(), Shares(), count()
         self.leaving = False  # it still serves, but tells a load balancer not to come
         self.draining = False
         self._waiting: list[Deferred[None]] = []
@@ -355,10 +393,9 @@ class Site(ServerFactory):
     def log(self, request: Request) -> None:
         """Twisted's access log is not kept: it would print a key in the query."""
 
-    def reserve(self, size: int) -> None:
-        if self.buffered + size > self.limits.buffered_mib * MIB:
-            raise Refusal(503, "Too many request bodies are waiting to be sent.", retry_after=1)
-        self.buffered += size
+    @property
+    def buffered(self) -> int:
+        return self.buffer.total
 
     def drain(self) -> Deferred[None]:
         """Close each connection once its reply is out. Fires when none is left."""
@@ -376,6 +413,7 @@ class Site(ServerFactory):
 
     def closed(self, channel: Channel) -> None:
         self.channels.discard(channel)
+        self.door.left(channel)
         while self._waiting and not self.channels:
             waiting = self._waiting.pop()
             if not waiting.called:

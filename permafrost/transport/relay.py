@@ -13,6 +13,7 @@ from zope.interface import implementer
 
 from permafrost.config.schema import Timeouts
 from permafrost.transport import encodings
+from permafrost.transport.clocks import steady
 
 BodyEnd = Literal["ended", "closed", "cut", "silent", "stalled", "no_event"]
 
@@ -36,11 +37,11 @@ class Relay(Protocol):
         self.decode = encodings.reply_decoder(encoding_of(response))
         self._response = response
         self._deliver = deliver
-        self._clock = clock
+        self._clock = steady(clock)
         self._timeouts = timeouts
         self._paused = False
         self._stopped = False
-        self._active_at = clock.seconds()
+        self._active_at = self._clock.seconds()
         self._timer: IDelayedCall | None = None
         self._event_due: float | None = None
         self._before_event = b""  # the last few bytes

@@ -21,6 +21,7 @@ from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants.directory import Caller
 from permafrost.tenants.in_flight import Reservation
+from permafrost.transport.clocks import steady
 from permafrost.upstream import charges
 from permafrost.upstream.blame import KEY_REFUSED, blame_for, uses_credential
 from permafrost.upstream.call import Call, Cleanup, Ending, Result, Settlement
@@ -54,13 +55,14 @@ class Bookkeeper:
         self,
         caller: Caller,
         route: str,
-        started: float,
+        started_steady: float,
         results: list[Result],
         ending: Ending,
         cleanup: Cleanup,
     ) -> Deferred[None]:
         """Once for each call, however it ended. The Deferred fires when its row is durable."""
         settlement, stored, booked = Settlement(ending, results), succeed(None), Line()
+        took = steady(self.clock).seconds() - started_steady
         with cleanup:  # given back after the cost is added, or a budget would seem to have room
             self._count(route, results, ending)
             last, refusal = results[-1] if results else None, ending.refusal
@@ -74,7 +76,7 @@ class Bookkeeper:
                 if row or any(result.row_is_open for result in results):
                     stored = self.writer.put(results[0].row_id, row)
                 elif charges.is_failure(ending.outcome):
-                    failure = Failure(started, status or None, ending.outcome)
+                    failure = Failure(self.clock.seconds() - took, status or None, ending.outcome)
                     self.totals.unbooked.add(caller.key, failure)
             cleanup.settlement = settlement
             log(
@@ -88,7 +90,7 @@ class Bookkeeper:
                 held_ms=last and _ms(last.call.held_s or None),
                 first_byte_ms=last and _ms(last.first_byte_s),
                 first_token_ms=_ms(ending.first_token_s),
-                ms=_ms(self.clock.seconds() - started),
+                ms=_ms(took),
                 reason=refusal and refusal.message,
             )
         return stored
@@ -111,7 +113,9 @@ class Bookkeeper:
             if result.first_byte_s is not None:
                 metrics.first_byte.observe(result.first_byte_s)
             if purpose == "first" and call.kind == "request":
-                metrics.added_latency.observe(result.sent_at - call.started - call.held_s)
+                metrics.added_latency.observe(
+                    result.sent_steady - call.started_steady - call.held_s
+                )
             elif purpose == "fallback":
                 metrics.fallbacks.labels(results[0].attempt.to.name).inc()
             elif purpose == "unaligned" and 0 < result.status < 300:

@@ -42,6 +42,7 @@ class Call(Struct, frozen=True, kw_only=True):
     envelope: Envelope
     setup: Setup
     started: float
+    started_steady: float  # the same moment, for durations
     model: str
     size: int  # of the body, in bytes
     max_tokens: int
@@ -113,6 +114,7 @@ class Result(Struct, frozen=True, kw_only=True):
     cache_use: CacheUse | None
     row_id: str
     sent_at: float
+    sent_steady: float = 0.0  # the same moment, for durations
     reservation: Reservation | None = None
     marked: bool = False  # as in `Usage`
     row_is_open: bool = False

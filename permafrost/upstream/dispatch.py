@@ -14,6 +14,7 @@ from permafrost.ledger.pricing import new_id
 from permafrost.telemetry.logs import log
 from permafrost.tenants.in_flight import Reservation
 from permafrost.transport.client import UpstreamFailed
+from permafrost.transport.clocks import steady
 from permafrost.transport.relay import discard, read_start
 from permafrost.upstream import charges, headers
 from permafrost.upstream.attempts import fallback_for, next_attempt
@@ -87,6 +88,7 @@ class Dispatcher:
             cache_use=payload.cache_use,
             row_id=results[0].row_id if results else new_id(self.clock.seconds()),
             sent_at=self.clock.seconds(),
+            sent_steady=steady(self.clock).seconds(),
             reservation=reserved,
             marked=bool(attempt.to.upstream.profile.keeps_markers)
             and has_a_marker(payload.outgoing.body),
@@ -109,9 +111,11 @@ class Dispatcher:
                 await self.bookkeeper.keep_open(row, reserved)
                 if attempt.purpose == "first":
                     self.limiter.confirm(reserved)
-            result = replace(result, sent_at=self.clock.seconds())
+            result = replace(
+                result, sent_at=self.clock.seconds(), sent_steady=steady(self.clock).seconds()
+            )
             response = await _request(call, attempt.to, payload, note_sent, note_dropped)
-            waited = self.clock.seconds() - result.sent_at
+            waited = steady(self.clock).seconds() - result.sent_steady
             result = replace(result, status=response.code, reached=True, first_byte_s=waited)
             if reserved and response.code < 300 and not result.row_is_open:
                 result = replace(result, row_is_open=True)

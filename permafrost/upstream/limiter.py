@@ -27,6 +27,7 @@ from permafrost.tenants.fair_queue import FairQueue
 from permafrost.tenants.in_flight import Amount, Reservation
 from permafrost.tenants.rate import RateLimit
 from permafrost.tenants.spending import worst_case
+from permafrost.transport.clocks import steady
 from permafrost.upstream.call import Call, Cleanup, Destination
 
 MAX_WARNED = 10_000
@@ -50,7 +51,7 @@ class Limiter:
 
     def screen(self, caller: Caller, target: Target) -> None:
         """What can be refused before the body is read."""
-        accounts, now = self._accounts, self._clock.seconds()
+        accounts, now = self._accounts, steady(self._clock).seconds()
         limit = caller.policy.requests_per_minute
         if target.spends:
             self.check_money(caller)

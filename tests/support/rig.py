@@ -27,6 +27,7 @@ from permafrost.emulator.server import Emulator
 from permafrost.providers.settings import Upstream
 from permafrost.store.interface import StoreError
 from permafrost.store.stores import stores_for
+from permafrost.transport.clocks import with_dates
 
 KEY = "sk-test-alpha"
 ORG_KEY = "sk-test-organisation"
@@ -157,6 +158,7 @@ class Rig:
         self.stores = None
         self.clock = clock or Clock()
         self.clock.advance(0 if clock else SATURDAY)
+        self.step_s = 0  # by which the wall clock has been set forward
         self.upstream = Scripted()
         self.events = []
         self.service = None
@@ -227,7 +229,8 @@ class Rig:
         self.stores = stores_for(read())
         for store, call in self._broken:
             self.spoil(store, call)
-        self.service = tap.build(read(), reactor, self.clock, environ or {}, read, self.stores)
+        clock = with_dates(self.clock, lambda: self.clock.seconds() + self.step_s)
+        self.service = tap.build(read(), reactor, clock, environ or {}, read, self.stores)
         self.service.privilegedStartService()
         self.service.startService()
         self.port, self.metrics_port = (port.getHost().port for port in self.service.ports)

@@ -118,9 +118,11 @@ def test_the_most_objects_that_are_aligned_fit_too(capped):
 
 
 def test_bodies_fill_the_buffer_and_no_more(capped):
-    data = message(of_size(BUFFERED_MIB // 4 * MIB))
+    data, other = (message(of_size(BUFFERED_MIB // 4 * MIB), key=key) for key in (KEY, ISSUED))
     with ExitStack() as stack:
-        waiting = [stack.enter_context(capped(data[:-1])) for _ in range(4)]
+        waiting = [stack.enter_context(capped(data[:-1])) for _ in range(3)]
+        eventually(lambda: capped.buffered() == BUFFERED_MIB // 4 * 3 * MIB - 3)
+        waiting.append(stack.enter_context(capped(other[:-1])))
         eventually(lambda: capped.buffered() == BUFFERED_MIB * MIB - 4)
         assert status(capped(message())) == 503
         for connection in waiting:
@@ -136,7 +138,10 @@ def test_a_crowd_of_small_bodies_with_many_values_is_served_or_asked_to_wait(cap
 
 def test_connections_up_to_the_limit_are_served(capped):
     with ExitStack() as stack:
-        *_, last = (stack.enter_context(capped()) for _ in range(CONNECTIONS))
-        assert status(capped()) == 503
-        last.sendall(message(key=KEY))
+        # One key has seven eighths, another as much of the rest, and a stranger the last.
+        for count, key in enumerate([KEY] * 35 + [ISSUED] * 4 + ["sk-new"], 1):
+            last = stack.enter_context(capped(message(key=key)[:-1]))
+            eventually(lambda count=count: capped.buffered() == count * (len(ask()) - 1))
+        assert status(capped(message(key="sk-another"))) == 503
+        last.sendall(b"}")
         assert status(last) == 200

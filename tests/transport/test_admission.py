@@ -225,14 +225,6 @@ async def test_a_client_that_leaves_in_mid_upload_frees_its_bytes(rig):
 
 
 @ensureDeferred
-async def test_connections_are_bounded(rig):
-    rig.start(limits=Limits(connections=2))
-    await rig.connect()
-    await rig.connect()
-    assert (await refusal(await rig.connect()))[:2] == (503, "overloaded_error")
-
-
-@ensureDeferred
 async def test_counting_tokens_has_a_rate_limit_for_each_key(rig):
     rig.start(limits=Limits(count_tokens_per_minute=2))
     path = "/v1/messages/count_tokens"
