@@ -1,20 +1,22 @@
 """What a key's late tools have cost on models that nobody has asked about them."""
 
 from contextlib import suppress
-from functools import partial
 from shlex import quote
 from typing import Any
 
 from permafrost.config.schema import Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import BUCKET_S, dollars
+from permafrost.ledger.shown import money
 from permafrost.probe.model import forms_for
 from permafrost.providers.findings import FRESH_S
 from permafrost.settings.spelling import counted
 from permafrost.state.findings import StoredFindings
+from permafrost.store import rows
 from permafrost.tenants.directory import Caller
 
 _MOST = 5
+_PATIENT_S = 2
 
 
 async def missing_findings(findings: StoredFindings, caller: Caller) -> list[dict[str, Any]]:
@@ -24,8 +26,10 @@ async def missing_findings(findings: StoredFindings, caller: Caller) -> list[dic
     if config.late_tools == "auto" and caller.policy.mode == "aggressive" and accounts.healthy:
         span, filters = (now - FRESH_S, now + BUCKET_S), {"key": caller.key, "cause": "tool_added"}
         with suppress(Refusal):
-            read = partial(accounts.reports.sums, ("upstream", "model"), span, filters, 100)
-            sums = await accounts.read(read)
+            sums = await accounts.glance(
+                lambda ledger: rows.sums(ledger.db, ("upstream", "model"), span, filters, 100),
+                _PATIENT_S,
+            )
     missing = [row for row in sums if _is_missing(findings, row["upstream"], row["model"], now)]
     missing.sort(key=lambda row: -row["avoidable_cost"])
     return [_described(row, config) for row in missing[:_MOST]]
@@ -46,7 +50,7 @@ def _described(row: dict[str, Any], config: Config) -> dict[str, Any]:
     name, model, cost = row["upstream"], row["model"], dollars(row["avoidable_cost"])
     which = f" --upstream-name {name}" * (name != config.upstream_name)
     command = f"permafrost probe --apply{which} --model {quote(model)}"
-    lost = counted(row["avoidable_tokens"], "token") + f" (${cost:.4f})" * bool(cost)
+    lost = counted(row["avoidable_tokens"], "token") + f" ({money(cost)})" * bool(cost)
     upstream = config.upstreams[name]
     can_ask = config.probe != "auto" and upstream.credentials and not upstream.profile.self_hosted
     return {

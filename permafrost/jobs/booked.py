@@ -15,6 +15,7 @@ from permafrost.dialects.client import product_label
 from permafrost.ledger import drift
 from permafrost.ledger.report import OTHERS
 from permafrost.state.accounts import Accounts
+from permafrost.store.reports import Reports
 from permafrost.telemetry.metrics import Metrics
 from permafrost.tenants import keys, periods
 
@@ -65,7 +66,7 @@ class Booked:
         config, now = self._accounts.config, self._clock.seconds()
         try:
             read = partial(self._read, config, now)
-            self._series, self.versions = await self._accounts.read(read)
+            self._series, self.versions = await self._accounts.survey(read)
         except Exception:
             self._series = {}
             raise
@@ -73,9 +74,11 @@ class Booked:
     def _samples(self, name: str) -> Iterator[tuple[tuple[str, ...], float]]:
         return iter(self._series.get(name, {}).items())
 
-    def _read(self, config: Config, now: float) -> tuple[dict[str, Series], list[drift.Version]]:
+    def _read(
+        self, config: Config, now: float, reports: Reports
+    ) -> tuple[dict[str, Series], list[drift.Version]]:
         """Blocks."""
-        zone, sums = config.time_zone, self._accounts.reports.sums
+        zone, sums = config.time_zone, reports.sums
         models = {m.name for upstream in config.upstreams.values() for m in upstream.profile.models}
         today, result = periods.day_of(now, zone), defaultdict[str, Series](dict)
         for period in periods.PERIODS:
@@ -104,7 +107,7 @@ class Booked:
                     result[name][period, *labels] = amount
                 if rest := ranked[MAX_SERIES:]:
                     result[name][period, *[OTHERS] * len(rest[0][0])] = sum(n for _, n in rest)
-        versions = drift.versions(self._accounts.reports.starts(now), now)
+        versions = drift.versions(reports.starts(now), now)
         for version in versions:
             result["booked_start_missed_tokens"][version.client,] = version.missed_tokens
             if version.previous:

@@ -27,6 +27,7 @@ from permafrost.state.spooler import Spooler
 from permafrost.state.worker import Backlog, OverShare, Worker
 from permafrost.store.accounts import DEAD_S, FEED_S
 from permafrost.store.interface import Damaged, News, Notice, Outdated, Standing, StoreError
+from permafrost.store.reports import Reports
 from permafrost.store.rows import Changes
 from permafrost.store.spool import Spool
 from permafrost.store.stores import SPOOL_FILE, Stores
@@ -82,6 +83,7 @@ class Accounts:
     writer: Worker
     reader: Worker
     glancer: Worker
+    surveyor: Worker
     spooler: Spooler
     clock: IReactorTime
     metrics: Metrics
@@ -336,6 +338,12 @@ class Accounts:
             raise Refusal(503, "The store failed: it does not answer.", retry_after=10)
         return await self._bounded(Deferred.fromCoroutine(once_stored()), seconds)
 
+    async def survey(self, job: Callable[[Reports], T]) -> T:
+        """A long read that nobody waits for. It has a thread of its own, so it holds up no view."""
+        self._need_store()
+        await self.ledger_writer.flushed()
+        return await self._bounded(self.surveyor.run(lambda: job(self.stores.surveys)))
+
     async def write(self, job: Callable[[], T], flushed: bool = True) -> T:
         """`flushed`: the ledger's rows that wait are stored first."""
         self._need_store()
@@ -369,6 +377,7 @@ class Accounts:
                 await self._bounded(self.writer.run(self.store.leave), CLOSING_S)
         await self._bounded(self.reader.run(self.reports.close), CLOSING_S)
         await self._bounded(self.glancer.run(self.stores.glances.close), CLOSING_S)
+        await self._bounded(self.surveyor.run(self.stores.surveys.close), CLOSING_S)
         await self._bounded(self.writer.run(self.store.close), CLOSING_S)
 
     def _hear(self, news: News) -> None:

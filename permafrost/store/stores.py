@@ -1,7 +1,6 @@
 """Which databases a config stands for."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from permafrost.config.schema import MIB, Config
 from permafrost.store.accounts import AccountStore
@@ -27,9 +26,11 @@ class Stores:
     findings: FindingStore
     notices: NoticeStore
     glances: Reports  # for short reads, which must not wait for a report
+    surveys: Reports  # for the long reads of the metrics, for which no report must wait
 
     def close(self) -> None:
-        for store in (self.accounts, self.reports, self.glances, self.lineages, self.spool):
+        readers = self.reports, self.glances, self.surveys
+        for store in (self.accounts, *readers, self.lineages, self.spool):
             store.close()
 
 
@@ -49,28 +50,34 @@ def mix_up(config: Config) -> str | None:
 
 def stores_for(config: Config) -> Stores:
     """Nothing is opened yet."""
-    writer, reader, glancer, lineages = _databases(config.database, config.state_dir)
+    writer, reader, glancer, surveyor = (_accounts(config) for _ in range(4))
     kept = config.lineages
     return Stores(
         AccountStore(writer, Revocations(config.state_dir / REVOCATIONS_FILE)),
         Reports(reader),
-        LineageStore(lineages, kept.disk_mib * MIB, kept.retention_s),
+        LineageStore(_lineages(config), kept.disk_mib * MIB, kept.retention_s),
         Spool(config.state_dir / SPOOL_FILE),
         FindingStore(writer, reader),
         NoticeStore(writer, reader),
         Reports(glancer),
+        Reports(surveyor),
     )
 
 
-def _databases(url: str | None, folder: Path) -> tuple[Database, Database, Database, Database]:
+def _accounts(config: Config) -> Database:
+    if config.database:
+        return _postgres(config.database, durable=True)
+    return Sqlite(config.state_dir / ACCOUNTS_FILE, ACCOUNTS)
+
+
+def _lineages(config: Config) -> Database:
     """Lineages are a cache, so their writes do not wait for the disk."""
-    if url:
-        from permafrost.store.postgres import Postgres
+    if config.database:
+        return _postgres(config.database, durable=False)
+    return Sqlite(config.state_dir / LINEAGES_FILE, LINEAGES, "secure_delete = ON", durable=False)
 
-        return Postgres(url), Postgres(url), Postgres(url), Postgres(url, durable=False)
-    return (
-        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
-        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
-        Sqlite(folder / ACCOUNTS_FILE, ACCOUNTS),
-        Sqlite(folder / LINEAGES_FILE, LINEAGES, "secure_delete = ON", durable=False),
-    )
+
+def _postgres(url: str, durable: bool) -> Database:
+    from permafrost.store.postgres import Postgres
+
+    return Postgres(url, durable=durable)
