@@ -7,9 +7,10 @@ from twisted.internet.interfaces import IReactorTime
 
 from permafrost.api.usage import named_period
 from permafrost.dialects.refusal import Refusal
+from permafrost.ledger.advising import Adviser
 from permafrost.ledger.rows import dollars, label, tokens_in
 from permafrost.ledger.totals import RunningTotals
-from permafrost.ledger.usage import ALL_TIME, Period, Query, Turn, about_cause
+from permafrost.ledger.usage import ALL_TIME, Period, Query, Turn
 from permafrost.state.accounts import Accounts
 from permafrost.store import own
 from permafrost.transport.listener import Handler, Request, as_json
@@ -52,7 +53,8 @@ class Sessions:
             raise Refusal(400, "Give the session, as ?session=ID.")
         is_sealed = accounts.directory.is_sealed(key)
         findings = {} if is_sealed else self.totals.of(key).diagnoses.findings()
-        mode = accounts.directory.caller(key, self.clock.seconds()).policy.mode or ""
+        mode = accounts.directory.caller(key, self.clock.seconds()).policy.mode
+        adviser = Adviser(mode, accounts.config.upstreams)
         period, name = named_period(request), label(session)
         span = period.span(self.clock.seconds(), accounts.config.time_zone) if period else ALL_TIME
 
@@ -65,7 +67,7 @@ class Sessions:
             with accounts.reports.reading() as ledger:
                 _, turns = ledger.turns(newest(name), span, numbered_only=True)
                 turns = turns or ledger.turns(newest(""), span, name, numbered_only=True)[1]
-            return as_json([_turn(t, findings.get(t.row.id, {}), mode) for t in reversed(turns)])
+            return as_json([_turn(t, findings.get(t.row.id, {}), adviser) for t in reversed(turns)])
 
         request.answer(200, await accounts.read(read))
 
@@ -83,7 +85,7 @@ def _session(sums: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _turn(turn: Turn, finding: dict[str, Any], mode: str) -> dict[str, Any]:
+def _turn(turn: Turn, finding: dict[str, Any], adviser: Adviser) -> dict[str, Any]:
     """The doctor keeps the excerpts of only its latest findings, and only in memory."""
     plain = (
         "at",
@@ -105,6 +107,6 @@ def _turn(turn: Turn, finding: dict[str, Any], mode: str) -> dict[str, Any]:
         "cost_usd": dollars(row.cost),
         "avoidable_tokens": row.avoidable_tokens,
         "avoidable_usd": dollars(row.avoidable_cost),
-        **about_cause(row.cause, mode, row.client),
+        **adviser.about(row.cause, row.client, row.upstream, row.model),
         **{name: finding.get(name) for name in ("where", "was", "now")},
     }

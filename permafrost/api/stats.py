@@ -14,6 +14,7 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.jobs.keepalive import Keepalive
 from permafrost.ledger import own
+from permafrost.ledger.advising import Adviser
 from permafrost.ledger.totals import RunningTotals
 from permafrost.ledger.usage import Period
 from permafrost.providers.settings import Upstream
@@ -103,7 +104,8 @@ class Stats:
         span, counts, notes = period.span(now, zone), None, []
         try:
             found = await self.accounts.glance(partial(store.causes, key=key, span=span), PATIENT_S)
-            counts = own.counts(*found, span, caller.policy.mode or "")
+            adviser = Adviser(caller.policy.mode, self.accounts.config.upstreams)
+            counts = own.counts(*found, span, adviser)
         except Refusal as refusal:
             notes.append(f"{refusal.message} These counts are only since the service started.")
         missing = await missing_findings(self.findings, caller)

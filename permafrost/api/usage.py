@@ -9,6 +9,7 @@ from permafrost.api.actors import address_of
 from permafrost.api.arguments import parse
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger import usage
+from permafrost.ledger.advising import Adviser
 from permafrost.ledger.rows import label
 from permafrost.ledger.spreadsheet import as_csv
 from permafrost.ledger.totals import RunningTotals
@@ -114,6 +115,7 @@ class UsageViews:
         accounts, directory = self.accounts, self.accounts.directory
         now, zone = accounts.clock.seconds(), accounts.config.time_zone
         mode = directory.caller(reader.key, now).policy.mode if reader.key else accounts.config.mode
+        adviser = Adviser(mode, accounts.config.upstreams)
         shows_text = reader.key and not directory.is_sealed(reader.key)
         findings = self.totals.of(reader.key).diagnoses.findings() if shows_text else {}
 
@@ -121,7 +123,7 @@ class UsageViews:
             if query.by == "turn" and "session" not in query.place:
                 raise Refusal(400, "Turns are of one session. Give it, as session=ID.")
             with accounts.reports.reading() as ledger:
-                return usage.view(reader.confined(query), ledger, now, zone, mode or "", findings)
+                return usage.view(reader.confined(query), ledger, now, zone, adviser, findings)
 
         def at_one_moment() -> T:
             with accounts.reports.reading():

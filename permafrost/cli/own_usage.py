@@ -49,12 +49,12 @@ def show_parts(stats: Stats, sort: str) -> None:
         return
     key = stats["key"]
     days = usage_of(stats, key_id=key, by="day", order="desc", limit=DAYS_SHOWN)
-    _show("day", days["rows"][::-1], days["count"])
+    _show("day", days["rows"][::-1], days["count"], stats["period"])
     sessions = usage_of(stats, key_id=key, by="session", sort=sort, limit=SESSIONS_SHOWN)
-    _show("session", sessions["rows"], sessions["count"])
+    _show("session", sessions["rows"], sessions["count"], stats["period"])
 
 
-def _show(by: str, rows: list[dict[str, Any]], count: int) -> None:
+def _show(by: str, rows: list[dict[str, Any]], count: int, period: Mapping[str, Any]) -> None:
     failed = any(row["failed_calls"] for row in rows)
     table(
         [by.capitalize(), "Requests", *["Failed"] * failed, "Hit rate", "Spend", "Avoidable"],
@@ -71,7 +71,9 @@ def _show(by: str, rows: list[dict[str, Any]], count: int) -> None:
         ),
     )
     if count > len(rows):
-        say(f"Of {counted(count, by)}. `permafrost report --by {by}` lists them all.", "dim")
+        days = "".join(f" --{end} {period[end]}" for end in ("since", "until") if period[end])
+        command = f"permafrost report --by {by}{days * (period['name'] != 'this month')}"
+        say(f"Of {counted(count, by)}. `{command}` lists them all.", "dim")
 
 
 def show_troubles(stats: Stats) -> None:

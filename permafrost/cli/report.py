@@ -134,9 +134,8 @@ def _print(rows: Rows, by: str, form: str, period: str, drifted: Mapping[str, An
     for remark in shown.remarks(total):
         say(remark)
     if total["failed_calls"] and "outcome" not in names:
-        say(
-            "`permafrost status` names your own last error, and --by outcome how each ended.", "dim"
-        )
+        more = "" if credentials.has_only_an_own_key() else ", and --by outcome how each ended"
+        say(f"`permafrost status` names your own last error{more}.", "dim")
     for alarm in drifted.values():
         say(alarm["message"], "yellow")
 

@@ -88,16 +88,23 @@ def _figures(stats: Stats) -> Iterator[tuple[str, str]]:
         yield "spend", shown.spend(totals)
         if known:
             ours = shown.money(totals["proxy_saved_usd"])
-            yield "saved", f"{stats['saved_pct']}% by the cache; {ours} by Permafrost (estimated)"
+            yield "saved", f"{_by_the_cache(stats['saved_pct'])}; {ours} by Permafrost (estimated)"
     if stats["keepalive"]["enabled"] and not totals["keepalive_replays"]:
         yield "keepalive", "no replays; see `permafrost keepalive`"
-    if waits := stats["first_token"]:
+    if stats["requests"] and (waits := stats["first_token"]):
         kinds = {"hit": "on a hit", "miss": "on a miss", "unknown": "with no count"}
         each = (f"{wait['median_s']:.2f} s {kinds[cache]}" for cache, wait in waits.items())
         yield "first token", f"{', '.join(each)} (median of the latest)"
     if known:
         resets = stats["prefix_changes"]
         yield "prefix resets", f"{resets}" + "; `permafrost doctor` says why" * bool(resets)
+
+
+def _by_the_cache(percent: float) -> str:
+    """Writes and replays are paid for before the hits that repay them."""
+    if percent < 0:
+        return f"nothing by the cache, which cost {-percent}% more than having none"
+    return f"{abs(percent)}% by the cache"
 
 
 def _all_keys(stats: Stats) -> Iterator[tuple[str, str]]:

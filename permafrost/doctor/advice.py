@@ -72,8 +72,6 @@ _REPAIRED_BY: dict[Cause, StepName] = {
     "unshared_line": "shared_head",
     "unshared_context": "shared_head",
 }
-# Where nothing is known of the request. A block that is left in the history has no repair.
-_USUALLY_REPAIRED = frozenset(_REPAIRED_BY) - {"resent_text"}
 # For the user of a ready-made client, who cannot change how it builds its prompts.
 _NOT_YOURS = "If no setting, hook or plugin of yours does it, tell the makers of {name}."
 _FOR_A_USER: dict[Cause, str] = {
@@ -99,7 +97,7 @@ def repaired_by(steps: Set[StepName]) -> frozenset[Cause]:
     return frozenset(cause for cause, step in _REPAIRED_BY.items() if step in steps)
 
 
-def advice(cause: Cause, mode: str, client: Kind, repaired: Set[Cause] = _USUALLY_REPAIRED) -> str:
+def advice(cause: Cause, mode: str, client: Kind, repaired: Set[Cause]) -> str:
     plain = _ADVICE[cause] if client is OTHER else _FOR_A_USER.get(cause, _ADVICE[cause])
     said = plain.format(name=client.name, instructions=client.instructions)
     said = f"{said} {client.tips.get(cause, '')}".rstrip()

@@ -45,7 +45,7 @@ KINDS = (
         "Codex",
         ("codex_", "codex-"),
         "AGENTS.md",
-        "the variable that `env_key` names in its config.toml",
+        "PERMAFROST_KEY, when `permafrost wrap codex` starts it",
         _servers_in(".codex/config.toml"),
     ),
     Kind(
@@ -59,7 +59,7 @@ KINDS = (
         "opencode",
         ("opencode/",),
         "AGENTS.md",
-        "the provider's `apiKey` in opencode.json",
+        "PERMAFROST_KEY, when `permafrost wrap opencode` starts it",
         _servers_in("opencode.json"),
     ),
     Kind(

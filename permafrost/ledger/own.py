@@ -8,10 +8,10 @@ from decimal import Decimal
 from typing import Any
 
 from permafrost.align.state import CAUSES
-from permafrost.doctor.advice import advice
 from permafrost.doctor.clients import kind_of
 from permafrost.doctor.diagnoses import Counts
 from permafrost.ledger import report, shown
+from permafrost.ledger.advising import Adviser
 from permafrost.ledger.recent import Failure
 from permafrost.ledger.report import Span, Sums
 from permafrost.ledger.rows import dollars, tokens_in
@@ -90,15 +90,18 @@ def failures(standing: Standing, unbooked: list[Failure], zone: tzinfo | None) -
     }
 
 
-def counts(by_cause: Sequence[Sums], unknown: int, span: Span, mode: str) -> Counts:
+def counts(by_cause: Sequence[Sums], unknown: int, span: Span, adviser: Adviser) -> Counts:
+    """Each client has the advice for the model on which it lost most."""
     found = Counts(sum(sums["requests"] for sums in by_cause), unknown, span=span)
-    for sums in by_cause:
+    for sums in sorted(by_cause, key=lambda sums: sums["avoidable_tokens"]):
         if cause := next((known for known in CAUSES if known == sums["cause"]), None):
             total, client = found.causes[cause], kind_of(sums["client"])
             total.requests += sums["requests"]
             total.tokens += sums["avoidable_tokens"] + sums["expected_tokens"]
             total.cost += dollars(sums["avoidable_cost"] + sums["expected_cost"])
-            total.advice[client] = advice(cause, mode, client)
+            total.advice[client] = adviser.advice(
+                cause, sums["client"], sums["upstream"], sums["model"]
+            )
     return found
 
 

@@ -19,12 +19,12 @@ _LEAST = Decimal("0.0001")
 
 
 def money(amount: float | Decimal) -> str:
-    """An amount that is too small for four places is not shown as nothing."""
+    """A cost that is too small for four places is not shown as nothing. So small a loss is."""
     exact = Decimal(str(amount))
     rounded = abs(exact).quantize(_LEAST, ROUND_HALF_UP)
-    if exact and not rounded:
-        return f"<${_LEAST}" if exact > 0 else f">-${_LEAST}"
-    return f"{'-' * (exact < 0)}${rounded:,}"
+    if exact > 0 and not rounded:
+        return f"<${_LEAST}"
+    return f"{'-' * (exact < 0 < rounded)}${rounded:,}"
 
 
 def spend(figures: Figures, field: str = "cost_usd") -> str:

@@ -9,6 +9,7 @@ from permafrost.ledger import shown
 from permafrost.settings.spelling import counted
 
 BREAK_SHOWN_FOR = 5  # requests
+_WORTH_SAYING = Decimal("0.00005")  # the least that four places can show
 
 
 class Glance(NamedTuple):
@@ -36,7 +37,8 @@ def status_line(
     if near := [budget for budget in budgets if budget["warning"]]:
         budget = max(near, key=_used)
         whose = "" if budget["scope"] == "developer" else f"{budget['scope']} "
-        warnings.append(f"{whose}{budget['period']} budget {_used(budget):.0%} spent")
+        percent = min(round(100 * (used := _used(budget))), 99 if used < 1 else 100)
+        warnings.append(f"{whose}{budget['period']} budget {percent}% spent")
     return "\u2744 " + " \u00b7 ".join([*parts, *(f"\u26a0 {warning}" for warning in warnings)])
 
 
@@ -51,7 +53,7 @@ def _figures(glance: Glance) -> Iterator[str]:
     used = counted(shown.prompt_tokens(figures) + figures["output_tokens"], "token")
     amount = f"{shown.money(figures['cost_usd'])} spent" if figures["cost_usd"] else used
     yield f"{amount} {period}".rstrip()
-    if figures["proxy_saved_usd"] > 0:
+    if figures["proxy_saved_usd"] >= _WORTH_SAYING:
         yield f"Permafrost saved about {shown.money(figures['proxy_saved_usd'])}"
 
 

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, get_args
 
 import msgspec
 
-from permafrost.align.state import CAUSES
-from permafrost.doctor.advice import EXPECTED, advice
 from permafrost.doctor.clients import kind_of
 from permafrost.ledger import report, shown
+from permafrost.ledger.advising import Adviser
 from permafrost.ledger.report import Span, Sums, figures
 from permafrost.ledger.rows import MEASURES, Row
 from permafrost.settings.values import between
@@ -131,20 +130,20 @@ def view(
     ledger: Ledger,
     now: float,
     zone: tzinfo | None,
-    mode: str = "",
+    adviser: Adviser,
     findings: Findings | None = None,
 ) -> dict[str, Any]:
-    """`totals` are of the whole place, whatever is searched for. `mode` picks the advice."""
+    """`totals` are of the whole place, whatever is searched for."""
     span, rows = query.span(now, zone), list[dict[str, Any]]()
     days = ledger.days(span, query.place, zone)  # they give the totals too, in the same pass
     if query.by == "day":
         count, rows = _days(query, days)
     elif query.by == "turn":
         count, turns = ledger.turns(query, span)
-        rows = [_turn(turn, zone, mode, findings or {}) for turn in turns]
+        rows = [_turn(turn, zone, adviser, findings or {}) for turn in turns]
     else:
         count, groups = ledger.groups(query, span)
-        rows = [_group(query.by, sums, zone, mode) for sums in groups]
+        rows = [_group(query.by, sums, zone, adviser) for sums in groups]
     totals = figures(ledger.whole(span, query.place))
     expired = ledger.expired_before(span, query.place)
     before = None if expired is None else periods.spelt(expired, zone)
@@ -163,24 +162,18 @@ def view(
     }
 
 
-def about_cause(name: str, mode: str, client: str) -> dict[str, Any]:
-    cause = next((known for known in CAUSES if known == name), None)
-    return {
-        "avoidable": cause is not None and cause not in EXPECTED,
-        "advice": cause and advice(cause, mode, kind_of(client)),
-    }
-
-
-def _group(by: By, sums: Sums, zone: tzinfo | None, mode: str) -> dict[str, Any]:
+def _group(by: By, sums: Sums, zone: tzinfo | None, adviser: Adviser) -> dict[str, Any]:
     row: Sums = {by: sums["name"]}
     if by == "session":
         row |= {"developer": sums["whose"], "client": sums["client"]}
         row |= {name: periods.spelt(sums[name], zone) for name in ("first", "last")}
     if by != "cause":
         return row | figures(sums)
-    # Advice for one client would mislead the others.
+    # Advice for one client or provider would mislead the others.
     is_one = kind_of(sums["a_client"]) == kind_of(sums["client"])
-    return row | figures(sums) | about_cause(sums["name"], mode, sums["client"] * is_one)
+    upstream, model = (sums[n] * (sums[f"a_{n}"] == sums[n]) for n in ("upstream", "model"))
+    about = adviser.about(sums["name"], sums["client"] * is_one, upstream, model)
+    return row | figures(sums) | about
 
 
 def _days(query: Query, days: Mapping[date, Sums]) -> tuple[int, list[Sums]]:
@@ -195,7 +188,7 @@ def _days(query: Query, days: Mapping[date, Sums]) -> tuple[int, list[Sums]]:
     return len(rows), rows[query.offset : query.offset + query.limit]
 
 
-def _turn(turn: Turn, zone: tzinfo | None, mode: str, findings: Findings) -> dict[str, Any]:
+def _turn(turn: Turn, zone: tzinfo | None, adviser: Adviser, findings: Findings) -> dict[str, Any]:
     """The doctor keeps the excerpts of only its latest findings, and only in memory."""
     row, labels = turn.row, msgspec.json.decode(turn.row.labels)
     return {
@@ -207,7 +200,7 @@ def _turn(turn: Turn, zone: tzinfo | None, mode: str, findings: Findings) -> dic
         "status": int(labels.get("status", 0)) or None,
         "cause": row.cause,
         **figures(_alone(row)),
-        **about_cause(row.cause, mode, row.client),
+        **adviser.about(row.cause, row.client, row.upstream, row.model),
         **{name: findings.get(row.id, {}).get(name) for name in ("where", "was", "now")},
     }
 

@@ -77,8 +77,10 @@ def latest_causes(ledger: LedgerReading, place: Place, span: Span, count: int) -
 
 
 def causes(ledger: LedgerReading, key: str, span: Span) -> tuple[list[Sums], int]:
-    """The sums by cause and client, and how many requests had no cached count."""
-    found = rows.sums(ledger.db, ("cause", "client"), span, {"key": key, "kind": "request"})
+    """The sums by cause, client and model, and how many requests had no cached count."""
+    found = rows.sums(
+        ledger.db, ("cause", "client", "upstream", "model"), span, {"key": key, "kind": "request"}
+    )
     if not any(sums["unknown"] for sums in found):
         return found, 0
     source, values = ledger.single_rows({"key": key}, span)

@@ -26,7 +26,9 @@ _LAST_USED = (
     " AND state != 'open')"
 )
 _OF_A_SESSION = f"max(key) AS key, min(bucket) AS first, {_LAST} AS last, max(client) AS client, "
-_OF_A_CAUSE = "min(client) AS a_client, max(client) AS client, "
+_OF_A_CAUSE = "".join(
+    f"min({n}) AS a_{n}, max({n}) AS {n}, " for n in ("client", "upstream", "model")
+)
 _FEW = ("team", "cause", "model")  # most of their rows are on the first page
 _MAX_NAMED = 1000
 _NOTHING: Sums = dict.fromkeys(report.SHOWN, 0)

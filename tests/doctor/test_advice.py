@@ -20,9 +20,9 @@ WORDS = {
         ".mcp.json",
         "output style",
     ],
-    "codex_exec/0.177.3": ["codex", "agents.md", "config.toml"],
+    "codex_exec/0.177.3": ["codex", "agents.md", "config.toml", "permafrost_key"],
     "GeminiCLI-tui/0.72.0": ["gemini"],
-    "opencode/1.19.5": ["opencode", "agents.md"],
+    "opencode/1.19.5": ["opencode", "agents.md", "permafrost_key"],
     "QwenCode/0.24.4": ["qwen", "openai_api_key"],
     "Anthropic/Python 0.80.0": ["`system`"],
     "OpenAI/JS 6.1.0": ["`system`"],
@@ -37,7 +37,7 @@ def words_in(text):
 @pytest.mark.parametrize("product", WORDS)
 def test_every_cause_has_advice_in_the_clients_own_words_and_no_others(product):
     client = kind_of(product)
-    said = [advice(cause, mode, client) for cause in CAUSES for mode in ("off", "aggressive")]
+    said = [advice(c, mode, client, {c}) for c in CAUSES for mode in ("off", "aggressive")]
     assert all(text.endswith(".") and "{" not in text for text in said)
     assert words_in(" ".join([*said, client.key_hint])) == set(WORDS[product])
 

@@ -8,6 +8,7 @@ from pytest_twisted import ensureDeferred
 from permafrost.api.status_lines import FRESH_S, PATIENT_S
 from permafrost.ledger import shown
 from permafrost.ledger.own import MAX_LISTED
+from permafrost.ledger.status_line import status_line
 from tests.support.offline import session
 from tests.support.rig import KEY, SATURDAY, key_of, until
 from tests.support.stored import book, get, row
@@ -197,3 +198,10 @@ async def test_while_the_store_fails_or_hangs_no_figure_passes_for_current(rig):
         assert (await wire.reply()).body.decode() == behind
     finally:
         answers.set()
+
+
+@pytest.mark.parametrize(("spent", "said"), [(856, "86%"), (999, "99%"), (1000, "100%")])
+def test_the_status_line_says_that_a_budget_is_spent_only_once_it_is(spent, said):
+    budget = {"scope": "developer", "period": "daily", "warning": True}
+    budget |= {"spent_tokens": spent, "limit_tokens": 1000}
+    assert status_line(None, True, [budget], None).endswith(f"daily budget {said} spent")

@@ -240,10 +240,10 @@ async def test_a_key_reads_only_its_own(rig):
 
 
 @pytest.mark.sqlite_only
-def test_figures_are_rounded_once_and_no_amount_is_shown_as_nothing():
+def test_figures_are_rounded_once_and_no_cost_is_shown_as_nothing():
     amounts = 0, -0.0, 1e-9, -1e-9, 0.00005, Decimal("-1234.56785")
     assert [*map(shown.money, amounts)] == [
-        *("$0.0000", "$0.0000", "<$0.0001", ">-$0.0001", "$0.0001", "-$1,234.5679")
+        *("$0.0000", "$0.0000", "<$0.0001", "$0.0000", "$0.0001", "-$1,234.5679")
     ]
     assert shown.hit_rate({"cache_hit_tokens": 702_499, "cache_miss_tokens": 297_501}) == "70.2%"
     assert shown.hit_rate({"cache_unknown_tokens": 1}) == "unknown"

@@ -2,53 +2,24 @@
 
 import html
 import re
-from urllib.parse import parse_qsl, urlencode
+import threading
 
 import pytest
 from pytest_twisted import ensureDeferred
 
+from permafrost.jobs.booked import REFRESH_S
 from permafrost.ledger.rows import BUCKET_S, labelled
 from permafrost.page.rendering import prose
 from tests.support.actors import token as named_token
 from tests.support.offline import session
+from tests.support.page import show
 from tests.support.receiver import Receiver, tick
-from tests.support.rig import KEY, SATURDAY
+from tests.support.rig import KEY, SATURDAY, until
 from tests.support.starts import NEW, OLD, line, traffic, usual
-from tests.support.stored import book, row
+from tests.support.stored import book, get, row
 
 MARKUP = "<img src=x onerror=alert(1)>"
 DAY_S, CENT = 86_400, 10**10
-
-
-class Shown:
-    def __init__(self, rig, key, source):
-        self.rig, self.key, self.source = rig, key, source
-        self.text = words(source)
-        self.links = {}
-        for place, inner in re.findall(r'<a [^>]*href="#([^"]*)"[^>]*>(.*?)</a>', source, re.S):
-            place = dict(parse_qsl(html.unescape(place), keep_blank_values=True))
-            self.links[words(inner)] = place
-        self.rows = [words(r) for r in re.findall(r"<tr[^>]*>\s*<td.*?</tr>", source, re.S)]
-        self.tiles = {
-            words(name): words(value)
-            for name, value in re.findall(r"<dt>(.*?)</dt>\s*<dd[^>]*>(.*?)</dd>", source, re.S)
-        }
-        self.bars = [html.unescape(bar) for bar in re.findall(r'data-reading="([^"]*)"', source)]
-
-    def follow(self, link):
-        return show(self.rig, self.key, **self.links[link])
-
-
-def words(source):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", source)).split())
-
-
-async def show(rig, key=None, status=200, **place):
-    reply = await rig.view(f"page/view?{urlencode({'place': urlencode(place)})}", key or rig.token)
-    assert reply.status == status, reply.body
-    source = reply.body.decode()
-    assert not re.search(r"`|<img|<script|<style| style=|-\$0\.0000", source)
-    return Shown(rig, key, source)
 
 
 async def token(rig, role, **more):
@@ -265,3 +236,39 @@ async def test_notices_and_drift_are_shown_to_those_whose_team_they_concern(rig)
         exported = (await rig.view("admin/notices.csv?view=notices", lead)).body.decode()
         seen = [NEW in text, "of developer ana" in text, "of developer ana" in exported]
         assert seen == [team == "web"] * 3
+
+
+@ensureDeferred
+async def test_a_view_does_not_wait_for_the_metrics_to_read_the_ledger(rig):
+    await book(rig.start_for_org(), [spent(1)])
+    began, ends = threading.Event(), threading.Event()
+    await rig.quiet()
+    rig.spoil("surveys", "starts", lambda: (began.set(), ends.wait()))
+    try:
+        rig.clock.advance(REFRESH_S)
+        await until(began.is_set)
+        assert (await show(rig)).tiles["Spend"] == "$0.0100"
+    finally:
+        ends.set()
+    await rig.quiet()
+    assert await rig.metric("booked_usd", period="daily") == 0.01
+
+
+@pytest.mark.parametrize("upstreams", [["deepseek"], ["claude"], ["deepseek", "claude"]])
+@ensureDeferred
+async def test_a_repair_is_promised_only_where_the_provider_has_it(rig, upstreams):
+    other = f"  claude: {{provider: anthropic, url: '{rig.upstream_url()}', api_key: k}}\n"
+    key = await rig.start_for_org(f"{other}mode: safe").issue()
+    mine = {"key": (await get(rig, "stats", key))["key"], "session": "s"}
+    await book(rig, [lost(name, "unshared_line", upstream=name, **mine) for name in upstreams])
+    promise = "mode: aggressive"
+    page = await show(rig, cause="unshared_line")
+    assert (promise in page.text) == (upstreams == ["deepseek"])
+    for name in upstreams:
+        page = await show(rig, key, session="s", turn=name)
+        assert (promise in page.text) == (name == "deepseek")
+    turns = await get(rig, "turns?session=s", key)
+    assert sum(promise in turn["advice"] for turn in turns) == upstreams.count("deepseek")
+    if len(upstreams) == 1:
+        (said,) = (await get(rig, "doctor", key))["advice"]
+        assert (promise in said) == (upstreams == ["deepseek"])

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from datetime import UTC, datetime
+from itertools import count
 
 import pytest
 from click.testing import CliRunner
@@ -13,8 +14,10 @@ from twisted.internet.threads import deferToThread
 from permafrost.cli import report
 from permafrost.cli.main import main
 from permafrost.ledger import shown
+from tests.support.page import show
 from tests.support.processes import NOWHERE
-from tests.support.rig import KEY, SATURDAY
+from tests.support.replies import costing
+from tests.support.rig import KEY, SATURDAY, Rig
 from tests.support.stored import book, get, row
 
 DAY = 86_400
@@ -90,6 +93,71 @@ async def test_the_commands_agree_with_the_ledger_on_any_period_across_a_restart
     assert after.keys() == before.keys()
     unported = (re.sub(r"127\.0\.0\.1:\d+", "", json.dumps(each)) for each in (before, after))
     assert len(set(unported)) == 1
+
+
+@pytest.mark.parametrize("database", ["postgres"], indirect=True)
+@ensureDeferred
+async def test_page_status_and_report_agree_on_two_nodes_across_local_midnight(rig, permafrost):
+    config, midnight = "time_zone: Asia/Kolkata", MIDNIGHT + DAY - 5.5 * 3600
+    rig.clock.advance(midnight - 1 - rig.clock.seconds())
+    key = await rig.start_for_org(config).issue(team="web")
+    (rig.folder / "twin").mkdir()
+    twin = Rig(rig.folder / "twin", rig.database, rig.clock)
+    twin.upstream, twin.url = rig.upstream, rig.url
+    misses = count(297_501, 54_321)
+
+    async def send(*nodes):
+        for node in nodes:
+            wire = await node.send(key=key, headers={"x-claude-code-session-id": "overnight"})
+            counts = {"input_tokens": next(misses), "cache_read_input_tokens": 702_499}
+            (await node.call()).answer(costing(counts | {"output_tokens": 77}))
+            await wire.reply()
+            await node.quiet()
+
+    async def figures(node, flags="", **period):
+        """The requests, hit rate and spend of every face and level, which must be one answer."""
+        url, found = f"http://127.0.0.1:{node.port}", []
+        said = await permafrost(key, "status", *flags.split(), url=url)
+        found += re.findall(r"(\d+) requests?\ncache hit rate (\S+).*\nspend (\S+)", said)
+        for by in ("team", "session", "day"):
+            said = await permafrost(key, "report", "--by", by, *flags.split(), url=url)
+            found += re.findall(r"Total (\d+) (\S+) (\S+)", said)
+        places = {}, {"team": "web"}, {"developer": "ana"}, {"session": "overnight"}
+        for reader, place in ((key, {}), *((node.token, place) for place in places)):
+            page = await show(node, reader, **place, **period)
+            (requests,) = re.findall(r"Spend \S+ (\d+) request", page.text)
+            found.append((requests, page.tiles["Cache hit rate"], page.tiles["Spend"]))
+        assert (len(found), len(set(found))) == (9, 1), found
+        return found[0]
+
+    try:
+        await send(rig, twin.start_for_org(config), rig)
+        evening = await figures(twin, "--today", period="today")
+        await rig.pause(2)
+        await send(twin, rig)
+        await twin.stop()
+        twin.start_for_org(config)
+        for node in (rig, twin):
+            assert await figures(node, "--until 2026-12-26", until="2026-12-26") == evening
+            today, month = await figures(node, "--today", period="today"), await figures(node)
+            assert [each[0] for each in (evening, today, month)] == ["3", "2", "5"]
+            assert len({each[1] for each in (evening, today, month)}) == 3
+            assert len({each[2] for each in (evening, today, month)}) == 3
+    finally:
+        await rig.stop()
+        await twin.close()
+
+
+@ensureDeferred
+async def test_status_says_when_the_cache_has_not_repaid_and_keeps_the_period_in_a_hint(
+    rig, permafrost
+):
+    key = await rig.start_for_org().issue()
+    mine = {"key": (await get(rig, "stats", key))["key"], "write": 10, "cost": 125 * 10**8}
+    await book(rig, [row(n, session=str(n), hit_saved=-25 * 10**8, **mine) for n in range(6)])
+    said = await permafrost(key, "status", "--since", "2026-01-01")
+    assert "nothing by the cache, which cost 25.0% more than having none" in said
+    assert "`permafrost report --by session --since 2026-01-01` lists" in said
 
 
 @ensureDeferred
