@@ -28,7 +28,7 @@ from permafrost.state.folder import admin_token, make_private, metrics_token, ow
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
 from permafrost.state.worker import Worker
-from permafrost.store.interface import StoreError, UnknownSchema
+from permafrost.store.interface import Replaced, StoreError, UnknownSchema
 from permafrost.store.stores import mix_up
 from permafrost.telemetry.logs import log, log_error
 from permafrost.telemetry.traces import Traces
@@ -214,6 +214,8 @@ def open_stores(
         except UnknownSchema as error:
             where = "" if config.database else f" in {folder}"
             raise StartError(f"cannot use the database{where}: {error}") from None
+        except Replaced as error:
+            raise StartError(str(error)) from None
         except StoreError as error:
             failed(error)
 

@@ -74,6 +74,7 @@ from permafrost.state.live_config import LiveConfig
 from permafrost.state.ownership import Ownership
 from permafrost.state.recorder import MAX_WAITING, Recorder
 from permafrost.state.spooler import Spooler
+from permafrost.state.store_watch import PULSE_S, StoreWatch
 from permafrost.state.worker import Worker
 from permafrost.store.recordings import Recordings
 from permafrost.store.stores import Stores, stores_for
@@ -279,6 +280,7 @@ def build(
         chores=[
             (TICK_S, lambda: metrics.tick(steady.seconds())),
             (RECOVERY_S, accounts.recover),
+            (PULSE_S, StoreWatch(accounts, worker("checks", 2), clock).look),
             (RECOVERY_S, lambda: keepalive.review(accounts.directory)),
             (REFRESH_S, booked.refresh),
             (REFRESH_S, findings.refresh),

@@ -42,6 +42,7 @@ class Health:
                 "dialects": sorted(
                     {d for u in config.upstreams.values() for d in u.profile.dialects}
                 ),
+                **store_fault(self.accounts),
                 "needs_key": not (upstream.is_keyless and takes_any),
                 "host": getattr(address, "host", None),
                 "port": getattr(address, "port", None),
@@ -56,9 +57,13 @@ class Health:
         # A node that is cut off hears of no revocation, so it is only for when no other is left.
         accounts, last_resort = self.accounts, request.arguments.get("last_resort") == "1"
         serves = accounts.directory.complete and not request.site.leaving
-        ready = serves and (last_resort or not accounts.is_cut_off)
+        ready = serves and (
+            last_resort or not (accounts.is_cut_off or accounts.ledger_writer.is_full("org"))
+        )
         store = "ok" if self.lineages.healthy and accounts.healthy else "failing"
-        request.answer_json({"ready": ready, "store": store}, 200 if ready else 503)
+        request.answer_json(
+            {"ready": ready, "store": store, **store_fault(accounts)}, 200 if ready else 503
+        )
 
     async def prove(self, request: Request) -> None:
         address, accounts = request.getHost(), self.accounts
@@ -69,6 +74,10 @@ class Health:
             getattr(address, "port", 0),
         )
         request.answer(200, reply, "text/plain")
+
+
+def store_fault(accounts: Accounts) -> dict[str, str]:
+    return {"store_fault": fault} if (fault := accounts.fault) else {}
 
 
 def setting(config: Config, policy: Policy, upstream: Upstream) -> dict[str, object]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from twisted.internet.interfaces import IReactorTime
 
-from permafrost.api.health import setting, upstream_of
+from permafrost.api.health import setting, store_fault, upstream_of
 from permafrost.api.missing_findings import missing_findings
 from permafrost.api.usage import named_period
 from permafrost.dialects.refusal import Refusal
@@ -88,6 +88,7 @@ class Stats:
             "period": period.described(now, config.time_zone),
             "as_of": periods.spelt(now, config.time_zone),
             "ledger_error": error,
+            **store_fault(accounts),
             "failures": own.failures(
                 standing, self.totals.unbooked.of(key, span), config.time_zone
             ),

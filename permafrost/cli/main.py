@@ -37,7 +37,7 @@ _SECTIONS = {
         **dict.fromkeys(("ledger", "reconcile", "audit"), "ledger"),
         "reprice": "reprice",
         "notices": "notices",
-        **dict.fromkeys(("check", "reload", "backup", "move-to-postgres"), "operate"),
+        **dict.fromkeys(("check", "reload", "backup", "book", "move-to-postgres"), "operate"),
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

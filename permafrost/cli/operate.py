@@ -1,8 +1,9 @@
-"""`permafrost check`, `reload`, `backup` and `move-to-postgres`."""
+"""`permafrost check`, `reload`, `backup`, `book` and `move-to-postgres`."""
 
 import os
 import time
 from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -10,8 +11,10 @@ from permafrost.cli.credentials import admin
 from permafrost.cli.discovery import home
 from permafrost.cli.output import format_option, print_json, say, show, table
 from permafrost.config.sources import load
+from permafrost.ledger import unbooked
 from permafrost.settings.reader import ConfigError
 from permafrost.settings.spelling import counted
+from permafrost.store import late_rows
 from permafrost.store.copies import back_up, move
 from permafrost.store.interface import StoreError
 
@@ -62,6 +65,35 @@ def backup(file: Path, folder: Path | None) -> None:
     except StoreError as error:
         raise click.ClickException(f"No backup was made: {error}.") from None
     say(f"Saved {counted(file.stat().st_size, 'byte')} to {file}.")
+
+
+@click.command()
+@click.argument("log", type=click.File(encoding="utf-8", errors="replace"))
+@click.option("--config", metavar="FILE", help="The service's.")
+@click.option("--state-dir", metavar="DIR", help="In place of the config's.")
+@format_option
+def book(log: TextIO, config: str | None, state_dir: str | None, form: str) -> None:
+    """Book the ledger rows that a service with a full disk left in its LOG.
+
+    LOG may be - for the standard input. No row is booked twice. On SQLite, stop the service first.
+    """
+    changes, damaged = unbooked.found_in(log)
+    if not (changes or damaged):
+        raise click.ClickException(f"That log has no {unbooked.EVENT} line.")
+    try:
+        settings = load({"config": config, "state-dir": state_dir}, os.environ)
+        counts = late_rows.book(settings, changes, time.time())
+    except (ConfigError, StoreError) as error:
+        raise click.ClickException(f"The rows could not be booked: {error}.") from None
+    text = f"Booked {counted(counts['booked'], 'row')}. In the ledger already: "
+    text += (
+        f"{counts['there_already']:,}. Left out as older than ledger_days: {counts['too_old']:,}."
+    )
+    show(form, counts, text)
+    if damaged:
+        raise click.ClickException(
+            f"{counted(len(damaged), 'line')} could not be read. The first is line {damaged[0]}."
+        )
 
 
 @click.command("move-to-postgres")

@@ -8,6 +8,7 @@ import click
 from permafrost.cli.credentials import fetch_json
 from permafrost.cli.output import say, table
 from permafrost.ledger import shown
+from permafrost.notices.store_faults import STORE_FAULTS
 from permafrost.settings.spelling import counted
 
 FAILING = 3  # the exit status
@@ -76,7 +77,14 @@ def _show(by: str, rows: list[dict[str, Any]], count: int, period: Mapping[str, 
         say(f"Of {counted(count, by)}. `{command}` lists them all.", "dim")
 
 
+def show_store_fault(found: Stats) -> None:
+    if fault := found.get("store_fault"):
+        why = STORE_FAULTS.get(fault, STORE_FAULTS["unavailable"])
+        say(f"The service's store is failing. {why}", "red")
+
+
 def show_troubles(stats: Stats) -> None:
+    show_store_fault(stats)
     for sentence, colour in _troubles(stats):
         say(sentence, colour)
 
@@ -106,5 +114,5 @@ def _troubles(stats: Stats) -> Iterator[tuple[str, str]]:
 def exit_by(stats: Stats) -> None:
     if stats["ledger_error"]:
         raise click.ClickException(f"The ledger could not be read. {stats['ledger_error']}")
-    if stats["refused"] or stats["failures"]["ongoing"]:
+    if stats["refused"] or stats["failures"]["ongoing"] or "store_fault" in stats:
         raise SystemExit(FAILING)

@@ -22,8 +22,8 @@ from permafrost.settings.spelling import counted
 def status(form: str, **options: Any) -> None:
     """Show your key's hit rate, spend, budgets, days and sessions.
 
-    Exit with 1 if the service does not answer, and with 3 if your latest request failed or a
-    budget is used up.
+    Exit with 1 if the service does not answer, and with 3 if your latest request failed, a
+    budget is used up, or the service's store is failing.
     """
     period, url = days(**options), network.checked(discovery.service_url(os.environ))
     if not credentials.key_at(url, credentials.callers_key(url)):
@@ -42,10 +42,13 @@ def _show_service(url: str, form: str) -> None:
         raise network.no_answer(url)
     if form == "json":
         print_json(found)
-        return
-    say(f"{url}: mode {found['mode']}, upstream {found['upstream']}", "bold")
-    names = "PERMAFROST_KEY, DEEPSEEK_API_KEY or ANTHROPIC_AUTH_TOKEN"
-    say(f"For your figures, set {names} to your key.{credentials.key_hint(url)}")
+    else:
+        say(f"{url}: mode {found['mode']}, upstream {found['upstream']}", "bold")
+        names = "PERMAFROST_KEY, DEEPSEEK_API_KEY or ANTHROPIC_AUTH_TOKEN"
+        say(f"For your figures, set {names} to your key.{credentials.key_hint(url)}")
+        own_usage.show_store_fault(found)
+    if "store_fault" in found:
+        raise SystemExit(own_usage.FAILING)
 
 
 def _show(url: str, stats: Stats) -> None:
@@ -71,7 +74,8 @@ def _show(url: str, stats: Stats) -> None:
         say(stats["count_advice"], "yellow")
     if stats["known"] is False:
         say("No request with this key has been answered yet. Is it the one that your agent sends?")
-    own_usage.show_parts(stats, "cost_usd")
+    if "store_fault" not in stats:
+        own_usage.show_parts(stats, "cost_usd")
     own_usage.show_troubles(stats)
 
 

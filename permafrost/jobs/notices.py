@@ -149,7 +149,8 @@ class Notices:
     def _signs_of_store(self) -> list[Sign]:
         now = self.clock.seconds()
         self._failing_since = None if self.accounts.healthy else self._failing_since or now
-        return due.of_store(self._host, self._failing_since, self._is_speaker, now)
+        fault = self.accounts.fault or ""
+        return due.of_store(self._host, fault, self._failing_since, self._is_speaker, now)
 
     async def _play_in_store(self, turn: Round) -> list[Message]:
         if not self.accounts.healthy:

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from permafrost.ledger.drift import Version, advice
 from permafrost.ledger.reconcile import Balance
+from permafrost.notices.store_faults import STORE_FAULTS
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.spending import Spending, money
@@ -135,13 +136,15 @@ def of_drift(versions: Iterable[Version], now: float) -> Iterator[Notice]:
             yield Notice("client_drift", topic, advice(version), now, now + REMIND_S)
 
 
-def of_store(host: str, failing_since: float | None, is_speaker: bool, now: float) -> list[Sign]:
+def of_store(
+    host: str, fault: str, failing_since: float | None, is_speaker: bool, now: float
+) -> list[Sign]:
     if failing_since is None:
         return [Over("store", now)]
     if now - failing_since < (STORE_FAILING_S if is_speaker else STORE_FAILING_OTHERS_S):
         return []
     text = (
-        f"The node {host} cannot write the ledger; its log says why. Restore the database or free "
-        "the disk. Keep every node's state_dir, since rows wait there."
+        f"The node {host} cannot write the ledger. {STORE_FAULTS[fault]} "
+        "Keep every node's state_dir, since rows wait there."
     )
     return [Notice("store_failing", "store", text, now, now + REMIND_S)]

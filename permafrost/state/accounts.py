@@ -96,6 +96,8 @@ class Accounts:
         self.ledger_writer = LedgerWriter(
             self.store, self.writer, self.spooler, self._hear, clock, metrics
         )
+        self.ledger_writer.before_write = self.stores.checks.installation.refuse_if_lost
+        self.faults: dict[str, BaseException] = {}  # by what found each
         self.spending = Spending(config.time_zone)
         self.projects = Projects()
         self.admin_token = secrets.token_bytes(32)
@@ -119,7 +121,19 @@ class Accounts:
 
     @property
     def healthy(self) -> bool:
-        return self.ledger_writer.healthy and not self.is_cut_off
+        return self.ledger_writer.healthy and not (self.is_cut_off or self.faults)
+
+    @property
+    def fault(self) -> str | None:
+        """In a word, as `StoreError.fault` has it."""
+        errors = *self.faults.values(), self.ledger_writer.error
+        words = (getattr(error, "fault", StoreError.fault) for error in errors)
+        telling = next((word for word in words if word != StoreError.fault), StoreError.fault)
+        return None if self.healthy else telling
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._registry is not None and not self._has_missed_feed
 
     @property
     def is_cut_off(self) -> bool:
@@ -164,12 +178,15 @@ class Accounts:
         today = periods.day_of(now, zone)
         month, _ = periods.span("monthly", today, zone)
         day, end = periods.span("daily", today, zone)
-        with closing(Spool(self.config.state_dir / SPOOL_FILE)) as spool:
+        self.stores.checks.verify()
+        with closing(Spool(self.config.state_dir / SPOOL_FILE, self.stores.spool.reserve)) as spool:
             self._book(spool)
         standing = self.store.open(now, ((month, day), (day, end)))
+        self.stores.checks.verify()  # a first start has made its salt by now
+        self.stores.spool.reserve.prepare()
         self._note_config(self.config, the_service("start").did(now, "restarted", "config"), False)
         recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
-        sessions = self.reports.sums(("key", "session"), recent, {}, SESSIONS)
+        sessions = self.reports.sessions(recent, SESSIONS)
         return msgspec.structs.replace(standing, sessions=sessions)
 
     def _book(self, spool: Spool) -> None:
@@ -178,6 +195,7 @@ class Accounts:
         except Damaged:
             self.store.recover(spooled := spool.salvage())
             kept_as, reason = str(spool.set_aside()), "any other row in it is not in the ledger"
+            spool.remove(spooled)
             self.metrics.store_errors.labels("spool").inc()
             log("spool_damaged", LogLevel.error, kept_as=kept_as, read=len(spooled), reason=reason)
         else:
@@ -187,6 +205,7 @@ class Accounts:
     def adopt(self, standing: Standing) -> None:
         self._salt, self._registry = standing.salt, standing.registry
         self._heard_at, self._looks_missed, self._lapsed = steady(self.clock).seconds(), 0, False
+        self.faults.pop("open", None)
         self.spending.forget_settled()
         for at, rows in standing.spent.items():
             for row in rows:
@@ -203,16 +222,19 @@ class Accounts:
 
     def unavailable(self, error: Exception) -> None:
         self.metrics.store_errors.labels("open").inc()
-        log("accounts_unavailable", LogLevel.error, reason=str(error))
+        if self.is_loaded or str(error) != str(self.faults.get("open", "")):
+            log("accounts_unavailable", LogLevel.error, reason=str(error))
+        if not self.is_loaded:
+            self.faults["open"] = error
 
     async def recover(self) -> None:
         """Loads again, if the store could not be opened or has been away for too long."""
-        if (self._registry is None or self._has_missed_feed) and not self.writer.pending:
+        if not (self.is_loaded or self.writer.pending):
             try:
                 self.adopt(await self.writer.run(self.load))
                 log("accounts_recovered")
-            except StoreError:
-                self.metrics.store_errors.labels("open").inc()
+            except StoreError as error:
+                self.unavailable(error)
         if self.store.revocations.unsaved:
             try:
                 await self.write(self.store.revocations.save)
@@ -391,7 +413,8 @@ class Accounts:
         self.spending.reserved_elsewhere(
             (who, team, Amount(dollars(n), tokens)) for who, team, n, tokens in news.reserved
         )
-        if news.registry:
+        # One with no version has been emptied, and would bring back every revoked own key.
+        if news.registry and news.registry.version and not self.stores.checks.installation.lost:
             self._registry = news.registry
             self.configure(self.config)
         self._set_lapsed(False)
@@ -426,6 +449,10 @@ class Accounts:
     def _need_store(self) -> None:
         if self._registry is None:
             raise Refusal(503, "The store cannot be opened; the service's log says why.", 10)
+        if self.stores.checks.installation.lost:
+            raise Refusal(
+                503, "The store was deleted or replaced; the service's log says more.", 10
+            )
 
     async def _bounded(self, job: Deferred[T], seconds: float = PATIENT_S) -> T:
         try:
@@ -434,5 +461,7 @@ class Accounts:
             raise Refusal(429, "You have too many reports waiting.", retry_after=5) from None
         except (StoreError, Backlog, defer.TimeoutError) as error:
             self.metrics.store_errors.labels("accounts").inc()
+            if isinstance(error, Damaged):  # until a scan finds it whole
+                self.faults["scan"] = error
             reason = str(error) if isinstance(error, StoreError) else "it did not answer in time"
             raise Refusal(503, f"The store failed: {reason}.", retry_after=10) from None

@@ -38,6 +38,8 @@ class LedgerWriter:
 
     def __post_init__(self) -> None:
         self.healthy = False
+        self.error: BaseException | None = None  # of the last write, if it failed
+        self.before_write: Callable[[], None] = lambda: None  # which may raise StoreError
         self.on_close: Callable[[Row], object] = lambda row: None
         self.failing_since = steady(self.clock).seconds()
         self._started = False
@@ -92,9 +94,7 @@ class LedgerWriter:
         cancel(self._retry)
         cancel(self._watchdog)
         if self.behind:
-            await self.spooler.put(self._writing | self._pending)
-            event = "ledger_rows_spooled" if self.spooler.healthy else "ledger_rows_lost"
-            log(event, LogLevel.error, rows=self.behind)
+            await self.spooler.hand_over(self._writing | self._pending)
 
     def _write(self) -> None:
         if self._writing or (self._retry and self._retry.active()) or not self._started:
@@ -108,6 +108,7 @@ class LedgerWriter:
 
     def _store_rows(self, batch: Mapping[str, Row | None]) -> tuple[int, News | None]:
         """Blocks. A request that has just reserved has to see what other nodes have reserved."""
+        self.before_write()
         refused = self.store.write(batch)
         reserving = any(row and row.state == "open" for row in batch.values())
         return refused, self.store.news() if self.store.shared and reserving else None
@@ -116,6 +117,7 @@ class LedgerWriter:
         self, result: tuple[int, News | None] | Failure, waiting: list[Deferred[None]]
     ) -> None:
         batch, self._writing = self._writing, {}
+        self.error = result.value if isinstance(result, Failure) else None
         if isinstance(result, Failure):
             self._pending = batch | self._pending
             waiting, self._waiting = waiting + self._waiting, []
@@ -156,7 +158,7 @@ class LedgerWriter:
         """The result fires when all that is unwritten is on the spool."""
         self.metrics.store_errors.labels("ledger").inc()
         if not self.healthy:
-            return self.spooler.put({})
+            return self.spooler.retry()
         log("ledger_failing", LogLevel.error, reason=reason)
         self.healthy, self.failing_since = False, steady(self.clock).seconds()
         return self.spooler.put(self._writing | self._pending)

@@ -18,7 +18,7 @@ from permafrost.lineage.request import ParsedRequest
 from permafrost.lineage.snapshot import Snapshot
 from permafrost.lineage.table import Table
 from permafrost.state.worker import Backlog, Worker
-from permafrost.store.interface import StoreError
+from permafrost.store.interface import SetAside, StoreError
 from permafrost.store.lineages import LineageStore
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
@@ -100,6 +100,8 @@ class Lineages:
     def _save(self) -> Deferred[None]:
         cancel(self._timer)
         snapshots, self._unsaved, self._timer = self._unsaved.values(), {}, None
+        if not snapshots:
+            return defer.succeed(None)
         saved = Deferred.fromCoroutine(self.attempt("save", lambda: self.store.save(*snapshots)))
         return saved.addErrback(_log_unless_cancelled)
 
@@ -118,9 +120,13 @@ class Lineages:
         return self.table.forget(key)
 
     async def forget(self, key: str) -> int:
+        erase = partial(self.store.forget, key)
         try:
-            erased = self.worker.run(lambda: self.store.forget(key))
-            return await erased.addTimeout(PATIENT_S, self.clock)
+            try:
+                return await self.worker.run(erase).addTimeout(PATIENT_S, self.clock)
+            except SetAside as error:  # the text is now in that file, which a second try deletes
+                self.failed("sweep", error)
+                return await self.worker.run(erase).addTimeout(PATIENT_S, self.clock)
         except _FAULTS as error:
             raise Refusal(503, f"The stored text may not be erased: {_reason(error)}.") from None
 
@@ -139,10 +145,13 @@ class Lineages:
         """Waits for every queued save."""
         if self._timer:
             self._save()
-        await self.attempt("save", self.store.close, CLOSING_S)
+        await self.attempt("close", self.store.close, CLOSING_S)
 
     def failed(self, operation: str, error: Exception) -> None:
         self.metrics.store_errors.labels(operation).inc()
+        if isinstance(error, SetAside):
+            log("lineages_set_aside", LogLevel.error, reason=str(error))
+            return
         if self.healthy:
             log("store_failing", LogLevel.error, operation=operation, reason=_reason(error))
         self.healthy = False

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from permafrost.store.accounts import DEAD_S
+from permafrost.store.cache_file import aside
 from permafrost.store.database import Connection, Sqlite, marks
 from permafrost.store.interface import StoreError
 from permafrost.store.migrations import ACCOUNTS, LINEAGES
@@ -64,6 +65,7 @@ def move(folder: Path, url: str, now: float, say: Callable[[str], object]) -> di
     accounts, lineages = files
     accounts.replace(accounts.with_suffix(".moved"))
     lineages.unlink()
+    aside(lineages).unlink(missing_ok=True)
     return counts
 
 

@@ -4,17 +4,18 @@ The stores write SQL that both databases read, with `?` for each value.
 """
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
 
-from permafrost.store.interface import BadValue, Damaged, StoreError
+from permafrost.store.interface import BadValue, Damaged, Full, Locked, Replaced, StoreError
 from permafrost.store.migrations import Migrations, migrate
 
 _BUSY_S = 2
+_FAULTS = {sqlite3.SQLITE_BUSY: Locked, sqlite3.SQLITE_FULL: Full}
 
 
 class Connection(Protocol):
@@ -43,11 +44,19 @@ class Database(Protocol):
 
 
 class Sqlite:
+    """`allow_new` is called before a schema is made in an empty database, and may raise."""
+
     shared = False
 
     def __init__(
-        self, path: Path, migrations: Migrations, *pragmas: str, durable: bool = True
+        self,
+        path: Path,
+        migrations: Migrations,
+        *pragmas: str,
+        durable: bool = True,
+        allow_new: Callable[[], None] = lambda: None,
     ) -> None:
+        self._allow_new, self._inode, self._is_rescued = allow_new, 0, False
         self._durable, self._level = durable, ""
         self.path = path
         self._migrations = migrations
@@ -58,6 +67,8 @@ class Sqlite:
     def transaction(self, exclusive: bool = False, synced: bool = True) -> Iterator[Connection]:
         try:
             self._db = self._db or self._open()
+            if self._is_gone():  # SQLite would go on writing to a file that nobody can reach
+                raise Replaced(f"{self.path} was deleted, emptied or replaced while it was open")
             if (level := "FULL" if synced and self._durable else "NORMAL") != self._level:
                 self._db.execute(f"PRAGMA synchronous = {level}")
                 self._level = level
@@ -69,7 +80,32 @@ class Sqlite:
             raise BadValue(type(error).__name__) from error
         except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
             damaged = type(error) is sqlite3.DatabaseError or isinstance(error, msgspec.DecodeError)
-            raise (Damaged if damaged else StoreError)(str(error)) from error
+            if damaged:  # or it would go on failing after the file was mended
+                self.drop_cache()
+            kind = _FAULTS.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, StoreError)
+            raise (Damaged if damaged else kind)(str(error)) from error
+
+    def drop_cache(self) -> None:
+        """So that the next reads come from the disk."""
+        if self._db:
+            with suppress(sqlite3.Error):
+                self._db.execute("PRAGMA shrink_memory")
+
+    def rescue(self, target: Path) -> bool:
+        """Copies a file that was deleted or replaced while it was open. Whether there is a copy."""
+        if self._db and not self._is_rescued and not target.exists():
+            with suppress(sqlite3.Error, OSError):
+                if self.path.exists() and self.path.stat().st_ino == self._inode:
+                    return False
+                # Or the log would be played into whichever file has the name next.
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+                try:
+                    target.touch(mode=0o600)
+                    self._db.execute("VACUUM INTO ?", (str(target),))
+                    self._is_rescued = True
+                except sqlite3.Error:
+                    target.unlink()
+        return self._is_rescued
 
     def scrub(self) -> None:
         with self.transaction() as db:  # the log still holds the pages as they were
@@ -82,9 +118,19 @@ class Sqlite:
             self._db.close()
             self._db, self._level = None, ""
 
+    def _is_gone(self) -> bool:
+        try:
+            found = self.path.stat()
+        except FileNotFoundError:
+            return True
+        return found.st_ino != self._inode or not found.st_size
+
     def _open(self) -> sqlite3.Connection:
+        if not (self.path.exists() and self.path.stat().st_size):
+            self._allow_new()
         if not self.path.exists():  # closing any descriptor of it would drop this process's locks
             self.path.touch(mode=0o600)
+        self._inode = self.path.stat().st_ino
         db = sqlite3.connect(self.path, timeout=_BUSY_S, check_same_thread=False)
         try:
             for pragma in self._pragmas:

@@ -11,6 +11,8 @@ from permafrost.warmth.endings import End
 class StoreError(Exception):
     """The database could not do it. The message holds no stored text."""
 
+    fault = "unavailable"  # in a word, which anyone may be told
+
 
 class UnknownSchema(StoreError):
     """A later release wrote this database, or a version from before the first."""
@@ -18,6 +20,30 @@ class UnknownSchema(StoreError):
 
 class Damaged(StoreError):
     """The file is no database, or not a whole one."""
+
+    fault = "damaged"
+
+
+class Locked(StoreError):
+    """Another program holds the database."""
+
+    fault = "locked"
+
+
+class Full(StoreError):
+    """The disk has no room."""
+
+    fault = "full"
+
+
+class Replaced(StoreError):
+    """The database that held the keys and the ledger is gone, or another is in its place."""
+
+    fault = "replaced"
+
+
+class SetAside(StoreError):
+    """A cache was damaged. An empty one has taken its place, so the next call may succeed."""
 
 
 class BadValue(StoreError):

@@ -1,7 +1,7 @@
 """The PostgreSQL side of a database. Its schema is the SQLite one, in its own spelling."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.numeric import IntLoader
 
 from permafrost.store.database import Connection
-from permafrost.store.interface import BadValue, StoreError
+from permafrost.store.interface import BadValue, Full, StoreError
 from permafrost.store.migrations import ACCOUNTS, LINEAGES, steps_after
 
 _LOCK = 0x7065726D61  # an advisory lock's number, which only has to differ from other programs'
@@ -38,7 +38,10 @@ _JSON_FIELD = re.compile(r"json_extract\((\w+), '\$\.(\w+)'\)")
 class Postgres:
     shared = True
 
-    def __init__(self, url: str, durable: bool = True) -> None:
+    def __init__(
+        self, url: str, durable: bool = True, allow_new: Callable[[], None] = lambda: None
+    ) -> None:
+        self._allow_new = allow_new
         self._url = url
         self._settings = _SESSION if durable else (*_SESSION, "synchronous_commit = off")
         self._db: psycopg.Connection[Any] | None = None
@@ -53,7 +56,8 @@ class Postgres:
         except (psycopg.DataError, psycopg.IntegrityError, UnicodeError) as error:
             raise BadValue(type(error).__name__) from error
         except psycopg.Error as error:  # the lines after the first may quote a row
-            raise StoreError(str(error).partition("\n")[0]) from error
+            kind = Full if isinstance(error, psycopg.errors.DiskFull) else StoreError
+            raise kind(str(error).partition("\n")[0]) from error
         except msgspec.DecodeError as error:
             raise StoreError(str(error)) from error
 
@@ -94,7 +98,7 @@ class Postgres:
             db.adapters.register_loader("numeric", IntLoader)  # every sum is of whole numbers
             if db.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
                 raise StoreError("the database's encoding must be UTF8")
-            _migrate(db)
+            _migrate(db, self._allow_new)
             for setting in self._settings:
                 db.execute(f"SET {setting}")
         except BaseException:
@@ -117,12 +121,14 @@ class _Translating:
             self._db.cursor().executemany(query.replace("?", "%s"), rows)
 
 
-def _migrate(db: psycopg.Connection[Any]) -> None:
+def _migrate(db: psycopg.Connection[Any], allow_new: Callable[[], None]) -> None:
     """Nodes that start at once take turns, and all but the first find nothing to do."""
     with db.transaction():
         db.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK + 1,))
         db.execute("CREATE TABLE IF NOT EXISTS versions (name TEXT PRIMARY KEY, version INTEGER)")
         versions = dict(db.execute("SELECT name, version FROM versions").fetchall())
+        if not versions:
+            allow_new()
         for name, migrations in (("accounts", ACCOUNTS), ("lineages", LINEAGES)):
             version = versions.get(name, 0)
             for statement in steps_after(version, migrations):

@@ -7,8 +7,8 @@ from typing import Any
 from permafrost.ledger import drift
 from permafrost.ledger.reconcile import Reading, adjusted
 from permafrost.ledger.rows import BUCKET_S, Row
-from permafrost.store import audit, rows
-from permafrost.store.database import Connection, Database, marks, records
+from permafrost.store import audit, money, rows
+from permafrost.store.database import Connection, Database, marks, named, records
 from permafrost.store.usage import LedgerReading
 from permafrost.tenants.records import Event
 
@@ -56,6 +56,19 @@ class Reports:
         """With `dearest`, only that many groups are given, the dearest first."""
         with self._transaction() as db:
             return rows.sums(db, columns, span, filters, dearest, only)
+
+    def sessions(self, span: Span, dearest: int) -> list[dict[str, Any]]:
+        """The cost of each key's sessions. A conversation that names none goes by its lineage."""
+        unnamed = (
+            f"SELECT key, lineage AS session, {money.summed('cost')} FROM ledger"
+            " WHERE key IN (SELECT key FROM totals WHERE session = '' AND bucket >= ?) AND at >= ?"
+            f" AND session = '' AND lineage != '' AND {rows.BILLED} GROUP BY key, lineage"
+            " ORDER BY sum(cost / 1e6) DESC LIMIT ?"
+        )
+        with self._transaction() as db:
+            found = named(db.execute(unnamed, (rows.buckets(span)[0], span[0], dearest)))
+            sums = rows.sums(db, ("key", "session"), span, {}, dearest, ("cost",))
+        return [*map(money.joined, found), *(row for row in sums if row["session"])]
 
     def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> list[Row]:
         """The newest, in order."""

@@ -8,35 +8,55 @@ import msgspec
 
 from permafrost.ledger.rows import Row
 from permafrost.store.database import Sqlite
-from permafrost.store.interface import BadValue, Damaged, StoreError
+from permafrost.store.interface import BadValue, Damaged, Replaced, StoreError
 from permafrost.store.migrations import SPOOL
+from permafrost.store.reserve import Reserve
 
 _decode = msgspec.json.Decoder(Row | None).decode
 
 
 class Spool:
-    """The file is made only when it is first needed. None stands for a row that was taken out."""
+    """The file is made only when it is first needed. None stands for a row that was taken out.
 
-    def __init__(self, path: Path) -> None:
+    What the file refuses goes to the reserve. Where both have a row, the reserve's is the later.
+    """
+
+    def __init__(self, path: Path, reserve: Reserve | None = None) -> None:
         self._database = Sqlite(path, SPOOL)
+        self.reserve = reserve or Reserve(path.with_suffix(".reserve"))
 
     def put(self, changes: Mapping[str, Row | None]) -> None:
-        with self._database.transaction() as db:
-            encoded = [(name, msgspec.json.encode(row)) for name, row in changes.items()]
-            db.executemany("INSERT OR REPLACE INTO spool VALUES (?, ?)", encoded)
+        if not changes:
+            return None
+        if self.reserve.is_in_use():
+            with suppress(StoreError):
+                return self.reserve.put(changes)
+        held = self.reserve.read()
+        try:
+            with self._database.transaction() as db:
+                encoded = ((n, msgspec.json.encode(row)) for n, row in {**held, **changes}.items())
+                db.executemany("INSERT OR REPLACE INTO spool VALUES (?, ?)", encoded)
+        except StoreError as error:
+            if isinstance(error, Replaced):  # the next try makes a new file
+                self.close()
+            self.reserve.put(changes)
+        else:
+            self.reserve.remove(held)
 
     def remove(self, ids: Collection[str]) -> None:
-        if ids:
+        self.reserve.remove(ids)
+        if ids and self._database.path.exists():
             with self._database.transaction() as db:
                 db.executemany("DELETE FROM spool WHERE id = ?", [(name,) for name in ids])
 
     def read(self) -> dict[str, Row | None]:
         if not self._database.path.exists():
-            return {}
+            return self.reserve.read()
         with self._database.transaction() as db:
             if db.execute("PRAGMA quick_check").fetchall() != [("ok",)]:
                 raise Damaged("it fails SQLite's check")
-            return {name: _decode(record) for name, record in db.execute("SELECT * FROM spool")}
+            found = {name: _decode(record) for name, record in db.execute("SELECT * FROM spool")}
+        return found | self.reserve.read()
 
     def salvage(self) -> dict[str, Row | None]:
         """What a damaged file still gives. The table and its index each list the rows."""
@@ -49,7 +69,7 @@ class Spool:
             with suppress(Damaged, BadValue), self._database.transaction() as db:
                 for name, record in db.execute("SELECT * FROM spool WHERE rowid = ?", (place,)):
                     found[name] = _decode(record)
-        return found
+        return found | self.reserve.read()
 
     def set_aside(self) -> Path:
         self.close()

@@ -69,6 +69,7 @@ _STORE_OPERATIONS = (
     "learn",
     "save",
     "sweep",
+    "close",
     "record",
     "ledger",
     "spool",

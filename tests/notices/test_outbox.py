@@ -112,7 +112,9 @@ def test_drift_is_told_once_for_a_version():
 
 def test_of_a_failing_store_the_other_nodes_speak_only_much_later():
     def speaks(is_speaker):
-        return [bool(due.of_store("a", NOW, is_speaker, NOW + s)) for s in (59, 60, 899, 900)]
+        return [
+            bool(due.of_store("a", "full", NOW, is_speaker, NOW + s)) for s in (59, 60, 899, 900)
+        ]
 
     assert speaks(True) == [False, True, True, True]
     assert speaks(False) == [False, False, False, True]

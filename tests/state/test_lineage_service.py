@@ -340,14 +340,3 @@ async def test_a_store_that_hangs_costs_one_wait_of_a_second(rig):
         assert await rig.metric("store_errors_total") == 1
     finally:
         released.set()
-
-
-@pytest.mark.sqlite_only
-@ensureDeferred
-async def test_a_corrupt_database_does_not_stop_the_service_and_is_left_alone(rig):
-    (rig.folder / "state").mkdir()
-    (rig.folder / "state/lineages.db").write_bytes(b"not a database" * 99)
-    await rig.start().exchange()
-    assert await rig.metric("store_errors_total", operation="open") == 1
-    assert (await rig.view("forget", method="POST")).status == 503
-    assert (rig.folder / "state/lineages.db").read_bytes() == b"not a database" * 99

@@ -22,14 +22,14 @@ async def backed_up_with_a_key(rig):
     return made["id"], made["key"]
 
 
-async def delete(rig, name):
+async def delete(rig, *names):
     await rig.stop()
-    for path in rig.folder.glob(f"state/{name}*"):
+    for path in [path for name in names for path in rig.folder.glob(f"state/{name}*")]:
         path.unlink()
 
 
-async def restore(rig):
-    await delete(rig, "accounts.db")
+async def restore(rig, *also):
+    await delete(rig, "accounts.db", *also)
     shutil.copy(rig.folder / "backup", rig.folder / "state/accounts.db")
     rig.start_for_org()
 
@@ -42,8 +42,9 @@ async def test_revoked_keys_stay_revoked_and_the_store_learns_it_again(rig):
     for revoked in (name, own, later["id"]):
         await rig.admin(f"keys/{revoked}/revoke", {})
     await delete(rig, "accounts.db")
+    (rig.folder / "state/installation").unlink()
     assert await rig.start_for_org().admin("keys") == []  # an empty store is another installation
-    await restore(rig)
+    await restore(rig, "installation")
     assert [await status(rig, secret) for secret in (key, KEY, later["key"])] == [401] * 3
     await rig.admin("keys", {"developer": "bo", "key": later["key"]}, 409)
     await delete(rig, "revocations.db")
