@@ -85,6 +85,7 @@ from permafrost.telemetry.traces import Traces
 from permafrost.transport import certificates, clocks, descriptors
 from permafrost.transport.client import Connector
 from permafrost.transport.listener import Site
+from permafrost.transport.shortcuts import shorten_polling
 from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.dispatch import Dispatcher
 from permafrost.upstream.limiter import Limiter
@@ -135,6 +136,7 @@ def makeService(options: Options) -> Permafrost:
     except ConfigError as error:
         raise StartError(str(error)) from None
     _tune_process()
+    shorten_polling(reactor)
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: any_reactor.callFromThread(service.hang_up))
     return service
@@ -142,6 +144,8 @@ def makeService(options: Options) -> Permafrost:
 
 def _tune_process() -> None:
     gc.freeze()  # the modules live for good, and a full collection stops every stream
+    # At the usual 700, it searches what a request is about to free. Full collections are as often.
+    gc.set_threshold(5000, 2, 2)
     # The reactor gives up the interpreter at each system call, and waits this long to get it back.
     sys.setswitchinterval(0.0002)
 

@@ -68,14 +68,18 @@ def billed(
     own: tuple[int, Hits] | None = None,
 ) -> Row:
     """A priced row for the ledger, which keeps what is needed to price it again."""
+
+    def cost(counts: Usage) -> int:
+        return pico(bill_for(profile, row.model, counts, row.at).cost)
+
     rates = (profile.rates(profile.model(row.model), row.at) or FREE).applying_to(usage)
     basis = Basis(label(row.model), usage, held, pico(rates.penalty(10**6)), own)
     new, rent = priced(row, usage, profile), pico(rates.storage_cost(*held)) if held else 0
     no_hit = _with_no_hit(usage)
     # With no cache, there would have been no cache object to pay for.
-    uncached = 0 if held else new.cost if no_hit == usage else priced(row, no_hit, profile).cost
+    uncached = 0 if held else new.cost if no_hit == usage else cost(no_hit)
     if usage.reported is not None and profile.reports_cost:  # only the list says what hits saved
-        listed = [priced(row, replace(u, reported=None), profile).cost for u in (no_hit, usage)]
+        listed = [cost(replace(u, reported=None)) for u in (no_hit, usage)]
         uncached = new.cost + listed[0] - listed[1]
     if own:
         new = _with_yardsticks(new, basis.model, usage, profile, *own)

@@ -4,6 +4,7 @@ The bytes that would tell the client that the reply is complete are held back un
 """
 
 import re
+from collections.abc import Callable
 
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred
@@ -36,6 +37,7 @@ class Delivery:
         self._capture = answered.capture
         self._on_begun = answered.on_begun
         self._meter = answered.meter
+        self._skim: Callable[[bytes], bool] | None = None
         self._until_reading = 0  # bytes
         self._over_budget: Refusal | None = None
         waited_s = answered.result.first_byte_s or 0
@@ -122,7 +124,7 @@ class Delivery:
         """The stream ends between two events, where the client can be told why."""
         refusal = self._meter.reservation.refusal if self._meter else None
         if refusal and not self._decided.called:
-            self._over_budget = refusal
+            self._over_budget, self._skim = refusal, None
             # A reply whose model has stopped costs no more.
             has_stopped = self._scanner and (self._scanner.finished or self._scanner.final)
             if not has_stopped and (self._is_between_events() or not self._streamed):
@@ -137,17 +139,28 @@ class Delivery:
             self._note_begun()
 
     def _deliver(self, data: bytes) -> None:
-        if self._over_budget and (found := _EVENT_END.search(self._tail[-2:] + data)):
-            end = max(0, found.end() - 2)
-            self._pass_on(data[:end])
-            self._stop_for_budget()
-            if self._relay.ended.called:
-                return
-            data = data[end:]
-        self._pass_on(data)
+        if self._skim and len(data) > 3 and self._skim(data):  # as nearly every read of a stream is
+            self._tail = data[-4:]
+            self._http.write_on(data)
+        else:
+            if self._over_budget and (found := _EVENT_END.search(self._tail[-2:] + data)):
+                end = max(0, found.end() - 2)
+                self._pass_on(data[:end])
+                self._stop_for_budget()
+                if self._relay.ended.called:
+                    return
+                data = data[end:]
+            self._pass_on(data)
+            self._skim = self._scanner.skim if self._scanner and self._only_flows() else None
         self._until_reading -= len(data)
         if self._until_reading < 0 and self._meter and self._scanner and not self._decided.called:
             self._until_reading = self._meter.read(self._scanner)
+
+    def _only_flows(self) -> bool:
+        """Whether more output would only have to be measured and passed on."""
+        is_edited = self._hider or (self._scanner and self._scanner.failed)
+        is_watched = self._capture or self._on_begun or self._first_token_s is None
+        return not (is_edited or is_watched or self._over_budget or self._decided.called)
 
     def _pass_on(self, data: bytes) -> None:
         scanner = self._scanner

@@ -103,6 +103,8 @@ def _call_for(released: Released, projects: Projects) -> Call:
     is_stored = not lineage or body.dialect.stores(body.fields or {})
     conversation = label(read.client.session) or ("" if is_stored else lineage)
     caller, session = read.admitted.caller, read.client.session
+    upstreams = read.admitted.setup.config.upstreams.values()  # a fallback may be any of them
+    has_a_router = any(upstream.profile.affinity_header for upstream in upstreams)
     named = b"".join(incoming.http.header_values(HEADER.encode())[:1])
     return Call(
         caller=caller,
@@ -117,7 +119,7 @@ def _call_for(released: Released, projects: Projects) -> Call:
         max_tokens=body.max_tokens,
         streamed=body.streamed,
         lineage=lineage,
-        affinity=read.admitted.scope.affinity(conversation),
+        affinity=read.admitted.scope.affinity(conversation) if has_a_router else "",
         asks_for_an_hour=body.dialect.asks_for_an_hour(body.fields or {}),
         stores_reply=read.intake.stores_reply,
         code_is_free=read.intake.code_is_free,

@@ -332,7 +332,7 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
-        if any(map(self.is_stopped, self._holders(key))):
+        if self._stopped and any(map(self.is_stopped, self._holders(key))):
             return "stopped"
         if key.sealed:  # or the lead who issued it could spend another team's budget
             team = self.member("developer", key.developer).team
@@ -344,7 +344,7 @@ class Directory:
     def has_ended(self, key: Key, now: float) -> bool:
         """By an operator's doing, so that no sign-in brings it back."""
         over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
-        is_stopped = any(map(self.is_stopped, self._holders(key)))
+        is_stopped = bool(self._stopped) and any(map(self.is_stopped, self._holders(key)))
         return key.revoked_at is not None or bool(over) or is_stopped
 
     def member(self, scope: Scope, name: str) -> Member:

@@ -4,12 +4,14 @@ docs/measurements.md says what each saves. They use Twisted's private names, so 
 bounds its version, and the tests hold them to the results of Twisted's own code.
 """
 
+import select
 from collections.abc import Iterable
 from typing import Any
 
 from twisted.internet import tcp
 from twisted.internet.defer import Deferred
 from twisted.internet.main import CONNECTION_LOST
+from twisted.protocols.tls import TLSMemoryBIOFactory, TLSMemoryBIOProtocol
 from twisted.web._newclient import HTTP11ClientProtocol, Request
 from twisted.web.client import HTTPConnectionPool, _HTTP11ClientFactory
 from twisted.web.http import _ChunkedTransferDecoder
@@ -114,3 +116,21 @@ class EagerServer(tcp.Server):
 def shorten_writes(port: object) -> None:
     if type(port) is tcp.Port:
         port.transport = EagerServer
+        if isinstance(port.factory, TLSMemoryBIOFactory):
+            port.factory.protocol = (
+                TLSMemoryBIOProtocol  # the usual one sets a timer for each event
+            )
+
+
+def shorten_polling(reactor: Any) -> None:
+    """Twisted builds a context for its old logging round every read. No log line here uses it."""
+    if not isinstance(getattr(reactor, "_poller", None), getattr(select, "epoll", ())):
+        return
+    poll, selectables, handle = reactor._poller.poll, reactor._selectables, reactor._doReadOrWrite
+
+    def iterate(timeout: float | None) -> None:
+        for descriptor, event in poll(timeout, len(selectables) or 1):
+            if descriptor in selectables:  # or an earlier event of this round has closed it
+                handle(selectables[descriptor], descriptor, event)
+
+    reactor.doIteration = iterate

@@ -11,8 +11,9 @@ from twisted.web.iweb import IResponse
 
 from permafrost.align.cache_control import has_a_marker
 from permafrost.ledger.pricing import new_id
+from permafrost.ledger.rows import dollars
 from permafrost.telemetry.logs import log
-from permafrost.tenants.in_flight import Reservation
+from permafrost.tenants.in_flight import Amount, Reservation
 from permafrost.transport.client import UpstreamFailed
 from permafrost.transport.clocks import steady
 from permafrost.transport.relay import discard, read_start
@@ -107,7 +108,7 @@ class Dispatcher:
             if reserved and self.bookkeeper.knows(call.caller):
                 result = replace(result, row_is_open=True)
                 row = charges.guessed_row(result, "open")
-                self.limiter.meter(reserved, row, counted=False)
+                self.limiter.meter(reserved, Amount(dollars(row.cost), row.tokens), counted=False)
                 await self.bookkeeper.keep_open(row, reserved)
                 if attempt.purpose == "first":
                     self.limiter.confirm(reserved)

@@ -15,7 +15,6 @@ from twisted.logger import LogLevel
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import Target
-from permafrost.ledger.rows import Row, dollars
 from permafrost.providers.prices import FREE
 from permafrost.settings.spelling import counted
 from permafrost.state.accounts import Accounts
@@ -150,11 +149,9 @@ class Limiter:
             reservation.caller = self._accounts.directory.spender(caller.key, to.upstream, now)
         return reservation.caller.is_capped
 
-    def meter(self, reservation: Reservation, row: Row, counted: bool) -> None:
+    def meter(self, reservation: Reservation, used: Amount, counted: bool) -> None:
         if reservation.stoppable:
-            self._accounts.spending.meter(
-                reservation, Amount(dollars(row.cost), row.tokens), counted
-            )
+            self._accounts.spending.meter(reservation, used, counted)
 
     def headroom(self, reservation: Reservation, output_usd: Decimal) -> int | None:
         return self._accounts.spending.headroom(reservation, output_usd, self._clock.seconds())

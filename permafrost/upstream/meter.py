@@ -6,9 +6,11 @@ from msgspec.structs import replace
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.reply import Scanner
-from permafrost.ledger.rows import Row
+from permafrost.dialects.usage import Usage
+from permafrost.ledger.rows import dollars, pico
+from permafrost.providers.bill import bill_for
 from permafrost.providers.prices import FREE
-from permafrost.tenants.in_flight import Reservation
+from permafrost.tenants.in_flight import Amount, Reservation
 from permafrost.upstream import charges
 from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.call import Result
@@ -27,10 +29,11 @@ class Meter:
 
     def read(self, scanner: Scanner) -> int:
         """Gives the bytes until the next reading. It may stop any stream, this one included."""
-        if row := self._count(scanner):
+        if usage := self._count(scanner):
             reservation, now = self.reservation, self.clock.seconds()
             if self.bookkeeper.writer.store.shared and now - self._shared_at >= SHARE_S:
                 self._shared_at = now
+                row = charges.row_for(self.result, "open", usage, None)
                 self.bookkeeper.keep_open(row, reservation)
             self.bookkeeper.limiter.stop_streams(reservation.caller, reservation.session)
             return self._step()
@@ -48,13 +51,16 @@ class Meter:
         if scanner:
             self._count(scanner)
 
-    def _count(self, scanner: Scanner) -> Row | None:
+    def _count(self, scanner: Scanner) -> Usage | None:
         result, limiter = self.result, self.bookkeeper.limiter
         if not limiter.is_capped(self.reservation, result.attempt.to):
             return None
         usage = charges.estimate(result, scanner)
         if scanner.final:
             usage = replace(usage, output=scanner.output_seen())
-        row = charges.row_for(result, "open", usage, None)
-        limiter.meter(self.reservation, row, counted=scanner.usage.prompt > 0)
-        return row
+        bill = bill_for(
+            result.attempt.to.upstream.profile, result.call.model, usage, result.sent_at
+        )
+        used = Amount(dollars(pico(bill.cost)), usage.whole.tokens)
+        limiter.meter(self.reservation, used, counted=scanner.usage.prompt > 0)
+        return usage
