@@ -43,7 +43,9 @@ def listening(command, port, folder):
 def service(folder):
     config = {
         "admin_token": TOKEN,
-        "upstreams": {"deepseek": {"messages_url": f"http://127.0.0.1:{UPSTREAM}", "api_key": "sk-dummy"}},
+        "upstreams": {
+            "deepseek": {"messages_url": f"http://127.0.0.1:{UPSTREAM}", "api_key": "sk-dummy"}
+        },
         "keys": {f"k{n}": {"developer": f"dev{n}", "key": key} for n, key in enumerate(KEYS)},
     }
     (folder / "c.yaml").write_text(json.dumps(config))
@@ -78,7 +80,10 @@ def short_conversations(numbers):
     for number in numbers:
         who, talk = number % len(KEYS), f"{number:036}"
         headers = {"x-api-key": KEYS[who], "x-claude-code-session-id": talk}
-        yield common | headers, pattern.replace(b"WHO", b"dev%d" % who).replace(b"TALK", talk.encode())
+        yield (
+            common | headers,
+            pattern.replace(b"WHO", b"dev%d" % who).replace(b"TALK", talk.encode()),
+        )
 
 
 async def keys(client, folder, each=1000):
@@ -141,7 +146,7 @@ def _copy_the_row(path, count):
 
 async def main(load, folder, *counts):
     upstream = [sys.executable, "-m", "benchmarks.gateways.upstream", str(UPSTREAM)]
-    options = {"connector": TCPConnector(limit=0), "timeout": ClientTimeout()}
+    options = {"connector": TCPConnector(limit=0, force_close=True), "timeout": ClientTimeout()}
     with listening(upstream, UPSTREAM, folder):
         async with ClientSession(BASE, **options) as client:
             await load(client, folder, *counts)

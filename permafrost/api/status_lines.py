@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from cachetools import LRUCache
-
 from permafrost.api.usage import named_period
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.report import Span, figures
 from permafrost.ledger.rows import Row, label
 from permafrost.ledger.status_line import BREAK_SHOWN_FOR, Glance, status_line
 from permafrost.ledger.usage import ALL_TIME, Period
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.providers.settings import Upstream
 from permafrost.state.accounts import Accounts
 from permafrost.store import own
@@ -23,7 +23,6 @@ from permafrost.transport.listener import Handler, Request
 
 FRESH_S = 1  # for which a row that another node has booked may go unseen
 PATIENT_S = 0.5  # the script that asks gives up after a second
-MAX_KEPT = 10_000
 
 
 class _Kept(NamedTuple):
@@ -38,8 +37,8 @@ class StatusLines:
     spender: Callable[[Request], tuple[Caller, Upstream]]
 
     def __post_init__(self) -> None:
-        self._kept: LRUCache[object, _Kept] = LRUCache(MAX_KEPT)
-        self._changes: LRUCache[str, int] = LRUCache(MAX_KEPT)  # by key: its latest
+        self._kept: FairCache[object, _Kept] = FairCache(room.STATUS_LINES)
+        self._changes: FairCache[str, int] = FairCache(room.STATUS_CHANGES)  # by key: its latest
         self._numbers = count()
         self.accounts.ledger_writer.on_close = self._changed
 
@@ -77,9 +76,9 @@ class StatusLines:
 
         with suppress(Refusal):
             glance = await self.accounts.glance(read, PATIENT_S)
-            self._kept[name] = _Kept(glance, now, change)
+            self._kept.put(key, name, _Kept(glance, now, change))
             return glance, True
         return kept.glance if kept else None, False
 
     def _changed(self, row: Row) -> None:
-        self._changes[row.key] = next(self._numbers)
+        self._changes.put(row.key, row.key, next(self._numbers))

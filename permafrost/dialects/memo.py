@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, TypeVar, TypeVarTuple
 
-MAX_BYTES = 24 * 1024 * 1024
+from permafrost.memory import room
 
 _ENTRY_BYTES = 400
 
@@ -30,8 +30,8 @@ class _Memo:
         self.older, self.newer, self.size = self.newer, {}, 0
 
     def keep(self, name: Hashable, value: object, size: int) -> None:
-        if size <= MAX_BYTES // 8:
-            if self.size + size > MAX_BYTES // 2:
+        if size <= room.MEMO // 8:
+            if self.size + size > room.MEMO // 2:
                 self.age()
             self.newer[name] = value
             self.size += size

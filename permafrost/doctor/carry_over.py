@@ -13,6 +13,7 @@ from permafrost.doctor.verdict import IDLE_S
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.prefixes import STEP_BYTES
 from permafrost.lineage.snapshot import Snapshot
+from permafrost.memory import room
 from permafrost.providers import Profile
 
 # What would hit going direct, if the cache lasts as long as it may, if it lasts only as long as is
@@ -23,7 +24,7 @@ NO_HITS = (0, 0, 0)
 
 class CarryOver:
     def __init__(self) -> None:
-        self._asked, self._sent = ShadowCache(), ShadowCache()  # by all, and by controls
+        self._asked, self._sent = ShadowCache(room.HOLDOUT_ALL), ShadowCache(room.HOLDOUT_CONTROLS)
         # For each credential: how long its cache lasts, and whether two sessions share it.
         self._lives: dict[str, float] = {}
         self._shares: dict[str, bool] = {}
@@ -55,11 +56,11 @@ class CarryOver:
         likely, brief = hit(since), hit(max(since, now - profile.cache_life_s))
         hits = likely, brief, likely if trial.repeated else 0
         direct = self._asked.reach(chain, since, profile, model).tokens
-        self._asked.store(chain, size, 0, since, now)
+        self._asked.store(answered.key, chain, size, 0, since, now)
         if trial.draw.arm != "control":
             return hits, 0
         own = self._sent.reach(chain, since, profile, model).tokens
-        self._sent.store(chain, size, 0, since, now)
+        self._sent.store(answered.key, chain, size, 0, since, now)
         if own and trial.opens and not answered.agent:
             self._shares[where] = usage.hit > 0
         shares = self._shares.get(where, True)  # in doubt, whatever makes the saving smaller

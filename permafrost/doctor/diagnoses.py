@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from math import inf
-from typing import Any
+from sys import getsizeof
+from typing import Any, NamedTuple
 
 from permafrost.align.state import Break, Cause
 from permafrost.dialects.usage import Usage
@@ -15,6 +16,7 @@ from permafrost.doctor.resending import Blocks
 from permafrost.doctor.verdict import Verdict
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
+from permafrost.memory.sizes import size_of
 from permafrost.providers.prices import usd
 from permafrost.settings.spelling import counted
 
@@ -24,6 +26,7 @@ COLD_HEAD = 2560  # tokens. A warm head may miss up to DeepSeek's interval betwe
 
 PREFIX_UNCHANGED = EXPECTED | UNSHARED | {"lapsed_while_idle", "provider_miss", "no_marker"}
 PREFIX_UNCHANGED |= {"resent_text"}
+_FILE_BYTES, _CAUSE_BYTES = 6000, 1000
 _OF_THE_HISTORY = ("history_edited", "moving_tail")
 
 
@@ -45,12 +48,17 @@ class Counts:
     span: tuple[float, float] | None = None
 
 
+class _Finding(NamedTuple):
+    fields: dict[str, Any]
+    size: int
+
+
 class Diagnoses:
     def __init__(self) -> None:
         self._counts = Counts()
         # Apart, so that a day's cold starts cannot push out the one miss that matters.
-        self._expected: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS // 5)
-        self._findings: deque[dict[str, Any]] = deque(maxlen=MAX_FINDINGS)
+        self._expected: deque[_Finding] = deque(maxlen=MAX_FINDINGS // 5)
+        self._findings: deque[_Finding] = deque(maxlen=MAX_FINDINGS)
         self._last: dict[str, Any] | None = None
         self._patterns = Patterns()
         self._blocks = Blocks()
@@ -59,6 +67,12 @@ class Diagnoses:
         self._cold_heads = Total()  # that no finding explains
         self._had_relative = False
         self._parted: Break | None = None  # where the latest of them left a warm head
+        self._findings_bytes = 0
+
+    @property
+    def size(self) -> int:
+        fixed = _FILE_BYTES + _CAUSE_BYTES * len(self._counts.causes)
+        return fixed + self._findings_bytes + self._patterns.size + self._blocks.size
 
     def record(self, planned: PlannedRequest, verdict: Verdict, usage: Usage, row_id: str) -> None:
         self._counts.requests += 1
@@ -92,7 +106,7 @@ class Diagnoses:
         total.tokens += miss.tokens
         total.cost += verdict.missed_usd
         total.advice[client] = advice(cause, planned.mode, client, verdict.repairable)
-        (self._expected if cause in EXPECTED else self._findings).append(
+        self._file(
             {
                 "request": self._counts.requests,
                 "id": row_id,
@@ -115,9 +129,14 @@ class Diagnoses:
             }
         )
 
+    def _file(self, fields: dict[str, Any]) -> None:
+        kept = self._expected if fields["cause"] in EXPECTED else self._findings
+        kept.append(_Finding(fields, getsizeof(fields) + size_of(list(fields.values()))))
+        self._findings_bytes = sum(found.size for found in (*self._expected, *self._findings))
+
     def findings(self) -> dict[str, dict[str, Any]]:
         """By the id of the request's row in the ledger."""
-        return {finding["id"]: finding for finding in (*self._expected, *self._findings)}
+        return {fields["id"]: fields for fields, _ in (*self._expected, *self._findings)}
 
     @property
     def prefix_changes(self) -> int:
@@ -127,7 +146,7 @@ class Diagnoses:
     def report(self, counts: Counts | None = None) -> dict[str, Any]:
         counts = counts or self._counts
         since, until = counts.span or (-inf, inf)
-        misses = [f for f in (*self._expected, *self._findings) if since <= f["at"] < until]
+        misses = [f for f, _ in (*self._expected, *self._findings) if since <= f["at"] < until]
         misses.sort(key=lambda finding: finding["request"])
         totals = sorted(counts.causes.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
         alarms = [Alarm("resent_text", said) for said in self._blocks.described(costly=True)]

@@ -4,10 +4,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cachetools import LRUCache
-
 from permafrost.align import volatile
 from permafrost.align.state import Break
+from permafrost.memory.sizes import size_of
 
 REPEATS = 3  # once or twice is an accident
 _LINES_WATCHED = 32
@@ -24,18 +23,27 @@ class Alarm:
 
 class Patterns:
     def __init__(self) -> None:
-        self._spellings: LRUCache[str, list[str]] = LRUCache(_LINES_WATCHED)
+        self._spellings: dict[str, list[str]] = {}  # the latest is last
+        self._watched_bytes = 0
         self._tails: deque[bool] = deque(maxlen=_TURNS_WATCHED)
         self._kept: deque[tuple[int, int]] = deque(maxlen=_TURNS_WATCHED)
+
+    @property
+    def size(self) -> int:
+        return 8000 + self._watched_bytes
 
     def saw_miss(self, reason: Break) -> None:
         """Only a line that has cost something is watched."""
         for line in reason.now.split("\n"):
             before, value, _ = volatile.masked(line).partition("\0")
             if value and line not in reason.was.split("\n"):
-                spellings = self._spellings.setdefault(f"{reason.where} {before[-_LEAD:]}", [])
+                name = f"{reason.where} {before[-_LEAD:]}"
+                spellings = self._spellings[name] = self._spellings.pop(name, [])
+                if len(self._spellings) > _LINES_WATCHED:
+                    del self._spellings[next(iter(self._spellings))]
                 if line not in spellings:
                     spellings[:] = [*spellings, line][-REPEATS:]
+                    self._watched_bytes = size_of(list(self._spellings.items()))
                 return
 
     def saw_turn(self, tail_moved: bool) -> None:

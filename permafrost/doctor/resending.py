@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
+from sys import getsizeof
 from typing import Any
 
 from cachetools import LRUCache
@@ -17,6 +18,7 @@ from permafrost.settings.spelling import counted
 MAX_BLOCKS = 4
 
 _MAX_DENSITY = 0.5  # tokens to a byte. Pictures make the measured figure too high.
+_BLOCK_BYTES, _SECTION_BYTES = 1500, 250
 _NAMED = 5  # sections, in a sentence
 
 
@@ -108,6 +110,11 @@ class _Block:
 class Blocks:
     def __init__(self) -> None:
         self._blocks: LRUCache[tuple[str, str], _Block] = LRUCache(MAX_BLOCKS)
+        self._sizes: dict[tuple[str, str], int] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes.values())
 
     def saw(self, client: str, found: Priced) -> None:
         """A block is known by its client, and by the title under which most is repeated."""
@@ -120,6 +127,9 @@ class Blocks:
         block.tokens += found.lost
         block.cost += found.cost
         block.changed = {s.title for s in sections if not s.is_same or s.title in block.changed}
+        texts = found.resent.excerpt, *(section.title for section in sections)
+        self._sizes[name] = _BLOCK_BYTES + _SECTION_BYTES * len(texts) + sum(map(getsizeof, texts))
+        self._sizes = {kept: self._sizes[kept] for kept in self._blocks}
 
     def report(self) -> list[dict[str, Any]]:
         return [block.report() for block in self._blocks.values()]

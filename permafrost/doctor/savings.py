@@ -6,7 +6,6 @@ heads seen so far, says how far a direct request would have matched. Sizes are i
 tokens by the ratio that the provider reported for the lineage.
 """
 
-from cachetools import LRUCache
 from msgspec.structs import replace
 
 from permafrost.align.state import OwnMarks
@@ -14,9 +13,10 @@ from permafrost.dialects.usage import Usage
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.shapes import Outline
 from permafrost.lineage.snapshot import Snapshot
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
+from permafrost.memory.prefixes import PrefixTable
 from permafrost.providers import Profile
-
-MAX_PREFIXES = 100_000
 
 _SURELY_UNDER = 0.8  # of the least that is cached. Tokens are only estimated from bytes.
 
@@ -24,10 +24,10 @@ _SURELY_UNDER = 0.8  # of the least that is cached. Tokens are only estimated fr
 class Shadow:
     def __init__(self) -> None:
         # Whether each prefix has been seen where two prompts part, which makes it a stored unit.
-        self._direct: LRUCache[int, bool] = LRUCache(MAX_PREFIXES)
-        self._proxied: LRUCache[int, bool] = LRUCache(MAX_PREFIXES)
+        self._direct: PrefixTable[bool] = PrefixTable(room.HEADS_AS_ASKED, 0)
+        self._proxied: PrefixTable[bool] = PrefixTable(room.HEADS_AS_SENT, 0)
         # How long each lineage was when its client left a head, in case it returns to it.
-        self._left_at: LRUCache[tuple[str, int], int] = LRUCache(MAX_PREFIXES // 10)
+        self._left_at: FairCache[tuple[str, int], int] = FairCache(room.HEADS_LEFT)
 
     def direct_usage(
         self, planned: PlannedRequest, snapshot: Snapshot, usage: Usage, profile: Profile
@@ -42,15 +42,15 @@ class Shadow:
             usage.hit - added_before if promise and usage.hit >= promise.tokens // 2 else usage.hit
         )
         if shapes.asked and shapes.sent:
-            direct = _reach(self._direct, shapes.asked, snapshot.tokens_per_byte, profile)
-            proxied = _reach(self._proxied, shapes.sent, snapshot.tokens_per_byte, profile)
+            direct = _reach(self._direct, shapes.asked, snapshot, profile)
+            proxied = _reach(self._proxied, shapes.sent, snapshot, profile)
             if promise and shapes.before.rendered:
-                self._left_at[snapshot.lineage, shapes.before.rendered] = (
-                    promise.tokens - added_before
-                )
+                place = snapshot.lineage, shapes.before.rendered
+                self._left_at.put(snapshot.key, place, promise.tokens - added_before)
             if promise and kept:
                 hit = min(
-                    hit, max(direct, self._left_at.get((snapshot.lineage, shapes.now.rendered), 0))
+                    hit,
+                    max(direct, self._left_at.get((snapshot.lineage, shapes.now.rendered)) or 0),
                 )
             elif proxied < direct:
                 hit = usage.hit + direct - proxied
@@ -81,19 +81,14 @@ def by_own_markers(planned: PlannedRequest, usage: Usage, profile: Profile) -> U
     )
 
 
-def _reach(seen: LRUCache[int, bool], head: Outline, density: float, profile: Profile) -> int:
+def _reach(seen: PrefixTable[bool], head: Outline, snapshot: Snapshot, profile: Profile) -> int:
     """The tokens of this head that the provider's rule would hit. The head is then remembered."""
-    shared, unit, last = 0, 0, None
-    for prefix, size in zip(head.prefixes, head.sizes, strict=True):
-        if prefix not in seen:
-            break
-        shared, last = size, prefix
-        unit = size if seen[prefix] else unit
-    for prefix in head.prefixes:
-        seen.setdefault(prefix, False)
-    seen[head.prefixes[-1]] = True
-    if last is not None:
-        seen[last] = True
+    known, density = seen.known(head.prefixes), snapshot.tokens_per_byte
+    shared = head.sizes[len(known) - 1] if known else 0
+    unit = head.sizes[len(known) - 1 - known[::-1].index(True)] if True in known else 0
+    is_unit = known + [False] * (len(head.prefixes) - len(known))
+    is_unit[-1] = is_unit[len(known) - 1] = True
+    seen.put(snapshot.key, head.prefixes, is_unit)
     at_intervals = int(shared * density) // profile.unit_interval * profile.unit_interval
     tokens = max(int(unit * density), at_intervals)
     return tokens - tokens % profile.grain

@@ -8,10 +8,9 @@ whole prompt, shared out over the segments that were new in it.
 
 import math
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec import Struct
 from xxhash import xxh3_64
@@ -23,10 +22,11 @@ from permafrost.dialects.history import Numbers
 from permafrost.dialects.parts import Block, Turn, is_text, readable_bytes, text_of, unmarked
 from permafrost.dialects.prompt import Prompt
 from permafrost.lineage.ancestry import spelling
+from permafrost.memory.prefixes import PrefixTable
 from permafrost.providers import Model, Profile
 
-MAX_PREFIXES = 100_000  # about 20 MiB
 MAX_SEGMENTS = 20_000  # of one prompt; the rest counts as one
+_PREFIX_BYTES = 128
 _LEAST_BYTES = 128  # shorter lines are joined, since no cache has so fine a grain
 
 
@@ -109,8 +109,8 @@ class Reach(Struct, frozen=True):
 
 
 class ShadowCache:
-    def __init__(self) -> None:
-        self._prefixes: OrderedDict[int, _Prefix] = OrderedDict()
+    def __init__(self, max_bytes: int) -> None:
+        self._prefixes: PrefixTable[_Prefix] = PrefixTable(max_bytes, _PREFIX_BYTES)
 
     def reach(self, chain: Chain, since: float, profile: Profile, model: Model) -> Reach:
         """As if all that has not been used after `since` had lapsed."""
@@ -134,7 +134,9 @@ class ShadowCache:
             else Reach()
         )
 
-    def store(self, chain: Chain, tokens: int, output: int, since: float, now: float) -> None:
+    def store(
+        self, key: str, chain: Chain, tokens: int, output: int, since: float, now: float
+    ) -> None:
         if not (chain.is_cached and chain.prefixes):
             return
         held = list(self._held(chain, since))
@@ -145,17 +147,10 @@ class ShadowCache:
         if held:
             held[-1].is_unit = True
         prefixes[-1].tokens, prefixes[-1].output = tokens, output
-        # From the end, so that a prefix outlasts all that follow it.
-        for name, prefix in zip(reversed(chain.prefixes), reversed(prefixes), strict=True):
+        for prefix in held:
             prefix.used_at = now
-            self._prefixes[name] = prefix
-            self._prefixes.move_to_end(name)
-        while len(self._prefixes) > MAX_PREFIXES:
-            self._prefixes.popitem(last=False)
+        self._prefixes.put(key, chain.prefixes, prefixes)
 
     def _held(self, chain: Chain, since: float) -> Iterator[_Prefix]:
-        for name in chain.prefixes:
-            prefix = self._prefixes.get(name)
-            if prefix is None or prefix.used_at <= since:
-                return
-            yield prefix
+        known = self._prefixes.known(chain.prefixes)
+        return takewhile(lambda prefix: prefix.used_at > since, known)

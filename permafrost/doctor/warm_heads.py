@@ -1,7 +1,6 @@
 """Hashes of the heads that the provider has lately been sent. It holds no text."""
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,13 +10,14 @@ from permafrost.align.wording import is_only_wrapping
 from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.doctor.stretches import Stretch
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 
-MAX_BYTES = 16 * 1024 * 1024
-MAX_PER_KEY = 16  # so that no key can push out the others' heads
+MAX_PER_KEY = 16
 MAX_OF_OTHERS = 48  # that one request is compared with
 MAX_LINES = 4096  # of a head
 
-_ENTRY_BYTES = 4096  # more than it takes, which also bounds the number of heads
+_ENTRY_BYTES = 2048
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Print:
 
     @property
     def size(self) -> int:
-        return 8 * sum(map(len, (self.stretches, self.tools, self.built_in, self.lines)))
+        return 9 * sum(map(len, (self.stretches, self.tools, self.built_in, self.lines)))
 
 
 @dataclass
@@ -87,14 +87,16 @@ class WarmHeads:
     """`cache` names all that splits the provider's cache. `name` tells a key's heads apart."""
 
     def __init__(self) -> None:
-        self._heads: OrderedDict[tuple[str, int], Warm] = OrderedDict()  # the latest used is last
-        self.size = 0
+        self._heads: FairCache[tuple[str, int], Warm] = FairCache(room.WARM_HEADS)
+
+    @property
+    def size(self) -> int:
+        return self._heads.size
 
     def renew(self, key: str, name: int, now: float) -> bool:
         """Whether the head is known."""
         if warm := self._heads.get((key, name)):
             warm.used = now
-            self._heads.move_to_end((key, name))
         return warm is not None
 
     def add(
@@ -104,20 +106,18 @@ class WarmHeads:
             return
         own = _print(head, (digest for lines in lines_of(head) for digest, _ in lines))
         shared = _print([stretch for stretch in head if stretch.shared], iter(()))
-        warm = self._heads[key, name] = Warm(key, cache, product, own, shared, now, now)
-        self.size += warm.size
-        self.forget(key, keep=MAX_PER_KEY)
-        while self.size > MAX_BYTES:
-            self.size -= self._heads.popitem(last=False)[1].size
+        warm = Warm(key, cache, product, own, shared, now, now)
+        self.forget(key, keep=MAX_PER_KEY - 1)
+        self._heads.put(key, (key, name), warm, warm.size)
 
     def forget(self, key: str, keep: int = 0) -> None:
-        for name in [name for name in reversed(self._heads) if name[0] == key][keep:]:
-            self.size -= self._heads.pop(name).size
+        for name in [name for name, _ in self._heads.newest_first() if name[0] == key][keep:]:
+            self._heads.pop(name)
 
     def near(self, key: str, cache: str, at: float, life_s: float) -> list[Neighbour]:
         """Those that were warm at that time: the key's own, then the others', the latest first."""
         own, others = [], dict[tuple[str, bytes], Neighbour]()
-        for warm in reversed(self._heads.values()):
+        for _, warm in self._heads.newest_first():
             if warm.used < at - life_s:
                 break
             if warm.cache != cache or warm.since > at:

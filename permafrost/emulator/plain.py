@@ -20,6 +20,8 @@ from permafrost.emulator.pieces import output_tokens, text_of
 from permafrost.emulator.render import tokens_of
 from permafrost.providers import Model, Profile
 
+_CACHE_BYTES = 32 * 1024 * 1024
+
 _LONGEST_LINE = 512  # characters
 _BILLING = "x-anthropic-billing-header:"
 _UNREAD = frozenset(
@@ -35,7 +37,7 @@ class Plain(BaseProvider):
     def __init__(self, profile: Profile, script: Script = acknowledge) -> None:
         super().__init__(script)
         self.profile = profile
-        self._cache = ShadowCache()
+        self._cache = ShadowCache(_CACHE_BYTES)
         self._stored = StoredResponses()
 
     def route(self, path: str) -> str:
@@ -65,7 +67,7 @@ class Plain(BaseProvider):
         self.billed += usage
 
         def store(at: float) -> None:
-            self._cache.store(chain, size, usage.output, since, at)
+            self._cache.store("", chain, size, usage.output, since, at)
 
         return Answer(request, model.name, "".join(lines), content, usage, store)
 

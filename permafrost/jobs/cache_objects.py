@@ -99,7 +99,8 @@ class CacheObjects:
             return payload
         account, idle_s = f"{to.served_by} {upstream.root} {call.model}", idle_limit(rates)
         digest = xxh3_128_hexdigest(f"{call.caller.key} {account}".encode() + text)
-        seen = self._judge.see(digest, account, min(1, len(text) / len(body)), idle_s, now)
+        share = min(1, len(text) / len(body))
+        seen = self._judge.see(call.caller.key, digest, account, share, idle_s, now)
 
         def learn(settlement: Settlement) -> None:
             if usage := settlement.usage:

@@ -4,11 +4,15 @@ A key writes only its own lessons, and what the group knows is worked out from a
 nodes that learn at once cannot disagree, and no key can undo what another has taught.
 """
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, Protocol
 
 from msgspec import Struct
 from msgspec.structs import replace
+
+from permafrost.memory import sizes
+from permafrost.memory.cache import FairCache
 
 Kind = Literal["text", "file", "list"]
 
@@ -20,6 +24,7 @@ PER_NAME = 32  # keys whose lessons about one thing are kept
 TRIES = 4
 
 _ROW_BYTES = 300
+_PLACE_BYTES = 320  # in the tables of InMemory
 
 
 class Lesson(Struct, frozen=True):
@@ -74,8 +79,9 @@ class Lessons(Protocol):
 class InMemory:
     """For a replay or a forecast, which have no store."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_bytes: int = sys.maxsize) -> None:
         self._by_name: dict[bytes, dict[str, Lesson]] = {}
+        self._room: FairCache[tuple[bytes, str], None] = FairCache(max_bytes, self._remove)
 
     def all(self) -> list[Lesson]:
         return self.about(list(self._by_name))
@@ -94,15 +100,21 @@ class InMemory:
     def put(self, lessons: Collection[Lesson]) -> None:
         for lesson in lessons:
             self._by_name.setdefault(lesson.name, {})[lesson.key] = lesson
+            size = _PLACE_BYTES + sizes.size_of(lesson)
+            self._room.put(lesson.key, (lesson.name, lesson.key), None, size)
 
     def renew(self, lessons: Collection[Lesson], now: float) -> None:
         self.put([replace(lesson, used_at=now) for lesson in lessons])
 
     def drop(self, lessons: Collection[Lesson]) -> None:
         for lesson in lessons:
-            del self._by_name[lesson.name][lesson.key]
-            if not self._by_name[lesson.name]:
-                del self._by_name[lesson.name]
+            self._remove((lesson.name, lesson.key))
+
+    def _remove(self, place: tuple[bytes, str]) -> None:
+        self._room.pop(place)
+        by_key = self._by_name.get(place[0], {})
+        if by_key.pop(place[1], None) and not by_key:
+            del self._by_name[place[0]]
 
 
 def size_of(lessons: Iterable[Lesson]) -> int:

@@ -20,6 +20,10 @@ class FirstTokens:
     def __init__(self) -> None:
         self._waits: dict[Cache, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
 
+    @property
+    def size(self) -> int:
+        return sum(1000 + 42 * len(waits) for waits in self._waits.values())
+
     def add(self, usage: Usage, seconds: float) -> None:
         self._waits[cache_of(usage)].append(seconds)
 

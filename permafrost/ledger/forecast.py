@@ -22,6 +22,7 @@ from permafrost.lineage.planned import PlannedRequest, answered
 from permafrost.lineage.planner import PlanSettings
 from permafrost.lineage.request import ParsedRequest, parse
 from permafrost.lineage.table import Table
+from permafrost.memory import room
 from permafrost.providers import Model, Profile
 from permafrost.providers.facts import LONG_LIFETIME_S
 from permafrost.warmth.marker_history import MarkerHistory
@@ -46,10 +47,11 @@ class Forecaster:
 
     def __init__(self, max_bytes: int, retention_s: float) -> None:
         self._table = Table(max_bytes, retention_s)
-        self._lessons = InMemory()
+        self._lessons = InMemory(room.FORECAST_LESSONS)
         self._markers = MarkerHistory()
         self._retention_s = retention_s
-        self._direct, self._aligned = ShadowCache(), ShadowCache()
+        self._direct = ShadowCache(room.FORECAST_DIRECT)
+        self._aligned = ShadowCache(room.FORECAST_ALIGNED)
         self._lives: dict[str, float] = {}  # of each credential's cache
         self._shares: dict[str, int] = {}  # votes on whether two sessions share it
 
@@ -92,8 +94,9 @@ class Forecaster:
         since = self._oldest_held(sketch, real)
         hit = max(0, min(prompt, self._hit(sketch, real, prompt - real.prompt, since)))
         output = real.output * (profile.cache == "prefix")
-        self._direct.store(sketch.direct, real.prompt, output, since, now)
-        self._aligned.store(sketch.aligned, prompt, output, since, now)
+        key = sketch.planned.snapshot.key
+        self._direct.store(key, sketch.direct, real.prompt, output, since, now)
+        self._aligned.store(key, sketch.aligned, prompt, output, since, now)
 
         is_written = real.write or (profile.cache == "ephemeral" and sketch.aligned.is_cached)
         write = max(0, prompt - hit - real.miss * bool(real.write or real.hit)) * bool(is_written)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from cachetools import LRUCache
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,10 +17,10 @@ from permafrost.ledger import cached_counts
 from permafrost.ledger.recent import Recent, UnbookedFailures
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.providers import Profile
 from permafrost.providers.bill import Bill
-
-MAX_KEYS = 2000
 
 
 @dataclass
@@ -64,20 +63,21 @@ class Charge(Struct, frozen=True):
 
 class RunningTotals:
     def __init__(self) -> None:
-        self._keys: LRUCache[str, KeyTotals] = LRUCache(MAX_KEYS)
+        self._accepted: FairCache[str, bool] = FairCache(room.ACCEPTED_KEYS)
+        self._keys: FairCache[str, KeyTotals] = FairCache(room.DOCTOR_FILES)
         self._shadow = Shadow()
         self._carry_over = CarryOver()
         self.credits = Credits()
         self._heads = WarmHeads()
-        self.unbooked = UnbookedFailures(MAX_KEYS)
+        self.unbooked = UnbookedFailures()
 
     def accept(self, key: str) -> None:
         """Only a key that the provider has accepted is remembered, so strangers evict nobody."""
-        if key not in self._keys:
-            self._keys[key] = KeyTotals()
+        if not self.accepted(key):
+            self._accepted.put(key, key, True)
 
     def accepted(self, key: str) -> bool:
-        return key in self._keys
+        return bool(self._accepted.get(key))
 
     def of(self, key: str) -> KeyTotals:
         return self._keys.get(key) or KeyTotals()
@@ -119,9 +119,12 @@ class RunningTotals:
                 proxy_saved=verdict.proxy_saved_usd,
                 keepalive_saved=rates.penalty(min(usage.hit, verdict.promised) * charge.kept_alive),
             )
-            totals.recent.anchors[verdict.snapshot.lineage] = anchor_of(charge.planned.snapshot)
+            totals.recent.anchor(verdict.snapshot.lineage, anchor_of(charge.planned.snapshot))
         if not charge.is_replay:
             _note(totals.recent, charge)
+        if self.accepted(charge.key):
+            size = totals.recent.size + totals.diagnoses.size
+            self._keys.put(charge.key, charge.key, totals, size)
         return entry, verdict
 
 

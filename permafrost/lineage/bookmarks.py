@@ -7,9 +7,7 @@ work out other bytes that would match.
 
 import secrets
 from collections.abc import Iterable
-from contextlib import suppress
 
-from cachetools import LRUCache
 from cryptography.hazmat.primitives.poly1305 import Poly1305
 from msgspec import Struct
 
@@ -19,8 +17,9 @@ from permafrost.dialects.history import History, TurnIndex
 from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
 from permafrost.dialects.scanning import count
 from permafrost.lineage.ancestry import NUDGE_HINT, Trail, reply_start
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 
-MAX_BYTES = 16 * 1024 * 1024
 PER_KEY = 32
 
 _HINTS = (MARKER_HINT, REFERENCE_HINT, NUDGE_HINT, *fold_system.HINTS)
@@ -97,29 +96,28 @@ class ParseCache:
     """`scope` is the key and, after a space, all else that the reading of a body depends on."""
 
     def __init__(self) -> None:
-        self._scopes: LRUCache[str, list[Bookmark]] = LRUCache(MAX_BYTES, _size)
+        self._scopes: FairCache[str, list[Bookmark]] = FairCache(room.BOOKMARKS)
         self._aged: set[int] = set()
 
     def of(self, scope: str) -> list[Bookmark]:
-        return self._scopes.get(scope, [])
+        return self._scopes.get(scope) or []
 
     def put(self, scope: str, bookmark: Bookmark, instead_of: Bookmark | None) -> None:
-        others = [other for other in self._scopes.pop(scope, []) if other is not instead_of]
+        others = [other for other in self.of(scope) if other is not instead_of]
         self._aged.discard(id(bookmark))
-        with suppress(ValueError):  # they are larger than the whole cache
-            self._scopes[scope] = [*others, bookmark][-PER_KEY:]
+        self._keep(scope, [*others, bookmark][-PER_KEY:])
 
     def forget(self, key: str) -> None:
-        for scope in [scope for scope in self._scopes if scope.partition(" ")[0] == key]:
-            del self._scopes[scope]
+        self._scopes.forget(key)
 
     def age(self) -> None:
         """Drops those that were here the last time too."""
-        for scope in list(self._scopes):
-            if kept := [mark for mark in self._scopes.pop(scope) if id(mark) not in self._aged]:
-                self._scopes[scope] = kept
-        self._aged = {id(bookmark) for on in self._scopes.values() for bookmark in on}
+        for scope, marks in reversed(list(self._scopes.newest_first())):
+            self._scopes.pop(scope)
+            if kept := [mark for mark in marks if id(mark) not in self._aged]:
+                self._keep(scope, kept)
+        self._aged = {id(bookmark) for _, on in self._scopes.newest_first() for bookmark in on}
 
-
-def _size(bookmarks: list[Bookmark]) -> int:
-    return sum(bookmark.size for bookmark in bookmarks)
+    def _keep(self, scope: str, bookmarks: list[Bookmark]) -> None:
+        size = sum(bookmark.size for bookmark in bookmarks)
+        self._scopes.put(scope.partition(" ")[0], scope, bookmarks, size)

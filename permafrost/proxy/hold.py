@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
-from cachetools import LRUCache
 from msgspec import Struct
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.keepalive import Keep, Keepalive
-from permafrost.ledger.totals import MAX_KEYS
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.proxy.plan import Planned
 from permafrost.telemetry.metrics import Metrics
 from permafrost.transport.clocks import steady
@@ -36,13 +36,13 @@ class Released(Struct, frozen=True):
 class Holding:
     def __init__(self, keepalive: Keepalive, clock: IReactorTime, metrics: Metrics) -> None:
         self._keepalive = keepalive
-        self._events: LRUCache[str, Counter[Event]] = LRUCache(MAX_KEYS)
         self._clock = steady(clock)
         self._date = clock.seconds
+        self._events: FairCache[str, Counter[Event]] = FairCache(room.COALESCE_EVENTS)
         self._metrics = metrics
         self._coalescer = Coalescer(self._clock.seconds, clock.callLater)
         metrics.watch("coalesce_waiting", "Followers held.", lambda: self._coalescer.waiting)
-        self.paces = Paces(MAX_KEYS)
+        self.paces = Paces()
         metrics.watch_each(
             "coalesce_keys",
             "Keys, by how many requests of a fan-out go without waiting.",
@@ -73,7 +73,7 @@ class Holding:
         model = read.intake.body.model if to.model.is_catch_all else to.model.name
         pace = partial(self.paces.of, key, to.name, model, to.model.name, rules) if learns else None
         go = partial(released.callback, None)  # which a cancelled Deferred ignores
-        turn = Turn(request.marks, rules, go, partial(self._note, key), pace)
+        turn = Turn(request.marks, rules, go, partial(self._note, key), pace, key)
         promise = request.expectation.promise
         answered_at = promise.at if promise and not request.expectation.suspect else None
         cleanup.notify(partial(self._ended, turn))
@@ -103,4 +103,6 @@ class Holding:
 
     def _note(self, key: str, event: Event) -> None:
         self._metrics.coalesce.labels(event).inc()
-        self._events.setdefault(key, Counter())[event] += 1
+        events = self.events(key)
+        events[event] += 1
+        self._events.put(key, key, events)

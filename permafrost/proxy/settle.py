@@ -29,7 +29,8 @@ class Settling:
         caller, route, started = incoming.caller, incoming.target.route, incoming.started_steady
         if (scanner := ending.scanner) and scanner.containers:
             where, at = results[-1].attempt.to.served_by, results[-1].sent_at
-            scanner.usage = self.containers.billed(scanner.usage, scanner.containers, where, at)
+            used = scanner.containers
+            scanner.usage = self.containers.billed(scanner.usage, used, caller.key, where, at)
         stored = self.bookkeeper.settle(caller, route, started, results, ending, cleanup)
         self.tracing.write(incoming, cleanup.settlement)
         with suppress(CancelledError):  # the row is written all the same

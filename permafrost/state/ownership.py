@@ -7,19 +7,19 @@ granted. Anything else is refused.
 from collections.abc import Collection
 from contextlib import suppress
 
-from cachetools import LRUCache
 from twisted.internet import defer
 from twisted.internet.defer import Deferred
 from twisted.internet.interfaces import IReactorTime
 
 from permafrost.dialects.dialect import is_id
 from permafrost.dialects.refusal import Refusal
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.state.accounts import Accounts
 from permafrost.state.ledger_writer import WAIT_S
 from permafrost.tenants.directory import Caller
 
 KEPT_S = 30 * 86_400  # as long as OpenAI keeps a response
-MAX_IN_MEMORY = 100_000
 MAX_NAMED = 10_000
 
 
@@ -27,7 +27,7 @@ class Ownership:
     def __init__(self, accounts: Accounts, clock: IReactorTime) -> None:
         self._accounts = accounts
         self._clock = clock
-        self._recent: LRUCache[tuple[str, str], str] = LRUCache(MAX_IN_MEMORY)
+        self._recent: FairCache[tuple[str, str], str] = FairCache(room.STORED_IDS)
 
     async def check(self, caller: Caller, named: list[str]) -> str:
         """The upstream and credential that hold the first that is not granted. Raises Refusal."""
@@ -38,7 +38,8 @@ class Ownership:
         found = {name: where for name in ids if (where := self._recent.get((key, name)))}
         if others := {name for name in ids if name not in found and is_id(name)}:
             found |= await self._accounts.write(lambda: self._accounts.store.claimed(key, others))
-            self._recent.update({(key, name): where for name, where in found.items()})
+            for name, where in found.items():
+                self._recent.put(key, (key, name), where)
         if not found.keys() >= set(ids):
             raise Refusal(
                 404,
@@ -50,7 +51,8 @@ class Ownership:
 
     async def claim(self, key: str, ids: Collection[str], served_by: str) -> None:
         """If the store is failing, the claim lasts only as long as the process."""
-        self._recent.update({(key, name): served_by for name in ids})
+        for name in ids:
+            self._recent.put(key, (key, name), served_by)
         store, now = self._accounts.store, self._clock.seconds()
         if self._accounts.ledger_writer.healthy:
             writing = self._accounts.write(lambda: store.claim(key, ids, served_by, now))

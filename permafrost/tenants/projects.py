@@ -4,8 +4,8 @@ import re
 import unicodedata
 from urllib.parse import unquote
 
-from cachetools import LRUCache
-
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.settings.reader import KEY_LIKE
 from permafrost.settings.values import MAX_NAME
 
@@ -13,7 +13,7 @@ HEADER = "x-permafrost-project"
 MAX_PER_KEY = 100  # names in a day
 TOO_MANY = "(too many)"
 
-_MAX_KEYS, _MAX_SESSIONS, _MAX_TEXT = 2000, 20_000, 2000
+_MAX_TEXT = 2000
 _DAY_S = 86_400
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+.-]*://")
 # What Azure DevOps and Bitbucket put in only one of a repository's two addresses.
@@ -54,19 +54,22 @@ class Projects:
     """Each name costs rows of totals that are kept for good, so a key can make only so many."""
 
     def __init__(self) -> None:
-        self._today: LRUCache[tuple[str, int], set[str]] = LRUCache(_MAX_KEYS)
-        self._sessions: LRUCache[tuple[str, str], str] = LRUCache(_MAX_SESSIONS)
+        self._today: FairCache[tuple[str, int], set[str]] = FairCache(room.PROJECT_NAMES)
+        self._sessions: FairCache[tuple[str, str], str] = FairCache(room.PROJECT_SESSIONS)
 
     def tell(self, key: str, session: str, text: str) -> str:
         """For a session whose own requests cannot carry the header."""
-        name = self._sessions[key, session] = name_of(text)
+        name = name_of(text)
+        self._sessions.put(key, (key, session), name)
         return name
 
     def of(self, key: str, session: str, header: bytes, default: str | None, now: float) -> str:
         name = name_of(header.decode(errors="replace")) if header else ""
-        if not (name := name or self._sessions.get((key, session), "")):
+        if not (name := name or self._sessions.get((key, session)) or ""):
             return name_of(default) if default else ""
-        names = self._today.setdefault((key, int(now // _DAY_S)), set())
-        if len(names) < MAX_PER_KEY:
+        day = key, int(now // _DAY_S)
+        names = self._today.get(day) or set()
+        if len(names) < MAX_PER_KEY and name not in names:
             names.add(name)
+            self._today.put(key, day, names)
         return name if name in names else TOO_MANY

@@ -11,11 +11,12 @@ from datetime import date, tzinfo
 from decimal import Decimal
 from typing import Any
 
-from cachetools import LRUCache
 from msgspec import Struct
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.providers.prices import Rates
 from permafrost.tenants import periods
 from permafrost.tenants.directory import Budget, Caller
@@ -23,7 +24,6 @@ from permafrost.tenants.in_flight import NOTHING, Amount, Holder, InFlight, Rese
 from permafrost.tenants.periods import Period
 from permafrost.tenants.records import Unit
 
-MAX_SESSIONS = 100_000
 RETRY_S = 2
 
 _SCOPES = "developer", "team", "organisation"
@@ -50,11 +50,11 @@ class Spending:
     def __init__(self, zone: tzinfo | None) -> None:
         self._zone = zone
         self._spent: dict[tuple[Period, date], dict[tuple[Holder, Unit], Decimal]] = {}
-        self._sessions: LRUCache[Holder, Decimal] = LRUCache(MAX_SESSIONS)
+        self._sessions: FairCache[Holder, Decimal] = FairCache(room.SESSION_SPEND)
         self._in_flight = InFlight()
         self._elsewhere: dict[Holder, Amount] = {}  # reserved on other nodes
         # By key: what its streams lately cost beyond what they showed, such as hidden thinking.
-        self._unseen: LRUCache[str, Decimal] = LRUCache(MAX_SESSIONS)
+        self._unseen: FairCache[str, Decimal] = FairCache(room.HIDDEN_COSTS)
 
     def check(self, caller: Caller, now: float, is_free: bool = False) -> None:
         """Raises the 402 that stops an agent, which only settled spend may cause."""
@@ -159,7 +159,9 @@ class Spending:
 
     def _hidden(self, reservation: Reservation) -> Amount:
         may_hide = reservation.stoppable and not reservation.is_free
-        return Amount(self._unseen.get(reservation.caller.key, Decimal(0))) if may_hide else NOTHING
+        return (
+            Amount(self._unseen.get(reservation.caller.key) or Decimal(0)) if may_hide else NOTHING
+        )
 
     def _held_elsewhere(self, limit: _Limit) -> Decimal:
         return self._elsewhere.get(limit.holder, NOTHING)[limit.unit]
@@ -168,7 +170,7 @@ class Spending:
         """The narrowest first, so that a stream that a wide one spares is not stopped after all."""
         if (ceiling := caller.policy.session_usd) is not None and session:
             holder = caller.key, session
-            yield _Limit(holder, self._sessions.get(holder, Decimal(0)), ceiling, None)
+            yield _Limit(holder, self._sessions.get(holder) or Decimal(0), ceiling, None)
         for budget in sorted(caller.budgets, key=lambda budget: _SCOPES.index(budget.scope)):
             yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
 
@@ -196,9 +198,10 @@ class Spending:
         """`cost` is what the request came to."""
         if reservation.stoppable and reservation.caller.is_capped and not reservation.is_free:
             # It fades, so one dear request does not inflate the key's reservations for ever.
-            earlier = self._unseen.get(reservation.caller.key, Decimal(0)) * Decimal("0.8")
+            key = reservation.caller.key
+            earlier = (self._unseen.get(key) or 0) * Decimal("0.8")
             hidden = cost - reservation.owed.usd
-            self._unseen[reservation.caller.key] = max(hidden, round(earlier, 12))
+            self._unseen.put(key, key, max(hidden, round(earlier, 12)))
         self._in_flight.remove(reservation)
 
     def charge(
@@ -209,12 +212,14 @@ class Spending:
             self.add(caller.developer, caller.team, cost, at, tokens)
 
     def ceiling_reached(self, caller: Caller, session: str) -> bool:
-        ceiling, spent = caller.policy.session_usd, self._sessions.get((caller.key, session), 0)
+        ceiling, spent = caller.policy.session_usd, self._sessions.get((caller.key, session)) or 0
         return ceiling is not None and bool(session) and spent >= ceiling
 
     def add_to_session(self, key: str, session: str, cost: Decimal) -> None:
         if cost:
-            self._sessions[key, session] = self._sessions.get((key, session), 0) + cost
+            self._sessions.put(
+                key, (key, session), (self._sessions.get((key, session)) or 0) + cost
+            )
 
     def add(self, developer: str, team: str, cost: Decimal, at: float, tokens: int = 0) -> None:
         day = periods.day_of(at, self._zone)

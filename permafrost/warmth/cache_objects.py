@@ -8,13 +8,13 @@ that was tried on the same model.
 from dataclasses import dataclass
 
 import msgspec
-from cachetools import LRUCache
 
 from permafrost.dialects.usage import Usage
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.providers.prices import Rates
 from permafrost.providers.settings import CacheObjects
 
-MAX_HEADS = 20_000
 MAX_PER_KEY = 16
 VERDICT_S = 3600  # how long one head's failure, or a refusal to make an object, is held against it
 LEASE = 1.5  # an object's lifetime at the provider, in idle limits
@@ -70,6 +70,7 @@ class Evidence:
 class Sighting:
     """`account` is the upstream and the model. `share` is the head's part of the prompt."""
 
+    key: str
     head: str
     account: str
     share: float
@@ -85,19 +86,22 @@ def idle_limit(rates: Rates) -> float:
 
 class Judge:
     def __init__(self) -> None:
-        self._heads: LRUCache[str, Evidence] = LRUCache(MAX_HEADS)
-        self._failed_at: LRUCache[str, float] = LRUCache(MAX_HEADS)
+        self._heads: FairCache[str, Evidence] = FairCache(room.CACHE_OBJECT_HEADS)
+        self._failed_at: FairCache[str, float] = FairCache(room.CACHE_OBJECT_FAILURES)
 
-    def see(self, head: str, account: str, share: float, idle_s: float, now: float) -> Sighting:
+    def see(
+        self, key: str, head: str, account: str, share: float, idle_s: float, now: float
+    ) -> Sighting:
         then = self.of(head).answered_at
-        return Sighting(head, account, share, now, then is not None and now - then < idle_s)
+        return Sighting(key, head, account, share, now, then is not None and now - then < idle_s)
 
     def of(self, head: str) -> Evidence:
         return self._heads.get(head) or Evidence()
 
     def should_make(self, seen: Sighting, tokens: int, setting: CacheObjects) -> bool:
         evidence = self.of(seen.head)
-        failed_lately = seen.at - self._failed_at.get(seen.account, -VERDICT_S) < VERDICT_S
+        failed_at = self._failed_at.get(seen.account)
+        failed_lately = failed_at is not None and seen.at - failed_at < VERDICT_S
         failed = 2 * evidence.regret >= tokens or (failed_lately and not evidence.repeats)
         wanted = seen.is_repeat and (setting == "always" or failed)
         return wanted and seen.at >= evidence.barred_until and self.should_use(seen, setting)
@@ -108,10 +112,10 @@ class Judge:
         return setting == "always" or evidence.combines or seen.share > evidence.hit_share
 
     def bar(self, head: str, now: float) -> None:
-        self._heads.setdefault(head, Evidence()).barred_until = now + VERDICT_S
+        self._kept("", head).barred_until = now + VERDICT_S
 
     def answered(self, seen: Sighting, usage: Usage, used: CacheObject | None, now: float) -> None:
-        evidence = self._heads.setdefault(seen.head, Evidence())
+        evidence = self._kept(seen.key, seen.head)
         evidence.answered_at, tokens = now, int(seen.share * usage.prompt)
         if used:
             evidence.combines |= usage.hit > 1.1 * used.tokens
@@ -120,6 +124,11 @@ class Judge:
             evidence.shares_hit += usage.hit_rate
             evidence.regret = max(0, evidence.regret + tokens - usage.hit - tokens // 4)
             if 2 * usage.hit < tokens:
-                self._failed_at[seen.account] = now
+                self._failed_at.put(seen.account, seen.account, now)
             else:
-                self._failed_at.pop(seen.account, None)
+                self._failed_at.pop(seen.account)
+
+    def _kept(self, key: str, head: str) -> Evidence:
+        if (evidence := self._heads.get(head)) is None:
+            self._heads.put(key, head, evidence := Evidence())
+        return evidence

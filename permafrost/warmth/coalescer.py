@@ -8,7 +8,7 @@ If the leader fails they are placed afresh, in order, so the first of them leads
 one deadline for all of its waiting, and a leader older than that takes no more followers.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import inf
@@ -16,12 +16,13 @@ from typing import Literal
 
 from permafrost.dialects.usage import Usage
 from permafrost.lineage.prefixes import STEP_TOKENS, Marks
+from permafrost.memory.prefixes import PrefixTable
 from permafrost.warmth.fan_out import FanOut, Member
 from permafrost.warmth.pace import Pace
 from permafrost.warmth.settings import Coalesce
 from permafrost.warmth.timers import Schedule, Timer, cancel
 
-MARKS_PER_HEAD = 128
+HEAD_BYTES = 3072  # what the table takes for the 128 marks of a head of 32,000 tokens
 _MOMENT_S = 1e-6  # a timer may fire a rounding error early
 
 Event = Literal["led", "held", "released", "promoted", "timed_out", "left"]
@@ -36,6 +37,7 @@ class Turn(Member):
     go: Callable[[], object]
     note: Callable[[Event], object]
     pace: Callable[[], Pace] | None = None  # None: the wait is fixed
+    key: str = ""
     leader: "Turn | None" = None  # while it waits
     went_behind: "Turn | None" = None
     fan_out: FanOut | None = None  # a leader's, from its first follower on
@@ -49,7 +51,7 @@ class Coalescer:
         self.waiting = 0
         self._seconds = seconds
         self._schedule = schedule
-        self._used_at: OrderedDict[int, float] = OrderedDict()
+        self._used_at: PrefixTable[float] = PrefixTable(0, 2)  # marks share their times
         self._leaders: dict[int, Turn] = {}
         self._ready: deque[Turn] = deque()
         self._releasing = False
@@ -131,9 +133,8 @@ class Coalescer:
     def _place(self, turn: Turn) -> bool:
         """Makes it a follower, a leader or neither. True for a follower that must wait."""
         now, rules = self._seconds(), turn.rules
-        used = (self._used_at.get(mark) for mark in turn.marks)
-        cold = (n for n, at in enumerate(used) if at is None or now - at > rules.warm_s)
-        warm = next(cold, len(turn.marks))
+        used = self._used_at.known(turn.marks)
+        warm = next((n for n, at in enumerate(used) if now - at > rules.warm_s), len(used))
         for shared in range(len(turn.marks), warm, -1):
             leader = self._leaders.get(turn.marks[shared - 1])
             young = leader and leader.led_at is not None and now - leader.led_at < rules.timeout_s
@@ -232,16 +233,15 @@ class Coalescer:
 
     def _warm(self, turn: Turn, upto: int | None = None) -> None:
         now, marks = self._seconds(), turn.marks[:upto]
-        age = now - self._used_at.get(marks[-1], -inf) if marks else 0
-        if upto is None and age < turn.rules.warm_s / 100:
+        used = self._used_at.known(marks)
+        used += [-inf] * (len(marks) - len(used))
+        if not marks or (upto is None and now - used[-1] < turn.rules.warm_s / 100):
             return  # the last mark stands for all before it, and was renewed a moment ago
-        for mark in marks:
-            # What a leader is still writing is not warm yet, whoever else has sent it.
-            if upto is not None or mark not in self._leaders:
-                self._used_at[mark] = now
-                self._used_at.move_to_end(mark)
-        while len(self._used_at) > MARKS_PER_HEAD * turn.rules.heads:
-            self._used_at.popitem(last=False)
+        # What a leader is still writing is not warm yet, whoever else has sent it.
+        writing = self._leaders if upto is None else ()
+        times = [at if mark in writing else now for mark, at in zip(marks, used, strict=True)]
+        self._used_at.runs.max_bytes = HEAD_BYTES * turn.rules.heads
+        self._used_at.put(turn.key, marks, times)
 
 
 def _worth_it(steps: int, turn: Turn) -> bool:

@@ -7,7 +7,6 @@ row. What has been seen within a lifetime is always marked.
 
 from itertools import accumulate
 
-from cachetools import LRUCache
 from xxhash import xxh3_64_intdigest
 
 from permafrost.align.head import Head
@@ -16,25 +15,28 @@ from permafrost.dialects import rawjson
 from permafrost.lineage.moving import tail_moved
 from permafrost.lineage.relatives import Relatives
 from permafrost.lineage.request import ParsedRequest
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
+from permafrost.memory.prefixes import PrefixTable
 from permafrost.providers.facts import LIFETIME_S
 
 IN_VAIN = 2
-MAX_PREFIXES = 100_000
 MAX_SYSTEM_BLOCKS = 64
 
 
 class MarkerHistory:
     def __init__(self) -> None:
-        self._seen_at: LRUCache[int, float] = LRUCache(MAX_PREFIXES)
+        self._seen_at: PrefixTable[float] = PrefixTable(room.MARKED_HEADS, 32)
         # For each key and set of tools: the requests in a row with a new head; with no parent.
-        self._streaks: LRUCache[int, tuple[int, int]] = LRUCache(MAX_PREFIXES)
+        self._streaks: FairCache[int, tuple[int, int]] = FairCache(room.MARKER_STREAKS)
 
     def advise(self, scope: str, request: ParsedRequest, family: Relatives, now: float) -> Marking:
-        """`scope` is the key, and whatever splits the provider's cache."""
+        """`scope` is the key and, after a space, whatever splits the provider's cache."""
         prompt, prefixes = request.prompt, _prefixes(scope, request.head)
-        recent = [now - self._seen_at.get(p, -LIFETIME_S) < LIFETIME_S for p in prefixes]
+        recent = [now - at < LIFETIME_S for at in self._seen_at.known(prefixes)]
         seen = [*recent, False].index(False)
-        self._seen_at.update(dict.fromkeys(prefixes, now))
+        key = scope.partition(" ")[0]
+        self._seen_at.put(key, prefixes, [now] * len(prefixes))
 
         parent, blocks = family.parent, len(prefixes) - 1
         tail = tail_moved(request, family)
@@ -45,9 +47,10 @@ class MarkerHistory:
             and (parent.pins.told == request.head or tail is not None)
             and now - parent.at < LIFETIME_S
         )
-        new_heads, orphans = self._streaks.get(prefixes[0], (0, 0))
+        new_heads, orphans = self._streaks.get(prefixes[0]) or (0, 0)
         known = continues or seen > blocks
-        self._streaks[prefixes[0]] = 0 if known else new_heads + 1, 0 if continues else orphans + 1
+        streaks = 0 if known else new_heads + 1, 0 if continues else orphans + 1
+        self._streaks.put(key, prefixes[0], streaks)
 
         converses = bool(prompt.tools or prompt.history)
         whole_head = known or new_heads < IN_VAIN

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from permafrost.memory import room
+from permafrost.memory.cache import FairCache
 from permafrost.warmth.pace import Pace
 from permafrost.warmth.settings import Coalesce
 
@@ -15,6 +17,7 @@ MAX_PER_KEY = 16
 LONGEST_SHARE = 2 / 3  # of `timeout_s`, which must also cover the time until a reply begins
 MAX_NAME = 128
 
+_PACE_BYTES = 2500
 _Where = tuple[str, str]  # an upstream and a model
 
 
@@ -25,22 +28,20 @@ class _Entry(NamedTuple):
 
 
 class Paces:
-    def __init__(self, max_keys: int) -> None:
-        self._max_keys = max_keys
-        self._keys: dict[str, dict[_Where, _Entry]] = {}  # least recently used first
+    def __init__(self) -> None:
+        self._keys: FairCache[str, dict[_Where, _Entry]] = FairCache(room.PACES)
 
     def of(self, key: str, upstream: str, model: str, label: str, rules: Coalesce) -> Pace:
         """It starts afresh if the provider's stated delay or the timeout has changed."""
         bounds = (rules.settle_ms or 0) / 1000, rules.timeout_s * LONGEST_SHARE
-        own = self._keys[key] = self._keys.pop(key, {})
+        own = self._keys.get(key) or {}
         where = upstream, model[:MAX_NAME]
         known = own.pop(where, None)
         pace = known.pace if known and known.bounds == bounds else Pace(*bounds)
         own[where] = _Entry(bounds, label, pace)
         if len(own) > MAX_PER_KEY:
             del own[next(iter(own))]
-        if len(self._keys) > self._max_keys:
-            del self._keys[next(iter(self._keys))]
+        self._keys.put(key, key, own, _PACE_BYTES * len(own))
         return pace
 
     def report(self, key: str) -> list[dict[str, object]]:
@@ -51,7 +52,7 @@ class Paces:
                 "leaders": pace.leaders,
                 "settle_ms": round(pace.wait_s * 1000),
             }
-            for (upstream, model), (_, _, pace) in self._keys.get(key, {}).items()
+            for (upstream, model), (_, _, pace) in (self._keys.peek(key) or {}).items()
         ]
 
     def counts(self) -> Iterable[tuple[Sequence[str], float]]:
@@ -65,6 +66,6 @@ class Paces:
         return [(where, median(some)) for where, some in waits.items()]
 
     def _all(self) -> Iterator[tuple[_Where, Pace]]:
-        for own in self._keys.values():
+        for _, own in self._keys.newest_first():
             for (upstream, _), entry in own.items():
                 yield (upstream, entry.label), entry.pace

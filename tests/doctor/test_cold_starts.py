@@ -16,6 +16,7 @@ from permafrost.doctor import cold_start, stretches, verdict, warm_heads
 from permafrost.emulator.agent import server_tools, text, tool
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.prose import paragraphs, sentences
+from permafrost.memory import room
 from permafrost.providers import Model
 from tests.support.offline import PRO, Bench, session
 from tests.support.rig import key_of
@@ -229,7 +230,7 @@ def test_a_short_stretch_cannot_be_guessed_without_the_one_before_it():
 
 
 def test_the_hashes_are_bounded_and_one_key_pushes_out_only_its_own(monkeypatch):
-    monkeypatch.setattr(warm_heads, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(room, "WARM_HEADS", 2**20)
     heads, head = warm_heads.WarmHeads(), [stretches.Stretch("system", 1, 9, "a\n" * 5000, True)]
     heads.add("ana", 0, "cache", "", head, 0)
     for name in range(40):

@@ -8,7 +8,7 @@ from pytest_twisted import ensureDeferred
 
 from permafrost.dialects import bodies, memo
 from permafrost.dialects.parts import Turn
-from permafrost.lineage import bookmarks
+from permafrost.memory import room
 from tests.support.offline import session
 from tests.support.talks import MODELS, Talk, serve
 
@@ -117,19 +117,19 @@ async def test_what_is_kept_of_a_body_goes_when_it_is_forgotten_or_unused(rig, w
     for _ in range(2):
         await rig.exchange(spelt(long_session(5)))
     parse_cache = rig.part("ParseCache")
-    assert (parse_cache._scopes.currsize > 0, bool(memo._memo.newer)) == (True, True)
+    assert (parse_cache._scopes.size > 0, bool(memo._memo.newer)) == (True, True)
     if way == "forget":
         await rig.view("forget", method="POST")
     else:
         for seconds in (1, 600, 600):
             await rig.pause(seconds)
-    assert (parse_cache._scopes.currsize, memo._memo.newer, memo._memo.older) == (0, {}, {})
+    assert (parse_cache._scopes.size, memo._memo.newer, memo._memo.older) == (0, {}, {})
 
 
 @ensureDeferred
 async def test_the_parse_cache_and_the_memo_stay_within_their_bytes(rig, monkeypatch):
-    monkeypatch.setattr(bookmarks, "MAX_BYTES", 10_000)
-    monkeypatch.setattr(memo, "MAX_BYTES", 2_000_000)
+    monkeypatch.setattr(room, "BOOKMARKS", 10_000)
+    monkeypatch.setattr(room, "MEMO", 2_000_000)
     memo.clear()
     rig.emulate()
     parse_cache = rig.start().part("ParseCache")
@@ -137,6 +137,6 @@ async def test_the_parse_cache_and_the_memo_stay_within_their_bytes(rig, monkeyp
         agent = session(f"dev{number}", task=f"Task {number}.")
         for lines in (60, 60, 0):
             await rig.play(agent.step(0, lines))
-        assert 0 < parse_cache._scopes.currsize <= 10_000
+        assert 0 < parse_cache._scopes.size <= 10_000
         assert 0 < memo._memo.size <= 1_000_000
     assert len(parse_cache._scopes) == 4

@@ -5,6 +5,7 @@ from statistics import mean
 
 import pytest
 
+from permafrost.memory import room
 from permafrost.warmth.pace import REST, Pace, Result
 from permafrost.warmth.paces import MAX_PER_KEY, Paces
 from permafrost.warmth.settings import Coalesce
@@ -93,8 +94,9 @@ def test_a_wait_in_the_config_is_kept_whatever_the_counts_say():
     assert waits == [0, 1, 1, 1] * 5
 
 
-def test_the_table_is_bounded_and_a_new_stated_delay_starts_afresh():
-    paces, rules = Paces(2), Coalesce(settle_ms=2500)
+def test_the_table_is_bounded_and_a_new_stated_delay_starts_afresh(monkeypatch):
+    monkeypatch.setattr(room, "PACES", 45_000)
+    paces, rules = Paces(), Coalesce(settle_ms=2500)
     kept = paces.of("ana", "u", "m", "other", rules)
     for n in range(40):
         paces.of("bo", "u", str(n), "other", rules)

@@ -47,7 +47,7 @@ class Tally:
 class Bench:
     def __init__(self, seed=0, **settings):
         self._rules, self._random, self._names = Coalesce(**settings), Random(seed), count(1)
-        self._clock, self._paces = Clock(), Paces(1)
+        self._clock, self._paces = Clock(), Paces()
         self._coalescer = Coalescer(self._clock.seconds, self._clock.callLater)
 
     @property

@@ -9,8 +9,8 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PURE = ("settings", "dialects", "providers", "learning", "align", "lineage", "doctor", "warmth")
-PURE += ("tenants", "ledger", "notices", "config")
+PURE = ("memory", "settings", "dialects", "providers", "learning", "align", "lineage", "doctor")
+PURE += ("warmth", "tenants", "ledger", "notices", "config")
 ORDER = (*PURE, "store", "telemetry", "transport", "state", "upstream", "probe", "jobs", "proxy")
 ORDER += ("auth", "api", "page", "service", "tap", "emulator", "cli")
 IO = ("twisted", "treq", "sqlite3", "psycopg", "prometheus_client", "click", "rich")
