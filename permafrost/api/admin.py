@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from permafrost.api.arguments import Limit, answer_read, query_of
+from permafrost.api.answers import answer_read
+from permafrost.api.arguments import Limit, query_of
 from permafrost.dialects.refusal import Refusal
 from permafrost.state.accounts import Accounts
 from permafrost.state.live_config import LiveConfig
@@ -36,10 +37,10 @@ class AdminViews:
         await answer_read(
             request,
             self.accounts,
-            lambda: [
+            lambda: (
                 msgspec.structs.asdict(event) | {"at": periods.spelt(event.at, zone)}
-                for event in self.accounts.reports.audit(limit, request.actor.team)
-            ],
+                for event in self.accounts.reports.each_event(limit, request.actor.team)
+            ),
         )
 
     async def _reload(self, request: Request) -> None:

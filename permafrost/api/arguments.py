@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -14,7 +13,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.roster import MAX_ROWS
 from permafrost.tenants.wording import FIELDS
-from permafrost.transport.listener import Request, as_json
+from permafrost.transport.listener import Request
 
 T = TypeVar("T")
 Q = TypeVar("Q", bound=Query)
@@ -88,8 +87,3 @@ def span_of(query: Query, accounts: Accounts) -> tuple[float, float]:
     if query.since and query.until and query.since > query.until:
         raise Refusal(400, "The period ends before it begins.")
     return query.span(accounts.clock.seconds(), accounts.config.time_zone)
-
-
-async def answer_read(request: Request, accounts: Accounts, job: Callable[[], object]) -> None:
-    """Reading, and writing the JSON too, happen off the reactor."""
-    request.answer(200, await accounts.read(lambda: as_json(job())))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
+from permafrost.api.answers import answer_read
 from permafrost.api.arguments import (
-    answer_read,
     body_of,
     key_id_in,
     parse,

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Annotated, Literal
 
-from permafrost.api.arguments import answer_read, body_of, parse, parse_list, query_of, span_of
+from permafrost.api.answers import answer_read
+from permafrost.api.arguments import body_of, parse, parse_list, query_of, span_of
 from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.usage import Usage
 from permafrost.jobs.balances import Balances

@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
+from itertools import islice
 from typing import Annotated, Any, Literal
 
+from permafrost.api.answers import answer_json, answer_read, json_list
 from permafrost.api.arguments import (
     Limit,
-    answer_read,
     confined,
     query_of,
     span_of,
@@ -20,7 +21,7 @@ from permafrost.ledger.report import Query
 from permafrost.settings.values import Name, between
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import periods
-from permafrost.transport.listener import Handler, Request
+from permafrost.transport.listener import Handler, Request, as_json
 
 
 @dataclass(frozen=True)
@@ -109,23 +110,28 @@ class ReportViews:
         query, store = query_of(_RowsQuery, request), self.accounts.reports
         span, zone = span_of(query, self.accounts), self.accounts.config.time_zone
 
-        def read() -> list[dict[str, Any]]:
-            return [report.listed(r, zone) for r in store.rows(span, query.filters, query.limit)]
-
-        await answer_read(request, self.accounts, read)
+        rows = store.rows(span, query.filters, query.limit)
+        await answer_read(request, self.accounts, lambda: (report.listed(r, zone) for r in rows))
 
     async def _export(self, request: Request) -> None:
         query, store = query_of(_PageQuery, request), self.accounts.reports
         span, zone = span_of(query, self.accounts), self.accounts.config.time_zone
         place = _place(query.after) if query.after else None
 
-        def read() -> dict[str, Any]:
-            rows = store.page(span, query.filters, place, query.limit + 1)
-            page = [report.listed(row, zone) for row in rows[: query.limit]]
-            last = rows[-2] if len(rows) > query.limit else None
-            return {"rows": page, "next": last and f"{last.at!r}_{last.id}"}
+        rows, last = store.rows_after(span, query.filters, place, query.limit + 1), ""
 
-        await answer_read(request, self.accounts, read)
+        def page() -> Iterator[dict[str, Any]]:
+            nonlocal last
+            for row in islice(rows, query.limit):
+                last = f"{row.at!r}_{row.id}"
+                yield report.listed(row, zone)
+
+        def parts() -> Iterator[bytes]:
+            yield b'{\n  "rows": '
+            yield from (part.replace(b"\n", b"\n  ") for part in json_list(page()))
+            yield b',\n  "next": %b}\n' % as_json(last if next(rows, None) else None)
+
+        await answer_json(request, self.accounts, parts())
 
 
 def _place(after: str) -> tuple[float, str]:

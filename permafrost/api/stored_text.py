@@ -14,6 +14,7 @@ from permafrost.state.executors import Executor
 from permafrost.state.lineages import Lineages
 from permafrost.state.recorder import Recorder
 from permafrost.transport.listener import Handler, Request
+from permafrost.transport.pieces import answer_in_pieces
 
 MAX_LINEAGES_SHOWN = 20
 
@@ -82,12 +83,11 @@ class StoredText:
         await self.recording_state(request)
 
     async def recording(self, request: Request) -> None:
-        data = await self.recorder.read(request.label.key)
-        if not data:
+        if not await self.recorder.size(request.label.key):
             lost = "".join(f" {line}" for line in losses(self.recorder.lost(request.label.key)))
             raise Refusal(409, f"Nothing has been recorded for this key.{lost}")
-        request.hold(len(data))
-        request.answer(200, data, "application/x-xz")
+        parts = self.recorder.read(request.label.key)
+        await answer_in_pieces(request, parts, self.recorder.run, "application/x-xz")
 
     async def recording_state(self, request: Request) -> None:
         key, recorder = request.label.key, self.recorder

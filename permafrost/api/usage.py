@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from permafrost.api.actors import address_of
+from permafrost.api.answers import answer_csv
 from permafrost.api.arguments import parse
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger import usage
 from permafrost.ledger.advising import Adviser
 from permafrost.ledger.rows import label
-from permafrost.ledger.spreadsheet import as_csv
 from permafrost.ledger.totals import RunningTotals
 from permafrost.ledger.usage import Period, Query
 from permafrost.state.accounts import Accounts
@@ -139,12 +139,12 @@ class UsageViews:
         if form == "json":
             request.answer(200, await self.read(reader, lambda view: as_json(view(query))))
             return
-        body = await self.read(reader, lambda view: _whole_csv(query, view))
+        rows, columns = await self.read(reader, lambda view: _whole_table(query, view))
         request.setHeader("content-disposition", f'attachment; filename="usage-by-{query.by}.csv"')
-        request.answer(200, body, "text/csv; charset=utf-8")
+        await answer_csv(request, self.accounts, rows, columns)
 
 
-def _whole_csv(query: Query, view: View) -> bytes:
+def _whole_table(query: Query, view: View) -> tuple[list[dict[str, Any]], list[str]]:
     """A file that gets passed around holds no text of a prompt."""
     found = view(replace(query, offset=0, limit=usage.MAX_ROWS))
     if found["count"] > usage.MAX_ROWS:
@@ -154,4 +154,4 @@ def _whole_csv(query: Query, view: View) -> bytes:
         {name: value for name, value in row.items() if name not in ("where", "was", "now")} | period
         for row in found["rows"]
     ]
-    return as_csv(rows, [query.by, *found["totals"], *period])
+    return rows, list(rows[0]) if rows else [query.by, *found["totals"], *period]

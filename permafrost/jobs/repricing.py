@@ -37,7 +37,7 @@ class Repricing:
 
     def _changes_after(self, place: Place | None) -> tuple[Changes, Place | None]:
         """Blocks. Also gives the place to go on from, unless that was the end."""
-        rows, changes = self.accounts.reports.page(self.span, {}, place, AT_ONCE), []
+        rows, changes = [*self.accounts.reports.rows_after(self.span, {}, place, AT_ONCE)], []
         for was in rows:
             if was.state != "open":
                 row, doubt = repriced(was, self._profiles.get(was.upstream), self.approximate)

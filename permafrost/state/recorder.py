@@ -1,9 +1,10 @@
 """Records a key's requests and replies, when that key asks and the operator allows."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -143,25 +144,24 @@ class Recorder:
         return reason
 
     async def size(self, key: str) -> int:
-        return await self._run(lambda: self._files.size(key))
+        return await self.run(lambda: self._files.size(key))
 
-    async def read(self, key: str) -> bytes:
-        """It ends with a count of what was lost, so that an analysis can say so."""
-        data = await self._run(lambda: self._files.read(key))
-        if data and (lost := self.lost(key)):
-            return data + packed(Record(self._clock.seconds(), "", "", [], "", None, lost=lost))
-        return data
+    def read(self, key: str) -> Iterator[bytes]:
+        """To be drawn on by `run`. It ends with a count of what was lost, for an analysis."""
+        lost = self.lost(key)
+        note = [Record(self._clock.seconds(), "", "", [], "", None, lost=lost)] if lost else []
+        return chain(self._files.read(key), map(packed, note))
 
     async def forget(self, key: str) -> None:
         self.stop(key)
-        await self._run(lambda: self._files.delete(key))
+        await self.run(lambda: self._files.delete(key))
         self._lost.pop(key, None)
 
     async def sweep(self) -> None:
         now = self._clock.seconds()
-        await self._run(lambda: self._files.sweep(now))
+        await self.run(lambda: self._files.sweep(now))
 
-    async def _run(self, job: Callable[[], T]) -> T:
+    async def run(self, job: Callable[[], T]) -> T:
         try:
             return await self._worker.run(job).addTimeout(WAIT_S, self._clock)
         except (OSError, Backlog, defer.TimeoutError) as error:

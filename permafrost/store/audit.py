@@ -19,12 +19,23 @@ def append(db: Connection, events: Iterable[Event]) -> None:
     )
 
 
-def newest(db: Connection, limit: int, team: str = "") -> list[Event]:
-    where, teams = (
-        ("WHERE team = ? OR former_team = ?", [team.casefold()] * 2) if team else ("", [])
-    )
-    query = f"SELECT record FROM audit {where} ORDER BY id DESC LIMIT ?"
-    return records(db, Event, query, *teams, limit)[::-1]
+def before_newest(db: Connection, count: int, team: str) -> int:
+    """The id after which that many lines follow, or all if there are fewer."""
+    where, teams = _of_team(team)
+    query = f"SELECT id FROM audit WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?"
+    found = db.execute(query, (*teams, count)).fetchone()
+    return int(found[0]) if found else -1
+
+
+def following(db: Connection, after: int, limit: int, team: str) -> dict[int, Event]:
+    where, teams = _of_team(team)
+    query = f"SELECT id, record FROM audit WHERE {where} AND id > ? ORDER BY id LIMIT ?"
+    found = db.execute(query, (*teams, after, limit))
+    return {number: msgspec.json.decode(record, type=Event) for number, record in found}
+
+
+def _of_team(team: str) -> tuple[str, list[str]]:
+    return ("(team = ? OR former_team = ?)", [team.casefold()] * 2) if team else ("1 = 1", [])
 
 
 def note_config(db: Connection, node: str, now: Snapshot, event: Event, always: bool) -> None:

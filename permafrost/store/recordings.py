@@ -2,6 +2,7 @@
 
 import lzma
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from permafrost.dialects.trace import Record
@@ -10,6 +11,8 @@ from permafrost.store.interface import StoreError
 MAX_FILE_BYTES = 128 * 1024 * 1024
 MAX_TOTAL_BYTES = 1024 * 1024 * 1024  # of the recordings, and of the dumps
 MAX_DUMPS = 10_000
+
+_PART_BYTES = 256 * 1024
 
 
 def packed(record: Record) -> bytes:
@@ -43,8 +46,18 @@ class Recordings:
         path = self._path(key)
         return path.stat().st_size if path.exists() else 0
 
-    def read(self, key: str) -> bytes:
-        return self._path(key).read_bytes() if self.size(key) else b""
+    def read(self, key: str) -> Iterator[bytes]:
+        """The records that it has now. It is opened for each part, so an erasure ends this."""
+        path = self._path(key)
+        size = path.stat().st_size
+        for at in range(0, size, _PART_BYTES):
+            wanted = min(_PART_BYTES, size - at)
+            with path.open("rb") as file:
+                file.seek(at)
+                part = file.read(wanted)
+            if len(part) < wanted:
+                raise FileNotFoundError("the recording has been erased")
+            yield part
 
     def delete(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from permafrost.tenants.records import Event
 Span = tuple[float, float]
 Place = tuple[float, str]  # a row's time and id
 
+_AT_ONCE = 500  # rows that one query fetches of a long list
 _LISTED = "WHERE at >= ? AND at < ? AND state != 'failed'"
 
 
@@ -70,22 +71,29 @@ class Reports:
             sums = rows.sums(db, ("key", "session"), span, {}, dearest, ("cost",))
         return [*map(money.joined, found), *(row for row in sums if row["session"])]
 
-    def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> list[Row]:
+    def rows(self, span: Span, filters: Mapping[str, str], limit: int) -> Iterator[Row]:
         """The newest, in order."""
         with self._transaction() as db:
             matches, names = rows.matching(db, span, filters)
-            where = f"{_LISTED}{matches} ORDER BY at DESC, id DESC LIMIT ?"
-            return rows.select(db, where, *span, *names, limit)[::-1]
+            query = f"SELECT at, id FROM ledger {_LISTED}{matches} ORDER BY at DESC, id DESC"
+            before = db.execute(f"{query} LIMIT 1 OFFSET ?", (*span, *names, limit)).fetchone()
+        yield from self.rows_after(span, filters, (before[0], before[1]) if before else None, limit)
 
-    def page(
+    def rows_after(
         self, span: Span, filters: Mapping[str, str], after: Place | None, limit: int
-    ) -> list[Row]:
-        """The oldest that come after that place, in order."""
+    ) -> Iterator[Row]:
+        """The oldest that come after that place, in order. No transaction stays open meanwhile."""
         at, name = max(after or (0, ""), (span[0], ""))
         with self._transaction() as db:
             matches, names = rows.matching(db, span, filters)
-            where = f"{_LISTED} AND (at > ? OR id > ?){matches} ORDER BY at, id LIMIT ?"
-            return rows.select(db, where, at, span[1], at, name, *names, limit)
+        where = f"{_LISTED} AND (at > ? OR id > ?){matches} ORDER BY at, id LIMIT ?"
+        for left in range(limit, 0, -_AT_ONCE):
+            with self._transaction() as db:
+                found = rows.select(db, where, at, span[1], at, name, *names, min(left, _AT_ONCE))
+            yield from found
+            if len(found) < _AT_ONCE:
+                return
+            at, name = found[-1].at, found[-1].id
 
     def starts(self, now: float, filters: Mapping[str, str] | None = None) -> list[drift.Starts]:
         """The sums of the last weeks' first requests."""
@@ -103,8 +111,19 @@ class Reports:
             return [drift.Starts._make([*row[:4], *map(int, row[4:])]) for row in found]
 
     def audit(self, limit: int, team: str = "") -> list[Event]:
+        return list(self.each_event(limit, team))
+
+    def each_event(self, limit: int, team: str = "") -> Iterator[Event]:
+        """The newest, in order. No transaction stays open meanwhile."""
         with self._transaction() as db:
-            return audit.newest(db, limit, team)
+            after = audit.before_newest(db, limit, team)
+        for left in range(limit, 0, -_AT_ONCE):
+            with self._transaction() as db:
+                found = audit.following(db, after, min(left, _AT_ONCE), team)
+            yield from found.values()
+            if len(found) < _AT_ONCE:
+                return
+            after = max(found)
 
     def readings(self, upstream: str, span: Span) -> list[Reading]:
         """Those in the span, after the last one before it, at the prices that stand now."""

@@ -142,7 +142,7 @@ def test_a_row_that_changed_meanwhile_is_left_alone(stores):
     estimate, final = row(1, "estimate", cost=5), row(1, cost=7)
     stores.accounts.write({"1": final})
     made, notice = stores.accounts.adjust([(estimate, replace(estimate, cost=50))], SATURDAY)
-    assert (made, notice.spend, stores.reports.rows(EVER, {}, 9)) == ([], (), [final])
+    assert (made, notice.spend, [*stores.reports.rows(EVER, {}, 9)]) == ([], (), [final])
 
 
 ANTHROPIC, GEMINI = PROFILES["anthropic"], PROFILES["gemini"]

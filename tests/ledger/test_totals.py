@@ -38,7 +38,7 @@ def test_a_new_label_can_be_grouped_and_filtered_by_with_no_change_of_schema(sto
     assert {r["project"]: r["cost"] for r in found} == {"": 1001, 'Wéb "%s?': 110}
     found = stores.reports.sums(["developer", "arm"], EVER, {"project": 'wÉb "%s?'})
     assert {r["arm"]: r["cost"] for r in found} == {"": 10, "control": 100}
-    assert stores.reports.rows(EVER, {"arm": "control"}, 9) == [made[2]]
+    assert [*stores.reports.rows(EVER, {"arm": "control"}, 9)] == [made[2]]
     assert labelled(labelled(project="a"), arm="b") == labelled(arm="b", project="a")
 
 

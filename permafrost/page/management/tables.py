@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
+from typing import Any
 
-from permafrost.ledger.spreadsheet import as_csv
+from permafrost.api.answers import answer_csv
 from permafrost.page.listing import Listing, listing
 from permafrost.page.management import rows
 from permafrost.page.management.rows import Row
@@ -39,11 +40,10 @@ class Table:
     async def export(self, accounts: Accounts, request: Request) -> None:
         read, place = await self.prepare(accounts, request.actor), request.arguments
 
-        def write() -> bytes:
-            whole = listing(read(), place, self.searched, self.sort, self.order, _MOST_ROWS)
-            return as_csv([{n: row[n] for n in self.columns} for row in whole.rows], self.columns)
+        def whole() -> Sequence[Mapping[str, Any]]:
+            return listing(read(), place, self.searched, self.sort, self.order, _MOST_ROWS).rows
 
-        request.answer(200, await accounts.read(write), "text/csv; charset=utf-8")
+        await answer_csv(request, accounts, await accounts.read(whole), self.columns)
 
 
 async def _keys(accounts: Accounts, actor: Actor) -> Rows:
