@@ -109,9 +109,10 @@ class LedgerWriter:
     def _store_rows(self, batch: Mapping[str, Row | None]) -> tuple[int, News | None]:
         """Blocks. A request that has just reserved has to see what other nodes have reserved."""
         self.before_write()
-        refused = self.store.write(batch)
         reserving = any(row and row.state == "open" for row in batch.values())
-        return refused, self.store.news() if self.store.shared and reserving else None
+        heard: list[News] = []
+        refused = self.store.write(batch, heard.append if self.store.shared and reserving else None)
+        return refused, next(iter(heard), None)
 
     def _written(
         self, result: tuple[int, News | None] | Failure, waiting: list[Deferred[None]]

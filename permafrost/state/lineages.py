@@ -22,12 +22,13 @@ from permafrost.store.interface import SetAside, StoreError
 from permafrost.store.lineages import LineageStore
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
-from permafrost.tenants.shares import ASKER
+from permafrost.tenants.shares import ASKER, Asker
 from permafrost.warmth.timers import Timer, cancel
 
 T = TypeVar("T")
 
-WAIT_S = 1.0  # the longest that a request waits for one call to the store
+WAIT_S = 1.0  # the longest that a request waits for a store that finishes no call
+QUEUED_S = 10.0  # and for one that is working through the calls ahead of it
 CLOSING_S = 10.0
 OPEN = 16  # of a key's newest lineages, among which a compacted one is looked for
 BATCH_S, MAX_BATCH = 0.5, 100
@@ -47,6 +48,7 @@ class Lineages:
     def __post_init__(self) -> None:
         self.healthy = True
         self._stuck = False
+        self._finished = 0  # calls, counted in their thread, since the reactor may lag
         self._stored_bytes = 0
         self._unsaved: dict[tuple[str, bytes], Snapshot] = {}
         self._timer: Timer | None = None
@@ -172,7 +174,7 @@ class Lineages:
             return None
         try:
             asker = None if operation == "save" else ASKER.get()  # a save is for several keys
-            result = await self.worker.run(call, asker).addTimeout(wait, self.clock)
+            result = await self._while_it_works(call, asker, wait)
         except _FAULTS as error:
             self._stuck |= isinstance(error, defer.TimeoutError)
             self.failed(operation, error)
@@ -181,6 +183,29 @@ class Lineages:
             self.healthy = True
             log("store_recovered")
         return result
+
+    async def _while_it_works(self, call: Callable[[], T], asker: Asker | None, wait: float) -> T:
+        """A burst makes a queue, and to give up in it would cost a conversation its prefix."""
+        timer: Timer
+
+        def counted() -> T:
+            result = call()
+            self._finished += 1
+            return result
+
+        def look(finished: int) -> None:
+            nonlocal timer
+            if self._finished > finished:
+                timer = self.clock.callLater(wait, look, self._finished)
+            else:
+                job.errback(defer.TimeoutError())
+
+        timer = self.clock.callLater(wait, look, self._finished)
+        job = self.worker.run(counted, asker)
+        try:
+            return await job.addTimeout(max(wait, QUEUED_S), self.clock)
+        finally:
+            cancel(timer)
 
 
 def _log_unless_cancelled(failure: Any) -> Any:

@@ -6,17 +6,40 @@ exclusive transactions, so its order is the order of the commits, and a reader m
 
 import secrets
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import cast
 
 import msgspec
+from cachetools import FIFOCache
 from msgspec.structs import replace
 
 from permafrost.config.history import Snapshot
 from permafrost.ledger.reconcile import Balance, Reading
 from permafrost.ledger.rows import BUCKET_S, Row
 from permafrost.store import audit, money, rows
-from permafrost.store.database import Connection, Database, batches, marks, named, records, upsert
-from permafrost.store.interface import BadValue, News, Notice, Outdated, Spend, Standing
+from permafrost.store.database import (
+    Connection,
+    Database,
+    Optimistic,
+    batches,
+    expiry,
+    marks,
+    named,
+    records,
+    retried,
+    upsert,
+)
+from permafrost.store.interface import (
+    BadValue,
+    Conflict,
+    News,
+    Notice,
+    Outdated,
+    Spend,
+    Standing,
+    StoreError,
+)
 from permafrost.store.revocations import Revocations
 from permafrost.tenants.leases import Lease
 from permafrost.tenants.records import Change, Event, Key, Member, Registry
@@ -28,6 +51,7 @@ DEAD_S = 30  # a node that has not been seen for this long is taken for dead
 FEED_S = 2 * 86_400
 
 _DELETED_AT_ONCE = 5000
+_CLOSED_REMEMBERED = 2000
 _PUT_SETTING = upsert("settings", ["name"], ["value"])
 _PUT_KEY = upsert("keys", ["id"], ["record"])
 _PUT_MEMBER = upsert("members", ["scope", "name"], ["record"])
@@ -54,17 +78,19 @@ class AccountStore:
         self._heard = 0
         self._version = b""
         self._seen_at = 0.0
+        self._closed: FIFOCache[str, None] = FIFOCache(_CLOSED_REMEMBERED)
 
     def open(self, now: float, spans: Sequence[tuple[float, float]] = ()) -> Standing:
         """Rows that a dead node left open become estimates. The last span is today."""
-        with self._database.transaction(exclusive=True) as db:
+        with self._database.transaction() as db:
             db.executemany(
                 "INSERT INTO settings VALUES (?, ?) ON CONFLICT (name) DO NOTHING",
                 [("salt", secrets.token_bytes(32)), ("registry", b"")],
             )
             if not self.shared:
                 db.execute("DELETE FROM nodes")
-            self._beat(db, now)
+        self._beat(now)
+        with self._database.snapshot() as db:
             (heard,) = db.execute("SELECT coalesce(max(id), 0) FROM feed").fetchone()
             version, salt = _setting(db, "registry"), _setting(db, "salt")
             spent = {s[0]: rows.sums(db, ("developer", "team"), s, {"payer": "org"}) for s in spans}
@@ -77,49 +103,31 @@ class AccountStore:
 
     def news(self) -> News:
         with self._database.transaction() as db:
-            # In this order, a row that closes meanwhile is counted twice rather than not at all.
-            held = db.execute(
-                f"SELECT developer, team, {money.summed('reserved')},"
-                " sum(hit + miss + write + unknown + output) AS tokens FROM ledger"
-                " WHERE state = 'open' AND payer = 'org' AND node != ? GROUP BY developer, team",
-                (self.node,),
-            )
-            reserved = [
-                (r["developer"], r["team"], money.joined(r)["reserved"], int(r["tokens"]))
-                for r in named(held)
-            ]
-            feed = "SELECT id, record FROM feed WHERE id > ? ORDER BY id LIMIT 2000"
-            entries = db.execute(feed, (self._heard,)).fetchall()
-            notices = [msgspec.json.decode(record, type=Notice) for _, record in entries]
-            version = _setting(db, "registry")
-            registry = None if version == self._version else _registry(db, version)
-        if registry:
-            registry = self._upheld(registry)
-            version = registry.version
-        self._heard, self._version = entries[-1][0] if entries else self._heard, version
-        return News([n for n in notices if n.known_to != self.node], reserved, registry)
+            news = self._ask_for_news(db)
+        return news()
 
     def beat(self, now: float) -> None:
-        with self._database.transaction(exclusive=True) as db:
-            self._beat(db, now)
+        self._beat(now)
 
     def renew(self, lease: Lease, now: float, first: bool = False) -> None:
         """The first lease of a process ends those of the same node's earlier processes."""
-        with self._database.transaction(exclusive=True) as db:
+        with self._database.transaction() as db:
             over = [
-                (name,)
-                for name, other in _leases(db).items()
+                (name, record)
+                for name, (other, record) in _leases(db).items()
                 if other.until <= now or (first and other.name == lease.name)
             ]
-            db.executemany("DELETE FROM settings WHERE name = ?", over)
             db.execute(_PUT_SETTING, (_LEASE + self.node, _encode(lease)))
+            # One that has been renewed since it was read stays.
+            db.executemany("DELETE FROM settings WHERE name = ? AND value = ?", over)
 
     def leases(self) -> tuple[list[Lease], bytes]:
         """Those of the other nodes, and the registry's version."""
         with self._database.transaction() as db:
-            others = [lease for name, lease in _leases(db).items() if name != _LEASE + self.node]
+            others = [one for name, (one, _) in _leases(db).items() if name != _LEASE + self.node]
             return others, _setting(db, "registry")
 
+    @retried
     def apply(self, change: Change, based_on: bytes) -> bytes:
         """Returns the registry's new version. Raises Outdated if it is no longer `based_on`."""
         version = secrets.token_bytes(8) if change.keys or change.members else based_on
@@ -135,22 +143,31 @@ class AccountStore:
         self.revocations.note(change.keys, change.members)
         return version
 
+    @retried
     def note_config(self, node: str, now: Snapshot, event: Event, always: bool) -> None:
         with self._database.transaction(exclusive=True) as db:
             audit.note_config(db, node, now, event, always)
 
-    def write(self, changes: Mapping[str, Row | None]) -> int:
-        """Puts each row in place of the one with its id. Returns how many could not be stored."""
-        closing = any(row is None or row.state != "open" for row in changes.values())
-        try:
-            with self._database.transaction(exclusive=True, synced=closing) as db:
-                self._put(db, changes, self.node)
-        except BadValue:
-            if len(changes) == 1:
-                return 1
-            return sum(self.write({name: row}) for name, row in changes.items())
-        return 0
+    def write(
+        self, changes: Mapping[str, Row | None], hear: Callable[[News], object] | None = None
+    ) -> int:
+        """Puts each row in place of the one with its id. Returns how many could not be stored.
 
+        `hear` gets the news as it stands after the commit, at no cost of a round trip.
+        """
+        parts = [{name: changes[name] for name in ids} for ids in batches(list(changes))]
+        refused, news = 0, None
+        for part in parts:
+            try:
+                news = self._write(part, asks=hear is not None and part is parts[-1])
+            except BadValue:
+                alone = (self.write({name: row}) for name, row in part.items())
+                refused += 1 if len(part) == 1 else sum(alone)
+        if hear:
+            hear(news() if news else self.news())
+        return refused
+
+    @retried
     def adjust(self, changes: rows.Changes, now: float) -> tuple[rows.Changes, Notice]:
         """Reprices rows. Returns those that had not changed meanwhile, and what budgets gain."""
         with self._database.transaction(exclusive=True) as db:
@@ -183,6 +200,7 @@ class AccountStore:
         with self._database.transaction(exclusive=True) as db:
             _announce(db, now, Notice(self.node, forgotten=(key,)))
 
+    @retried
     def announce_end(self, end: End) -> None:
         """Only for a key that has had a request, so that strangers add nothing."""
         with self._database.transaction(exclusive=True) as db:
@@ -195,7 +213,7 @@ class AccountStore:
         with self._database.transaction(exclusive=True) as db:
             db.execute("DELETE FROM feed WHERE at < ?", (now - FEED_S,))
             done = db.execute(f"DELETE FROM ledger WHERE id IN ({old})", (before, _DELETED_AT_ONCE))
-            return bool(done.rowcount == _DELETED_AT_ONCE)
+        return bool(done.rowcount == _DELETED_AT_ONCE)
 
     def note_balance(self, upstream: str, at: float, balances: tuple[Balance, ...]) -> None:
         with self._database.transaction() as db:
@@ -220,12 +238,13 @@ class AccountStore:
 
     def expire_claims(self, before: float) -> None:
         with self._database.transaction() as db:
-            db.execute("DELETE FROM stored_ids WHERE at < ?", (before,))
+            db.execute(expiry(self._database, "stored_ids", "at < ?"), (before,))
 
     def adopt_objects(self) -> tuple[list[CacheObject], set[str]]:
         """Takes the cache objects of dead nodes. Gives this node's, and the names of the rest."""
         with self._database.transaction(exclusive=True) as db:
             db.execute(f"UPDATE cache_objects SET node = ? WHERE {_OF_NO_NODE}", (self.node,))
+        with self._database.transaction() as db:
             ours = "SELECT record FROM cache_objects WHERE node = ?"
             theirs = db.execute("SELECT name FROM cache_objects WHERE node != ?", (self.node,))
             names = {name for (name,) in theirs}
@@ -243,7 +262,7 @@ class AccountStore:
 
     def keep_object(self, cached: CacheObject, in_place_of: str = "") -> None:
         """One that another node has taken is left as it is."""
-        with self._database.transaction() as db:
+        with self._database.transaction(exclusive=True) as db:
             db.execute("DELETE FROM cache_objects WHERE name = ?", (in_place_of,))
             db.execute(
                 "INSERT INTO cache_objects VALUES (?, ?, ?) ON CONFLICT (name)"
@@ -275,19 +294,87 @@ class AccountStore:
         self.revocations.note(registry.keys.values(), registry.members.values())
         return registry
 
-    def _beat(self, db: Connection, now: float) -> None:
+    def _ask_for_news(self, db: Connection) -> Callable[[], News]:
+        """The function looks at the answers, and from then on they count as heard."""
+        # In this order, a row that closes meanwhile is counted twice rather than not at all.
+        held = db.execute(
+            f"SELECT developer, team, {money.summed('reserved')},"
+            " sum(hit + miss + write + unknown + output) AS tokens FROM ledger"
+            " WHERE state = 'open' AND payer = 'org' AND node != ? GROUP BY developer, team",
+            (self.node,),
+        )
+        since = "SELECT id, record FROM feed WHERE id > ? ORDER BY id LIMIT 2000"
+        feed = db.execute(since, (self._heard,))
+        versions = db.execute("SELECT value FROM settings WHERE name = 'registry'")
+
+        def news() -> News:
+            reserved = [
+                (r["developer"], r["team"], money.joined(r)["reserved"], int(r["tokens"]))
+                for r in named(held)
+            ]
+            entries, registry = feed.fetchall(), None
+            try:
+                notices = [msgspec.json.decode(record, type=Notice) for _, record in entries]
+            except msgspec.DecodeError as error:
+                raise StoreError(str(error)) from error
+            (version,) = versions.fetchone() or (b"",)
+            if version != self._version:
+                with self._database.snapshot() as latest:
+                    registry = _registry(latest, _setting(latest, "registry"))
+                registry = self._upheld(registry)
+                version = registry.version
+            self._heard, self._version = entries[-1][0] if entries else self._heard, version
+            return News([n for n in notices if n.known_to != self.node], reserved, registry)
+
+        return news
+
+    @retried
+    def _beat(self, now: float) -> None:
         """Notes that this node lives, and turns the open rows of dead ones into estimates.
 
         A node that was only cut off does no harm: its rows replace these estimates.
         """
-        db.execute(_PUT_NODE, (self.node, now))
+        of_the_dead = (
+            "WHERE state = 'open' AND node != ?"
+            " AND node NOT IN (SELECT id FROM nodes WHERE seen_at >= ?)"
+        )
+        with self._database.transaction(exclusive=True) as db:
+            left_open = rows.select(db, of_the_dead, self.node, now - DEAD_S)
+            db.execute(_PUT_NODE, (self.node, now))
+            db.execute("DELETE FROM nodes WHERE seen_at < ?", (now - DEAD_S,))
+            self._put(db, {row.id: _closed(row) for row in left_open}, {}, known_to="")
         self._seen_at = now
-        db.execute("DELETE FROM nodes WHERE seen_at < ?", (now - DEAD_S,))
-        left_open = rows.select(db, f"WHERE state = 'open' AND {_OF_NO_NODE}")
-        self._put(db, {row.id: _closed(row) for row in left_open}, known_to="")
 
-    def _put(self, db: Connection, changes: Mapping[str, Row | None], known_to: str) -> None:
-        left, joined = rows.put(db, changes)
+    @retried
+    def _write(self, changes: Mapping[str, Row | None], asks: bool) -> Callable[[], News] | None:
+        """Nearly always no row has been booked before, so a shared database is not asked first."""
+        ids = list(changes)
+        closing = [name for name, row in changes.items() if row is None or row.state != "open"]
+        if self.shared:
+            is_known_booked = any(name in self._closed for name in ids)
+            self._closed.update(dict.fromkeys(closing))
+            if not is_known_booked:
+                with (
+                    suppress(Conflict),
+                    self._database.transaction(exclusive=True, synced=bool(closing)) as db,
+                ):
+                    rows.expect_unbooked(cast(Optimistic, db), ids)
+                    self._put(db, changes, {}, self.node)
+                    return self._ask_for_news(db) if asks else None
+        with self._database.transaction(exclusive=True, synced=self.shared or bool(closing)) as db:
+            only = changes[ids[0]] if len(ids) == 1 and not self.shared else None
+            if not (only and rows.put_alone(db, only)):
+                self._put(db, changes, rows.by_id(db, ids), self.node)
+        return None
+
+    def _put(
+        self,
+        db: Connection,
+        changes: Mapping[str, Row | None],
+        earlier: Mapping[str, Row],
+        known_to: str,
+    ) -> None:
+        left, joined = rows.put(db, changes, earlier)
         for whom, sign, moved in (("", -1, left), (known_to, 1, joined)):
             counted = (row for row in moved if self.shared and (row.cost or row.tokens))
             if spend := tuple(_spend(row, sign * row.cost, sign * row.tokens) for row in counted):
@@ -305,7 +392,7 @@ def _closed(row: Row | None) -> Row | None:
 
 
 def _announce(db: Connection, at: float, notice: Notice) -> None:
-    db.execute("INSERT INTO feed (at, record) VALUES (?, ?)", (at, _encode(notice)))
+    db.executemany("INSERT INTO feed (at, record) VALUES (?, ?)", [(at, _encode(notice))])
 
 
 def _setting(db: Connection, name: str) -> bytes:
@@ -313,9 +400,9 @@ def _setting(db: Connection, name: str) -> bytes:
     return bytes(found[0]) if found else b""
 
 
-def _leases(db: Connection) -> dict[str, Lease]:
+def _leases(db: Connection) -> dict[str, tuple[Lease, bytes]]:
     found = db.execute("SELECT name, value FROM settings WHERE name LIKE ?", (f"{_LEASE}%",))
-    return {name: msgspec.json.decode(value, type=Lease) for name, value in found}
+    return {name: (msgspec.json.decode(value, type=Lease), value) for name, value in found}
 
 
 def _registry(db: Connection, version: bytes) -> Registry:

@@ -53,7 +53,7 @@ def move(folder: Path, url: str, now: float, say: Callable[[str], object]) -> di
                 raise StoreError(
                     f"{path}: {error}. If the service is running, stop it first"
                 ) from None
-        with closing(Postgres(url)) as postgres, postgres.transaction(exclusive=True) as target:
+        with closing(Postgres(url)) as postgres, postgres.alone() as target:
             target.execute("SET LOCAL statement_timeout = 0")
             _check_unused(target, now)
             for db in sources:

@@ -3,25 +3,47 @@
 The stores write SQL that both databases read, with `?` for each value.
 """
 
+import random
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import msgspec
 
-from permafrost.store.interface import BadValue, Damaged, Full, Locked, Replaced, StoreError
+from permafrost.store.interface import (
+    BadValue,
+    Conflict,
+    Damaged,
+    Full,
+    Locked,
+    Replaced,
+    StoreError,
+)
 from permafrost.store.migrations import Migrations, migrate
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _BUSY_S = 2
 _FAULTS = {sqlite3.SQLITE_BUSY: Locked, sqlite3.SQLITE_FULL: Full}
+_ATTEMPTS, _BACK_OFF_S = 20, 0.005
 
 
 class Connection(Protocol):
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Any: ...
 
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> Any: ...
+
+
+class Optimistic(Connection, Protocol):
+    """An exclusive transaction of a shared database."""
+
+    def expect_none(self, query: str, values: Sequence[Any] = (), /) -> None:
+        """Saves the round trip of a read: if the query finds a row, that is a Conflict."""
 
 
 class Database(Protocol):
@@ -32,10 +54,17 @@ class Database(Protocol):
     def transaction(
         self, exclusive: bool = False, synced: bool = True
     ) -> AbstractContextManager[Connection]:
-        """Exclusive transactions take turns, across all processes. Raises StoreError.
+        """Raises StoreError. One that is not `synced` may be lost to a power cut.
 
-        One that is not `synced` outlives the process, but perhaps not a power cut.
+        Exclusive transactions come out as if they took turns, across all processes. One has to read
+        before it writes, and is then `retried`. What it asks after a write is answered at its end.
+
+        On a shared database, any other is only a batch, whose statements commit one by one. Those
+        that are made before any of their answers is looked at share a round trip.
         """
+
+    def snapshot(self) -> AbstractContextManager[Connection]:
+        """For reads that must all see the same moment."""
 
     def scrub(self) -> None:
         """Erase what is left on disk of deleted rows, where that can be done."""
@@ -107,6 +136,12 @@ class Sqlite:
                     target.unlink()
         return self._is_rescued
 
+    @contextmanager
+    def snapshot(self) -> Iterator[Connection]:
+        with self.transaction() as db:
+            db.execute("BEGIN")
+            yield db
+
     def scrub(self) -> None:
         with self.transaction() as db:  # the log still holds the pages as they were
             (busy, *_) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
@@ -140,6 +175,28 @@ class Sqlite:
             db.close()
             raise
         return db
+
+
+def retried(change: Callable[P, T]) -> Callable[P, T]:
+    """After a Conflict it starts again, so it must do nothing else until it has committed."""
+
+    @wraps(change)
+    def attempts(*values: P.args, **names: P.kwargs) -> T:
+        for attempt in range(_ATTEMPTS - 1):
+            with suppress(Conflict):
+                return change(*values, **names)
+            time.sleep(random.uniform(0, attempt * _BACK_OFF_S))
+        return change(*values, **names)
+
+    return attempts
+
+
+def expiry(database: Database, table: str, condition: str) -> str:
+    """A delete that leaves the rows which another node is writing, and so cannot deadlock."""
+    if database.shared:
+        free = f"SELECT ctid FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED"
+        condition = f"ctid = ANY (ARRAY({free}))"
+    return f"DELETE FROM {table} WHERE {condition}"
 
 
 def marks(count: int) -> str:

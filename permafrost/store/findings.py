@@ -10,7 +10,7 @@ from permafrost.providers import probe_runs
 from permafrost.providers.findings import Finding
 from permafrost.providers.probe_runs import Run
 from permafrost.store import audit
-from permafrost.store.database import Connection, Database, records, upsert
+from permafrost.store.database import Connection, Database, records, retried, upsert
 from permafrost.tenants.records import Event
 
 MAX_FINDINGS = 500  # beyond which the oldest go
@@ -30,6 +30,7 @@ class FindingStore:
         with self._reader.transaction() as db:
             return _findings(db), _runs(db)
 
+    @retried
     def keep(self, new: Finding, event: Event) -> None:
         with self._writer.transaction(exclusive=True) as db:
             known = {(found.upstream, found.model): found for found in _findings(db)}
@@ -37,6 +38,7 @@ class FindingStore:
             _put(db, _FINDINGS, [*known.values(), merged][-MAX_FINDINGS:])
             audit.append(db, [event])
 
+    @retried
     def drop(self, upstream: str | None, model: str | None, event: Event) -> list[Finding]:
         """None stands for all. Gives those that were dropped."""
         with self._writer.transaction(exclusive=True) as db:
@@ -47,6 +49,7 @@ class FindingStore:
                 audit.append(db, [replace(event, subject=f"{found.upstream} {found.model}")])
             return gone
 
+    @retried
     def begin(self, run: Run, cap: Decimal) -> bool:
         """Whether this node may make the run. Of nodes that ask together, one may."""
         with self._writer.transaction(exclusive=True) as db:
@@ -58,6 +61,7 @@ class FindingStore:
             _put(db, _RUNS, [*runs, run])
             return True
 
+    @retried
     def end(self, run: Run, spent: Decimal) -> None:
         with self._writer.transaction(exclusive=True) as db:
             _put(db, _RUNS, [replace(r, usd=spent) if r == run else r for r in _runs(db)])

@@ -50,6 +50,10 @@ class BadValue(StoreError):
     """The database is well, but will not take one of the values."""
 
 
+class Conflict(StoreError):
+    """Another node changed what a transaction had read, so nothing of it was stored."""
+
+
 class Outdated(StoreError):
     """Another node has changed the keys or the budgets since this one read them."""
 

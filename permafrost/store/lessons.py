@@ -1,6 +1,6 @@
 """The store of what is learned. Losing it costs each group its first two cold starts again."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -10,9 +10,10 @@ from permafrost.learning.learner import Role, learn
 from permafrost.learning.lessons import Lesson
 from permafrost.learning.sighting import Sighting
 from permafrost.learning.summary import Summary, summarise
-from permafrost.store.database import Connection, Database, batches, marks, upsert
+from permafrost.store.database import Connection, Database, batches, expiry, marks, upsert
 
 _decode = msgspec.msgpack.Decoder(Lesson).decode
+_GET = "SELECT used_at, record FROM lessons WHERE"
 _PUT = upsert("lessons", ("name", "key"), ("shared_by", "used_at", "size", "record"))
 
 
@@ -41,22 +42,26 @@ class LessonStore:
 
     def sweep(self, now: float) -> None:
         with self._database.transaction() as db:
-            db.execute("DELETE FROM lessons WHERE used_at <= ?", (now - self._retention_s,))
+            old = expiry(self._database, "lessons", "used_at <= ?")
+            db.execute(old, (now - self._retention_s,))
+
+
+def _lessons(rows: Iterable[tuple[float, bytes]]) -> list[Lesson]:
+    return [replace(_decode(record), used_at=used_at) for used_at, record in rows]
 
 
 class _Table:
-    """Rows are written in the order of their names, so that two nodes do not deadlock."""
+    """Each statement writes one row, so two nodes cannot deadlock."""
 
     def __init__(self, db: Connection) -> None:
         self._db = db
 
     def where(self, condition: str, *values: object) -> list[Lesson]:
-        rows = self._db.execute(f"SELECT used_at, record FROM lessons WHERE {condition}", values)
-        return [replace(_decode(record), used_at=used_at) for used_at, record in rows]
+        return _lessons(self._db.execute(f"{_GET} {condition}", values))
 
     def about(self, names: Sequence[bytes]) -> list[Lesson]:
-        found = (self.where(f"name IN ({marks(len(some))})", *some) for some in batches(names))
-        return [lesson for lessons in found for lesson in lessons]
+        asked = [self._db.execute(f"{_GET} name IN ({marks(len(b))})", b) for b in batches(names)]
+        return [lesson for rows in asked for lesson in _lessons(rows)]
 
     def of_key(self, key: str) -> list[Lesson]:
         return self.where("key = ?", key)

@@ -3,12 +3,14 @@
 A snapshot is a row of `visits`, and holds digests in place of its texts. Each distinct text is one
 row per key, stored redacted under the digest of the whole. Saving a snapshot renews its texts, so
 no text is older than a snapshot that needs it, and both expire by age.
+
+On a shared database a snapshot arrives just before its new texts, and is passed over until then.
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
-from itertools import islice
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -19,12 +21,12 @@ from permafrost.lineage.ancestry import digest
 from permafrost.lineage.redaction import redacted, restored
 from permafrost.lineage.snapshot import Snapshot
 from permafrost.lineage.table import PER_HANDLE
-from permafrost.store.database import Connection, Database, batches, marks, upsert
-from permafrost.store.interface import StoreError
+from permafrost.store.database import Connection, Database, batches, expiry, marks, upsert
 from permafrost.store.lessons import LessonStore
 
 _ROW_BYTES = 512  # a row's other columns, and its entries in the indexes
 _HANDLES_LOADED = 6
+_HANDLES_ASKED = 200  # in one query
 _REDACTED_AT_ONCE = 50
 _RENEWED_AHEAD_S = 60  # so that most turns rewrite no text's row
 
@@ -50,15 +52,15 @@ class LineageStore:
             pass
 
     def save(self, *snapshots: Snapshot) -> None:
-        salted, kept = cache(digest), set[tuple[str, bytes]]()
+        """One round trip, and a second if a text is new or has to be renewed."""
+        salted, needed = cache(digest), dict[str, dict[bytes, tuple[bytes, Snapshot]]]()
         with self._database.transaction() as db:
             for snapshot in sorted(snapshots, key=lambda snapshot: (snapshot.key, -snapshot.at)):
                 # What is stored of a text depends on the rules and on a tail, so its name does too.
                 name_of = partial(salted, snapshot.pins.rules + b"tail" * snapshot.pins.has_tail)
-                texts = {name_of(text): text for text in snapshot.pins.texts()}
-                if new := {n: text for n, text in texts.items() if (snapshot.key, n) not in kept}:
-                    self._keep(db, snapshot, new)
-                    kept |= {(snapshot.key, name) for name in new}
+                texts = needed.setdefault(snapshot.key, {})
+                for text in snapshot.pins.texts():
+                    texts.setdefault(name_of(text), (text, snapshot))
                 record = _encode(
                     replace(_without_excerpts(snapshot), pins=snapshot.pins.map_texts(name_of))
                 )
@@ -67,6 +69,11 @@ class LineageStore:
                 names = snapshot.key, snapshot.id, snapshot.lineage, snapshot.root
                 db.execute(_SAVE, (*names, handle, session_handle, snapshot.at, size, record))
                 self._size += size
+            asked = {key: _ask_for_texts(db, "used_at", key, needed[key]) for key in needed}
+            for key, texts in needed.items():
+                renewed = dict(row for rows in asked[key] for row in rows)
+                for name, (text, snapshot) in texts.items():
+                    self._keep(db, snapshot, name, text, renewed.get(name))
         if snapshots and self._size > self._max_bytes:
             self.sweep(max(snapshot.at for snapshot in snapshots))
 
@@ -76,23 +83,23 @@ class LineageStore:
         """The snapshots under the first few handles that have any, and the root's newest.
 
         `handles` run from the longest link to the shortest. `opening` is that of the request at
-        hand, which has the text that was not stored.
+        hand, which has the text that was not stored. One round trip finds the snapshots, and a
+        second their texts.
         """
         with self._database.transaction() as db:
-
-            def newest(column: str, value: bytes) -> list[tuple[float, bytes]]:
-                query = f"SELECT used_at, record FROM visits WHERE key = ? AND {column} = ?"
-                order = " ORDER BY used_at DESC LIMIT ?"
-                return list(db.execute(query + order, (key, value, PER_HANDLE)))
-
-            def under(handle: bytes) -> list[tuple[float, bytes]]:
-                return newest("handle", handle) + newest("session_handle", handle)
-
-            rows = newest("root", root)
-            if rows:  # every ancestor has the same root
-                known = islice(_known(db, key, handles), _HANDLES_LOADED)
-                rows += [row for handle in known for row in under(handle)]
-            return self._load(db, key, [record for _, record in sorted(set(rows))], opening)
+            query = "SELECT used_at, record FROM visits WHERE key = ? AND root = ?"
+            of_root = db.execute(f"{query} ORDER BY used_at DESC LIMIT ?", (key, root, PER_HANDLE))
+            rows, wanted = set[tuple[float, bytes]](), _HANDLES_LOADED
+            newest: list[tuple[float, bytes]] = []
+            for some in batches(handles, _HANDLES_ASKED):
+                found = _under(db, key, root, some, wanted)
+                newest += [] if newest else of_root.fetchall()
+                rows |= {(used_at, record) for _, used_at, record in found}
+                wanted -= len({handle for handle, _, _ in found})
+                if not (wanted and newest):  # every ancestor has the same root
+                    break
+            rows.update(newest or of_root)
+            return self._load(db, key, [record for _, record in sorted(rows)], opening)
 
     def latest(self, key: str, limit: int) -> list[Snapshot]:
         with self._database.transaction() as db:
@@ -108,10 +115,10 @@ class LineageStore:
         """Erases all of a key's snapshots and text. Returns how many snapshots there were."""
         self.lessons.forget(key)
         with self._database.transaction() as db:
-            count = db.execute("DELETE FROM visits WHERE key = ?", (key,)).rowcount
+            erased = db.execute("DELETE FROM visits WHERE key = ?", (key,))
             db.execute("DELETE FROM texts WHERE key = ?", (key,))
         self._database.scrub()
-        return int(count)
+        return int(erased.rowcount)
 
     def sweep(self, now: float) -> int:
         self.lessons.sweep(now)
@@ -125,8 +132,8 @@ class LineageStore:
                     cutoff, size = max(cutoff, used_at), size - freed
                     if size <= 0.9 * self._max_bytes:
                         break
-            db.execute("DELETE FROM visits WHERE used_at <= ?", (cutoff,))
-            db.execute("DELETE FROM texts WHERE used_at <= ?", (cutoff,))
+            for table in ("visits", "texts"):
+                db.execute(expiry(self._database, table, "used_at <= ?"), (cutoff,))
             (self._size,) = db.execute(total).fetchone()
         return self._size
 
@@ -150,42 +157,37 @@ class LineageStore:
     def close(self) -> None:
         self._database.close()
 
-    def _keep(self, db: Connection, snapshot: Snapshot, texts: dict[bytes, bytes]) -> None:
-        query = (
-            f"SELECT digest, used_at FROM texts WHERE key = ? AND digest IN ({marks(len(texts))})"
-        )
-        renewed = dict(db.execute(query, (snapshot.key, *texts)).fetchall())
-        until = snapshot.at + _RENEWED_AHEAD_S
-        for name, text in sorted(texts.items()):
-            if renewed.get(name, 0) >= snapshot.at:
-                continue
-            latest = "CASE WHEN used_at < ? THEN ? ELSE used_at END"
-            renew = f"UPDATE texts SET used_at = {latest} WHERE key = ? AND digest = ?"
-            if not db.execute(renew, (until, until, snapshot.key, name)).rowcount:
-                pins = snapshot.pins
-                body = redacted(text, snapshot.key, pins.told.opening, rules.restored(pins.rules))
-                size = len(body) + _ROW_BYTES
-                insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-                db.execute(insert, (snapshot.key, name, until, size, body))
-                self._size += size
+    def _keep(
+        self, db: Connection, snapshot: Snapshot, name: bytes, text: bytes, used_at: float | None
+    ) -> None:
+        key, pins, until = snapshot.key, snapshot.pins, snapshot.at + _RENEWED_AHEAD_S
+        if used_at is None:
+            body = redacted(text, key, pins.told.opening, rules.restored(pins.rules))
+            size = len(body) + _ROW_BYTES
+            insert = "INSERT INTO texts VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+            db.execute(insert, (key, name, until, size, body))
+            self._size += size
+        elif used_at < snapshot.at:
+            renew = "UPDATE texts SET used_at = ? WHERE key = ? AND digest = ? AND used_at < ?"
+            db.execute(renew, (until, key, name, until))
 
     def _load(
         self, db: Connection, key: str, records: list[bytes], opening: bytes
     ) -> list[Snapshot]:
+        snapshots = [*map(_decode, records)]
+        names = {name for snapshot in snapshots for name in snapshot.pins.texts()}
+        bodies = dict(row for rows in _ask_for_texts(db, "body", key, names) for row in rows)
+
         @cache
         def text(born_with: rules.Rules, name: bytes) -> bytes:
-            query = "SELECT body FROM texts WHERE key = ? AND digest = ?"
-            row = db.execute(query, (key, name)).fetchone()
-            if row is None:
-                raise StoreError("a stored head is missing")
-            return restored(bytes(row[0]), key, opening, born_with)
+            return restored(bytes(bodies[name]), key, opening, born_with)
 
         def whole(snapshot: Snapshot) -> Snapshot:
             name = snapshot.pins.rules
             born_with = rules.restored(name and text(rules.SHIPPED, name))
             return replace(snapshot, pins=snapshot.pins.map_texts(partial(text, born_with)))
 
-        return [whole(_decode(record)) for record in records]
+        return [whole(one) for one in snapshots if bodies.keys() >= set(one.pins.texts())]
 
 
 def _without_excerpts(snapshot: Snapshot) -> Snapshot:
@@ -204,12 +206,34 @@ def _without_excerpts(snapshot: Snapshot) -> Snapshot:
     )
 
 
-def _known(db: Connection, key: str, handles: Sequence[bytes]) -> Iterator[bytes]:
-    for some in batches(handles, 100):
-        found = set()
-        for column in ("handle", "session_handle"):
-            query = (
-                f"SELECT {column} FROM visits WHERE key = ? AND {column} IN ({marks(len(some))})"
-            )
-            found |= {handle for (handle,) in db.execute(query, (key, *some))}
-        yield from (handle for handle in some if handle in found)
+def _ask_for_texts(db: Connection, column: str, key: str, names: Iterable[bytes]) -> list[Any]:
+    """Cursors, which give each digest with that column."""
+    query = f"SELECT digest, {column} FROM texts WHERE key = ? AND digest IN ({{}})"
+    return [db.execute(query.format(marks(len(b))), (key, *b)) for b in batches(list(names))]
+
+
+def _under(
+    db: Connection, key: str, root: bytes, handles: Sequence[bytes], limit: int
+) -> list[tuple[bytes, float, bytes]]:
+    """The newest visits under the first `limit` handles that have any, each with its handle."""
+    columns = "handle", "session_handle"
+    visit = "SELECT {} FROM visits WHERE key = (SELECT key FROM whose) AND {}".format
+    is_known = " OR ".join(
+        f"({visit(1, f'{column} = asked.handle')} LIMIT 1) IS NOT NULL" for column in columns
+    )
+    ranked = " UNION ALL ".join(
+        visit(
+            f"{column} AS name, id,"
+            f" row_number() OVER (PARTITION BY {column} ORDER BY used_at DESC) AS place",
+            f"{column} IN (SELECT handle FROM known)",
+        )
+        for column in columns
+    )
+    query = (
+        "WITH whose (key) AS (SELECT key FROM visits WHERE key = ? AND root = ? LIMIT 1),"
+        f" asked (place, handle) AS (VALUES {', '.join(f'({n}, ?)' for n in range(len(handles)))}),"
+        f" known AS (SELECT handle FROM asked WHERE {is_known} ORDER BY place LIMIT ?)"
+        f" SELECT name, used_at, record FROM ({ranked}) AS ranked"
+        " CROSS JOIN visits WHERE key = ? AND visits.id = ranked.id AND place <= ?"
+    )
+    return list(db.execute(query, (key, root, *handles, limit, key, PER_HANDLE)))

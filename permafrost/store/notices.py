@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from permafrost.notices.outbox import Entries, Entry, Message, Round
-from permafrost.store.database import Connection, Database, records, upsert
+from permafrost.store.database import Connection, Database, records, retried, upsert
 
 SPEAKER_S = 180  # for which a node that has gone quiet stays the speaker
 
@@ -24,16 +24,18 @@ class NoticeStore:
         with self._reader.transaction() as db:
             return _entries(db)
 
+    @retried
     def play(self, turn: Round, node: str) -> tuple[list[Message], bool]:
         """Also gives whether this node is the one to speak, should the database fail."""
         with self._writer.transaction(exclusive=True) as db:
             after, messages = turn.play(before := _entries(db))
+            speaks = not self._writer.shared or _speaks(db, node, turn.now)
             for name in before.keys() - after.keys():
                 db.execute("DELETE FROM settings WHERE name = ?", (_PREFIX + name,))
             for name, entry in after.items():
                 if entry != before.get(name):
                     db.execute(_PUT, (_PREFIX + name, msgspec.json.encode(entry)))
-            return messages, not self._writer.shared or _speaks(db, node, turn.now)
+            return messages, speaks
 
 
 class NoticeFile:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import msgspec
@@ -10,12 +10,13 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.numeric import IntLoader
 
-from permafrost.store.database import Connection
+from permafrost.store.database import Connection, retried
 from permafrost.store.interface import BadValue, Full, StoreError
 from permafrost.store.migrations import ACCOUNTS, LINEAGES, steps_after
+from permafrost.store.round_trips import Line
+from permafrost.store.transactions import LOCK, Batch, Exclusive
 
-_LOCK = 0x7065726D61  # an advisory lock's number, which only has to differ from other programs'
-# A peer that has gone silent is given up on, and one that has frozen cannot keep the lock.
+# A peer that has gone silent is given up on, and one that has frozen cannot keep a snapshot.
 _CONNECTING = {
     "connect_timeout": "3",
     "tcp_user_timeout": "10000",
@@ -44,15 +45,45 @@ class Postgres:
         self._allow_new = allow_new
         self._url = url
         self._settings = _SESSION if durable else (*_SESSION, "synchronous_commit = off")
-        self._db: psycopg.Connection[Any] | None = None
+        self._line: Line | None = None
 
     @contextmanager
     def transaction(self, exclusive: bool = False, synced: bool = True) -> Iterator[Connection]:
+        with self._connected() as line:
+            batch = Exclusive(line, synced) if exclusive else Batch(line)
+            yield batch
+            batch.send()
+
+    def snapshot(self) -> AbstractContextManager[Connection]:
+        return self._begun("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+
+    def alone(self) -> AbstractContextManager[Connection]:
+        """A transaction of any length, for a database on which no node runs. It keeps the lock."""
+        return self._begun(f"BEGIN; SELECT pg_advisory_xact_lock({LOCK})")
+
+    def scrub(self) -> None:
+        """That is left to the server's vacuum."""
+
+    def close(self) -> None:
+        if self._line:
+            self._line.db.close()
+            self._line = None
+
+    @contextmanager
+    def _begun(self, begin: str) -> Iterator[Connection]:
+        with self._connected() as line:
+            line.db.execute(begin)
+            yield _Translating(line.db)
+            line.db.execute("COMMIT")
+
+    @contextmanager
+    def _connected(self) -> Iterator[Line]:
+        """A connection that was lost while it was idle is replaced, and nobody is told."""
         try:
-            with self._begun() as db:
-                if exclusive:
-                    db.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
-                yield _Translating(db)
+            if self._line and self._line.is_lost:
+                self.close()
+            self._line = self._line or self._open()
+            yield self._line
         except (psycopg.DataError, psycopg.IntegrityError, UnicodeError) as error:
             raise BadValue(type(error).__name__) from error
         except psycopg.Error as error:  # the lines after the first may quote a row
@@ -60,35 +91,11 @@ class Postgres:
             raise kind(str(error).partition("\n")[0]) from error
         except msgspec.DecodeError as error:
             raise StoreError(str(error)) from error
+        finally:
+            if self._line and not self._line.is_idle:
+                self.close()  # which rolls back, whatever state the connection is in
 
-    def scrub(self) -> None:
-        """That is left to the server's vacuum."""
-
-    def close(self) -> None:
-        if self._db:
-            self._db.close()
-            self._db = None
-
-    @contextmanager
-    def _begun(self) -> Iterator[psycopg.Connection[Any]]:
-        """A connection that was lost while it was idle is replaced, and nobody is told."""
-        if self._db:
-            try:
-                self._db.execute("BEGIN")
-            except psycopg.Error:
-                self.close()
-        if self._db is None:
-            self._db = self._open()
-            self._db.execute("BEGIN")
-        db = self._db
-        try:
-            yield db
-            db.execute("COMMIT")
-        except BaseException:
-            self.close()  # which rolls back, whatever state the connection is in
-            raise
-
-    def _open(self) -> psycopg.Connection[Any]:
+    def _open(self) -> Line:
         try:
             given: dict[str, Any] = _CONNECTING | conninfo_to_dict(self._url)
         except psycopg.Error:  # its message would quote the password
@@ -98,13 +105,12 @@ class Postgres:
             db.adapters.register_loader("numeric", IntLoader)  # every sum is of whole numbers
             if db.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
                 raise StoreError("the database's encoding must be UTF8")
-            _migrate(db, self._allow_new)
-            for setting in self._settings:
-                db.execute(f"SET {setting}")
+            _migrate(line := Line(db), self._allow_new)
+            line.script([f"SET {setting}".encode() for setting in self._settings])
         except BaseException:
             db.close()
             raise
-        return db
+        return line
 
 
 class _Translating:
@@ -121,20 +127,27 @@ class _Translating:
             self._db.cursor().executemany(query.replace("?", "%s"), rows)
 
 
-def _migrate(db: psycopg.Connection[Any], allow_new: Callable[[], None]) -> None:
-    """Nodes that start at once take turns, and all but the first find nothing to do."""
-    with db.transaction():
-        db.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK + 1,))
-        db.execute("CREATE TABLE IF NOT EXISTS versions (name TEXT PRIMARY KEY, version INTEGER)")
+@retried
+def _migrate(line: Line, allow_new: Callable[[], None]) -> None:
+    """Of nodes that start at once, one migrates, and the others then find nothing to do."""
+    db, versions = Exclusive(line, synced=True), {}
+    tables = (
+        "SELECT 1 FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
+        " WHERE relname = 'versions' AND nspname = ANY (current_schemas(false))"
+    )
+    if db.execute(tables).fetchall():
         versions = dict(db.execute("SELECT name, version FROM versions").fetchall())
-        if not versions:
-            allow_new()
-        for name, migrations in (("accounts", ACCOUNTS), ("lineages", LINEAGES)):
-            version = versions.get(name, 0)
-            for statement in steps_after(version, migrations):
-                for pattern, spelling in _SPELLINGS:
-                    statement = re.sub(pattern, spelling, statement, flags=re.DOTALL)
-                db.execute(statement)
-            if version < max(migrations):
-                db.execute("DELETE FROM versions WHERE name = %s", (name,))
-                db.execute("INSERT INTO versions VALUES (%s, %s)", (name, max(migrations)))
+    else:
+        db.execute("CREATE TABLE versions (name TEXT PRIMARY KEY, version INTEGER)")
+    if not versions:
+        allow_new()
+    for name, migrations in (("accounts", ACCOUNTS), ("lineages", LINEAGES)):
+        version = versions.get(name, 0)
+        for statement in steps_after(version, migrations):
+            for pattern, spelling in _SPELLINGS:
+                statement = re.sub(pattern, spelling, statement, flags=re.DOTALL)
+            db.execute(statement)
+        if version < max(migrations):
+            db.execute("DELETE FROM versions WHERE name = ?", (name,))
+            db.execute("INSERT INTO versions VALUES (?, ?)", (name, max(migrations)))
+    db.send()

@@ -32,9 +32,7 @@ class Reports:
         if self._reading:
             yield self._reading
             return
-        with self._database.transaction() as db:
-            isolated = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
-            db.execute(isolated if self._database.shared else "BEGIN")
+        with self._database.snapshot() as db:
             self._reading = LedgerReading(db)
             try:
                 yield self._reading

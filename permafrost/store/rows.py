@@ -13,7 +13,7 @@ from msgspec.structs import astuple
 from permafrost.ledger.report import WITHOUT_REPLAYS
 from permafrost.ledger.rows import BUCKET_S, DIMENSIONS, MEASURES, MONEY, Row
 from permafrost.store import money
-from permafrost.store.database import Connection, batches, marks, named, upsert
+from permafrost.store.database import Connection, Optimistic, batches, marks, named, upsert
 
 Changes = list[tuple[Row, Row]]  # each row as it was, and as it is to be
 
@@ -49,34 +49,39 @@ def select(db: Connection, where: str, *values: object, table: str = "ledger") -
 
 
 def by_id(db: Connection, ids: Sequence[str]) -> dict[str, Row]:
-    found = (select(db, f"WHERE id IN ({marks(len(some))})", *some) for some in batches(ids))
-    return {row.id: row for rows in found for row in rows}
+    query = f"SELECT {_COLUMNS} FROM ledger WHERE id IN ({{}})"
+    asked = [db.execute(query.format(marks(len(some))), some) for some in batches(ids)]
+    return {row[0]: Row(*row) for found in asked for row in found}
 
 
-def put(db: Connection, changes: Mapping[str, Row | None]) -> tuple[list[Row], list[Row]]:
-    """Replaces any earlier form of each row, so writing it twice books it once.
+def expect_unbooked(db: Optimistic, ids: Sequence[str]) -> None:
+    """That none of them is in the totals yet, so that `put` need not know their earlier forms."""
+    db.expect_none(f"SELECT 1 FROM ledger WHERE id IN ({marks(len(ids))}) AND state != 'open'", ids)
+
+
+def put_alone(db: Connection, row: Row) -> bool:
+    """The quick way, on a database of one's own. False if the row needs `put`."""
+    if row.state == "open":
+        return bool(db.execute(_OPEN, astuple(row)).rowcount)
+    if is_closed := bool(db.execute(_CLOSE, _for_closing(row)).rowcount):
+        _add_up(db, [(1, row)])
+    return is_closed
+
+
+def put(
+    db: Connection, changes: Mapping[str, Row | None], earlier: Mapping[str, Row]
+) -> tuple[list[Row], list[Row]]:
+    """Replaces the `earlier` form of each row, so writing it twice books it once.
 
     Returns the rows that have left the totals, and those that have joined them.
     """
-    closed = list[Row]()
-    if len(changes) == 1 and (only := next(iter(changes.values()))):
-        if only.state == "open" and db.execute(_OPEN, astuple(only)).rowcount:
-            return [], []
-        if only.state != "open" and db.execute(_CLOSE, _for_closing(only)).rowcount:
-            changes, closed = {}, [only]
-    earlier = by_id(db, list(changes))
-    changed = {name: row for name, row in changes.items() if row != earlier.get(name)}
+    changed = {name: row for name, row in changes.items() if not row or row != earlier.get(name)}
     left = [row for name, row in earlier.items() if name in changed and row.state != "open"]
-    joined = closed + [row for row in changed.values() if row and row.state != "open"]
-    signed = [*((-1, row) for row in left), *((1, row) for row in joined)]
-    for query, values in (
-        ("DELETE FROM ledger WHERE id = ?", [(name,) for name, row in changed.items() if not row]),
-        (_PUT, [astuple(row) for row in changed.values() if row]),
-        (_ADD_TO_TOTALS, _in_totals(signed)),
-        (_ADD_TO_BOOKED, [_in_booked(sign, row) for sign, row in signed if row.payer == "org"]),
-    ):
-        if values:
-            db.executemany(query, values)
+    joined = [row for row in changed.values() if row and row.state != "open"]
+    if gone := [(name,) for name, row in changed.items() if not row]:
+        db.executemany("DELETE FROM ledger WHERE id = ?", gone)
+    db.executemany(_PUT, [astuple(row) for row in changed.values() if row])
+    _add_up(db, [*((-1, row) for row in left), *((1, row) for row in joined)])
     return left, joined
 
 
@@ -209,6 +214,11 @@ def buckets(span: tuple[float, float]) -> list[int]:
 def value_of(name: str) -> str:
     is_column = name == "bucket" or name in DIMENSIONS
     return name if is_column else f"coalesce(json_extract(labels, '$.{name}'), '')"
+
+
+def _add_up(db: Connection, signed: Sequence[tuple[int, Row]]) -> None:
+    db.executemany(_ADD_TO_TOTALS, _in_totals(signed))
+    db.executemany(_ADD_TO_BOOKED, [_in_booked(sign, r) for sign, r in signed if r.payer == "org"])
 
 
 def _in_totals(signed: Iterable[tuple[int, Row]]) -> list[tuple[object, ...]]:

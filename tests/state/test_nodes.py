@@ -1,7 +1,9 @@
 """Nodes that share PostgreSQL, on one fake clock."""
 
 import json
+import re
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -14,7 +16,9 @@ from twisted.internet.defer import Deferred
 
 from permafrost.cli.main import main
 from permafrost.config.schema import Config
+from permafrost.emulator.agent import tool
 from permafrost.state.accounts import CONFIRM_S, GRACE_S, LISTEN_S
+from permafrost.state.lineages import WAIT_S
 from permafrost.store.interface import Outdated, UnknownSchema
 from permafrost.store.spool import Spool
 from permafrost.store.stores import stores_for
@@ -22,6 +26,7 @@ from permafrost.tenants.records import Change, Key
 from tests.support.flows import OUTPUT_USD, burst, flow
 from tests.support.offline import session
 from tests.support.processes import BIN, NOWHERE, run
+from tests.support.relay import Relay
 from tests.support.released import check_accounts, check_conversations_go_on, unpack
 from tests.support.replaying import ON, start, turn
 from tests.support.replies import spend_a_dollar
@@ -119,6 +124,67 @@ async def test_any_node_continues_a_conversation_with_the_same_bytes_and_forgets
     await rig.view("forget", "sk-own", "POST")
     await wait(rig, twin)
     assert (await twin.view("notes", "sk-own")).json()["lineages"] == []
+
+
+@ensureDeferred
+async def test_conversations_that_move_at_once_keep_their_prefixes_however_long_the_queue(
+    rig, twin
+):
+    both(rig, twin, "coalesce: {enabled: false}")
+    key, sent = await administered(rig.issue(), rig, twin), {}
+    agents = [
+        session(name=f"s{n}", task=f"Task {n}.", layout="legacy", tools=[tool("Read")])
+        for n in range(60)
+    ]
+
+    async def send_all(node, date):
+        for agent in agents:
+            agent.workspace.date = date
+            agent.resume("Go on.")
+        return [await node.send(agent.step(0, 0).body.encode(), key=key) for agent in agents]
+
+    async def answer_all(wires):
+        calls = [await rig.call() for _ in wires]
+        for call in calls:
+            call.answer()
+        for wire in wires:
+            await wire.reply()
+        bodies = [
+            call.body.decode().replace(',"cache_control":{"type":"ephemeral"}', "")
+            for call in calls
+        ]
+        return {re.search(r"Task \d+", body)[0]: json.loads(body) for body in bodies}
+
+    for date in ("2027-01-01", "2027-01-02"):
+        sent = await answer_all(await send_all(rig, date))
+    await wait(rig, twin)
+    gate, lineages = threading.Semaphore(0), twin.part("Lineages")
+    twin.spoil("lineages", "find", lambda: gate.acquire(timeout=20))
+    wires = await send_all(twin, "2027-01-02")
+    await until(lambda: lineages.worker.pending == 60)
+    for left in range(50, -1, -10):  # ten lookups in each of six seconds
+        gate.release(10)
+        await until(lambda left=left: rig.upstream.count >= 180 - left)
+        rig.clock.advance(WAIT_S)
+    for task, body in (await answer_all(wires)).items():
+        before = sent[task]["messages"]
+        assert "The date changed" in str(before)
+        assert (body["system"], body["messages"][: len(before)]) == (sent[task]["system"], before)
+
+
+@ensureDeferred
+async def test_a_lone_turn_takes_three_round_trips(rig):
+    with closing(Relay(rig.database)) as relay:
+        rig.database = relay.url
+        key, agent, trips = await rig.start_for_org().issue(daily_usd=9), session(), []
+        for turn_ in range(7):
+            relay.trips, relay.delay_s = 0, 0.05 * (turn_ > 1)  # the first two prepare statements
+            await rig.exchange(agent.step(0).body.encode(), key=key)
+            await rig.part("Lineages")._save()  # with no look for news, which a tick would bring
+            await rig.quiet()
+            trips.append(relay.trips)
+        await rig.stop()
+    assert (min(trips[2:]), max(trips[2:]) <= 6) == (3, True)
 
 
 @ensureDeferred

@@ -5,6 +5,7 @@ The tests run it with a short outage. For the long one: .venv/bin/python -m test
 
 import json
 import re
+import signal
 import subprocess
 import threading
 import time
@@ -174,6 +175,11 @@ def exercise(folder, postgres, outage_s):
 
 def _faults(load, nodes, postgres, outage_s):
     load.wait_for_more()
+    paused = max(nodes, key=lambda node: len(node.served())).process
+    paused.send_signal(signal.SIGSTOP)
+    time.sleep(2.2)
+    paused.send_signal(signal.SIGCONT)
+    load.wait_for_more()  # a key would have a second home by now, had the node been marked down
     homes = Counter(key for node in nodes for key in node.served())
     victim = max(nodes, key=lambda node: len(node.served()))
     seen = {
