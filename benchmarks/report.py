@@ -12,6 +12,7 @@ import threading
 import time
 from contextlib import closing
 from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,9 +22,10 @@ from benchmarks.views import fetch, time_views
 from permafrost.config.schema import Config
 from permafrost.ledger.report import BY
 from permafrost.ledger.rows import Row, labelled
+from permafrost.page.management.tables import AUDIT_LINES
 from permafrost.store.stores import stores_for
 from permafrost.tenants.keys import hashed
-from permafrost.tenants.records import Change, Hash, Key, Member
+from permafrost.tenants.records import Change, Event, Hash, Key, Member
 from tests.support.plain_http import post, upstream
 from tests.support.processes import BIN, ROOT, run, service
 from tests.support.rig import DELTA, END, START
@@ -74,18 +76,26 @@ def secret(developer):
     return f"pf-benchmark-{developer}"
 
 
+def organisation(start):
+    """Every developer and team has two budgets, and the audit has all that its view reads."""
+    budgets = {"daily_usd": Decimal(100), "monthly_usd": Decimal(1000)}
+    change = Change(members=[Member("team", f"team {n}", **budgets) for n in range(TEAMS)])
+    for n in range(KEYS):
+        who, team = f"developer {n}", f"team {n % TEAMS}"
+        change.keys.append(Key(f"key-{n:012x}", who, (Hash(hashed(secret(n).encode())),)))
+        change.members.append(Member("developer", who, team=team, **budgets))
+        line = Event(start, "developer_set", who, {"daily_usd": "100"}, teams=(team,))
+        change.events += [line] * (AUDIT_LINES // KEYS)
+    return change
+
+
 def fill(folder, count, per_session, start):
     folder.mkdir(parents=True)
     store, made = (
         stores_for(Config(state_dir=folder)).accounts,
         sorted(rows(count, per_session, start), key=lambda r: r.at),
     )
-    people = {f"developer {n}": n for n in range(KEYS)}
-    keys = [
-        Key(f"key-{n:012x}", who, (Hash(hashed(secret(n).encode())),)) for who, n in people.items()
-    ]
-    members = [Member("developer", who, team=f"team {n % TEAMS}") for who, n in people.items()]
-    store.apply(Change(keys, members), store.open(start).registry.version)
+    store.apply(organisation(start), store.open(start).registry.version)
     for at in range(0, len(made), 10_000):
         store.write({row.id: row for row in made[at : at + 10_000]})
     store.close()

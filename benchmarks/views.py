@@ -43,6 +43,11 @@ def paths(base, token, key):
     pages += [
         {"view": view} for view in ("keys", "people", "budgets", "audit", "saving", "notices")
     ]
+    pages += [
+        {"view": "keys", "key": f"key-{7:012x}"},
+        {"view": "people", "developer": "developer 7"},
+        {"view": "budgets", "scope": "team", "name": "team 7"},
+    ]
     for who, credential, shown in (("admin", token, pages), ("own", key, [{}, session])):
         for place in map(urlencode, shown):
             yield f"{who} page #{place}", credential, f"page/view?{urlencode({'place': place})}"

@@ -13,7 +13,7 @@ from pygal.etree import etree
 
 from permafrost.ledger import shown
 from permafrost.page.listing import Row
-from permafrost.page.places import to_turn, turn_name
+from permafrost.page.places import in_order, to_turn, turn_name
 from permafrost.page.views import Visit
 from permafrost.settings.spelling import counted
 from permafrost.tenants import periods
@@ -84,7 +84,7 @@ def _time_bar(label: str, sums: Counter[str], is_priced: bool, link: str) -> Bar
 def of_turns(turns: Sequence[Row], visit: Visit, width: int) -> Chart | None:
     """A replay or a call that failed is no turn, and has no bar."""
     bars = []
-    for turn in sorted((t for t in turns if t["number"]), key=lambda t: (t["at"], t["number"])):
+    for turn in in_order(t for t in turns if t["number"]):
         hit, lost = turn["cache_hit_tokens"], turn["avoidable_tokens"]
         missed = turn["cache_miss_tokens"] + turn["cache_write_tokens"]
         reading = (

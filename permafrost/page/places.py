@@ -1,7 +1,8 @@
 """Where a reader is in the ledger, and where they can go from there."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from urllib.parse import urlencode
 
 from permafrost.ledger.usage import By
@@ -29,6 +30,11 @@ def turn_name(turn: Row) -> str:
     if turn["conversation"] in ("main", ""):
         return f"Turn {turn['number']}"
     return f"{turn['conversation'].capitalize()}, request {turn['number']}"
+
+
+def in_order(turns: Iterable[Row]) -> list[Row]:
+    """Their times are in whole seconds, and as text they are out of order when clocks go back."""
+    return sorted(turns, key=lambda turn: (datetime.fromisoformat(turn["at"]), turn["number"] or 0))
 
 
 def to_turn(visit: Visit, turn: Row) -> str:

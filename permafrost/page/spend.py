@@ -11,8 +11,8 @@ from permafrost.ledger.rows import label
 from permafrost.ledger.usage import MAX_ROWS, Query
 from permafrost.page import charts
 from permafrost.page.limits import limits_at
-from permafrost.page.listing import ROWS_A_PAGE, Listing
-from permafrost.page.places import Place, name_of, turn_name
+from permafrost.page.listing import ROWS_A_PAGE, Listing, Row
+from permafrost.page.places import Place, in_order, name_of, turn_name
 from permafrost.page.views import Reading, Values, View, Visit
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import periods
@@ -84,11 +84,11 @@ def _read(query: Query, turn_id: str, view: usage.View) -> dict[str, Any]:
     charted = [] if in_session else rows(by="day", limit=MAX_ROWS)
     table = view(query)
     causes = rows(by="cause", caused=True, sort="avoidable_usd")
-    misses, turn = [], None
+    misses, turn = list[Row](), None
     if in_session:
         charted = table["rows"] if query.by == "turn" else rows(by="turn", limit=charts.MAX_BARS)
         dearest = rows(by="turn", caused=True, sort="avoidable_tokens", limit=MAX_MISSES)
-        misses = sorted((t for t in dearest if t["avoidable"]), key=lambda t: t["at"])
+        misses = in_order(t for t in dearest if t["avoidable"])
         turn = next((t for t in dearest if t["avoidable"]), None)
     if in_session and turn_id:
         named = (t for t in rows(by="turn", search=label(turn_id)) if t["id"] == turn_id)

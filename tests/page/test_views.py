@@ -3,6 +3,7 @@
 import html
 import re
 import threading
+from datetime import UTC, datetime
 
 import pytest
 from pytest_twisted import ensureDeferred
@@ -272,3 +273,24 @@ async def test_a_repair_is_promised_only_where_the_provider_has_it(rig, upstream
     if len(upstreams) == 1:
         (said,) = (await get(rig, "doctor", key))["advice"]
         assert (promise in said) == (upstreams == ["deepseek"])
+
+
+@ensureDeferred
+async def test_turns_keep_their_order_within_a_second_and_when_clocks_go_back(rig):
+    back = datetime(2026, 10, 25, 1, tzinfo=UTC).timestamp()
+    turns = [
+        spent(n, at=at, session="s", lineage="main", cause="tool_added", avoidable_tokens=n + 1)
+        for n, at in enumerate((back - 60, back + 60, back + 60.5))
+    ]
+    await book(rig.start_for_org("time_zone: Europe/Berlin"), turns)
+    page, names = await show(rig, session="s", since="2026-10-25"), ["Turn 1", "Turn 2", "Turn 3"]
+    assert [link[:6] for link in page.links if ": " in link] == names
+    assert [bar[:6] for bar in page.bars] == names
+
+
+@ensureDeferred
+async def test_a_person_leads_to_their_usage(rig):
+    await rig.start_for_org().issue(team="web")
+    await book(rig, [spent(1), spent(2, developer="bo")])
+    page = await show(rig, view="people", developer="ana")
+    assert (await page.follow("See their usage")).tiles["Spend"] == "$0.0100"
