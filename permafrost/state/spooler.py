@@ -11,12 +11,13 @@ from twisted.python.failure import Failure
 from permafrost.ledger import unbooked
 from permafrost.ledger.rows import Row
 from permafrost.state.worker import Worker
+from permafrost.store.database import batches
 from permafrost.store.spool import Spool
 from permafrost.telemetry.logs import log
 from permafrost.telemetry.metrics import Metrics
 
 WAIT_S, CLOSING_S = 1, 3
-RETRIED_AT_ONCE = 1000
+AT_ONCE = 1000  # rows in one write, of those that the disk has refused
 
 
 class Spooler:
@@ -48,7 +49,7 @@ class Spooler:
     def retry(self) -> Deferred[None]:
         """Like `put`, with some of what the disk has refused."""
         is_due = not (self.healthy or self._worker.pending)
-        return self.put(dict(islice(self._unkept.items(), RETRIED_AT_ONCE if is_due else 0)))
+        return self.put(dict(islice(self._unkept.items(), AT_ONCE if is_due else 0)))
 
     def remove(self, ids: Set[str]) -> None:
         """One that is left behind does no harm, since a row is booked once."""
@@ -60,8 +61,10 @@ class Spooler:
 
     async def hand_over(self, changes: Mapping[str, Row | None]) -> None:
         """At a stop. What the disk does not take goes to the log, for `permafrost book`."""
-        left = {n: row for n, row in changes.items() if n in self._unkept or n not in self._ids}
-        await self._write(left).addTimeout(CLOSING_S, self._clock).addErrback(self._failed)
+        left = [(n, row) for n, row in changes.items() if n in self._unkept or n not in self._ids]
+        for some in batches(left, AT_ONCE):
+            self._write(dict(some), at_a_stop=True).addErrback(self._failed)
+        await self._write({}).addTimeout(CLOSING_S, self._clock).addErrback(self._failed)
         if self.kept:
             log("ledger_rows_spooled", LogLevel.error, rows=self.kept)
         for count, word in unbooked.words(self._unkept):
@@ -75,7 +78,7 @@ class Spooler:
             .addErrback(self._failed)
         )
 
-    def _write(self, changes: Mapping[str, Row | None]) -> Deferred[None]:
+    def _write(self, changes: Mapping[str, Row | None], at_a_stop: bool = False) -> Deferred[None]:
         def written(_: None) -> None:
             for name, row in changes.items():
                 if self._unkept.get(name, row) is row:
@@ -84,7 +87,7 @@ class Spooler:
 
         self._ids.update(changes)
         self._unkept.update(changes)
-        return self._worker.run(lambda: self._spool.put(changes)).addCallback(written)
+        return self._worker.run(lambda: self._spool.put(changes, at_a_stop)).addCallback(written)
 
     def _failed(self, failure: Failure) -> None:
         if failure.check(CancelledError):

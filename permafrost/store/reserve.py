@@ -5,6 +5,7 @@ Freeing the room would not do, since whatever filled the disk would take that to
 
 import os
 import threading
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,11 +16,15 @@ from permafrost.ledger.rows import Row
 from permafrost.store.interface import Full, StoreError
 
 RESERVE_BYTES = 4 << 20
+FOR_A_STOP = 1 << 20  # of those. A stop writes many rows at once, which pack well.
+
+_decode_rows = msgspec.json.Decoder(dict[str, Row | None]).decode
 
 
 class _Line(msgspec.Struct, omit_defaults=True):
     put: dict[str, Row | None] = {}
     removed: list[str] = []
+    packed: bytes = b""  # like `put`
 
 
 class Reserve:
@@ -51,9 +56,12 @@ class Reserve:
         with self._held() as rows:
             return bool(rows)
 
-    def put(self, changes: Mapping[str, Row | None]) -> None:
+    def put(self, changes: Mapping[str, Row | None], at_a_stop: bool = False) -> None:
         with self._held() as rows:
-            self._append(_Line(put=dict(changes)))
+            if at_a_stop:
+                self._append(_Line(packed=zlib.compress(msgspec.json.encode(changes))), spare=0)
+            else:
+                self._append(_Line(put=dict(changes)), spare=FOR_A_STOP)
             rows.update(changes)
 
     def remove(self, ids: Collection[str]) -> None:
@@ -62,7 +70,7 @@ class Reserve:
                 for name in gone:
                     del rows[name]
                 if rows:
-                    self._append(_Line(removed=gone))
+                    self._append(_Line(removed=gone), spare=0)
                 else:
                     self._write(0, bytes(self._end))
                     self._end = 0
@@ -82,16 +90,18 @@ class Reserve:
         used = self._path.read_bytes() if self._path.exists() else b""
         self._end = used.rfind(b"\n") + 1
         for text in used[: self._end].splitlines():
-            with suppress(msgspec.DecodeError, UnicodeError):  # a write that was cut short
+            with suppress(
+                msgspec.DecodeError, UnicodeError, zlib.error
+            ):  # a write that was cut short
                 line = msgspec.json.decode(text, type=_Line)
-                rows |= line.put
+                rows |= _decode_rows(zlib.decompress(line.packed)) if line.packed else line.put
                 for name in line.removed:
                     rows.pop(name, None)
         return rows
 
-    def _append(self, line: _Line) -> None:
+    def _append(self, line: _Line, spare: int) -> None:
         data = msgspec.json.encode(line) + b"\n"
-        if self._end + len(data) > RESERVE_BYTES:
+        if self._end + len(data) > RESERVE_BYTES - spare:
             raise Full("the disk is full, and so is the room that was set aside")
         self._write(self._end, data)
         self._end += len(data)

@@ -25,12 +25,12 @@ class Spool:
         self._database = Sqlite(path, SPOOL)
         self.reserve = reserve or Reserve(path.with_suffix(".reserve"))
 
-    def put(self, changes: Mapping[str, Row | None]) -> None:
+    def put(self, changes: Mapping[str, Row | None], at_a_stop: bool = False) -> None:
         if not changes:
             return None
         if self.reserve.is_in_use():
             with suppress(StoreError):
-                return self.reserve.put(changes)
+                return self.reserve.put(changes, at_a_stop)
         held = self.reserve.read()
         try:
             with self._database.transaction() as db:
@@ -39,7 +39,7 @@ class Spool:
         except StoreError as error:
             if isinstance(error, Replaced):  # the next try makes a new file
                 self.close()
-            self.reserve.put(changes)
+            self.reserve.put(changes, at_a_stop)
         else:
             self.reserve.remove(held)
 

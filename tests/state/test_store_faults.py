@@ -182,6 +182,7 @@ def fill_the_disk(rig):
 @ensureDeferred
 async def test_on_a_full_disk_rows_go_to_the_reserve_and_then_to_the_log(rig, monkeypatch, render):
     monkeypatch.setattr(reserve, "RESERVE_BYTES", 6000)
+    monkeypatch.setattr(reserve, "FOR_A_STOP", 0)
     key = await rig.start_for_org("ledger_days: 20000").issue(daily_tokens=6 * 1387)
     fill_the_disk(rig)
     for _ in range(6):
@@ -190,6 +191,7 @@ async def test_on_a_full_disk_rows_go_to_the_reserve_and_then_to_the_log(rig, mo
     kept = await rig.metric("ledger_spooled_rows")
     on_disk = Spool(rig.folder / "state/spool.db").read().values()
     assert 0 < kept == sum(found.state == "final" for found in on_disk) < 6
+    monkeypatch.setattr(reserve, "RESERVE_BYTES", 0)
     await rig.stop()
 
     log = "\n".join(render(line) for line in rig.logged(unbooked.EVENT))
@@ -208,6 +210,21 @@ async def test_on_a_full_disk_rows_go_to_the_reserve_and_then_to_the_log(rig, mo
     assert states(rig) == ["final"] * 6
     assert rig.stores.spool.read() == {}
     assert rig.database or "stop it first" in book().stderr
+
+
+@ensureDeferred
+async def test_a_stop_has_room_of_its_own_so_no_budget_is_spent_again(rig, monkeypatch):
+    monkeypatch.setattr(reserve, "FOR_A_STOP", reserve.RESERVE_BYTES)
+    key = await rig.start_for_org().issue(daily_tokens=3 * 1387)
+    fill_the_disk(rig)
+    for _ in range(3):
+        await rig.exchange(key=key)
+    await wait(rig)
+    assert await rig.metric("ledger_spooled_rows") == 0
+    await rig.stop()
+    assert rig.logged(unbooked.EVENT) == []
+    assert (await (await rig.start_for_org().send(key=key)).reply()).status == 402
+    assert states(rig) == ["final"] * 3
 
 
 def test_only_whole_lines_of_the_service_are_booked():
