@@ -265,7 +265,7 @@ def build(
         metrics,
         totals.accepted,
     )
-    site, scraping = Site(routes, steady, config.limits, config.timeouts), MetricsRoutes(metrics)
+    site, scraping = Site(routes, reactor, steady, config.limits, config.timeouts), MetricsRoutes(metrics)
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(proxy.open))
     metrics.watch("buffered_bytes", "Request bodies in memory.", lambda: site.buffered)
 
@@ -277,7 +277,7 @@ def build(
         accounts=accounts,
         open_stores=partial(open_stores, accounts, findings, lineages, scraping),
         site=site,
-        metrics_site=Site(scraping, steady, _SCRAPER_LIMITS, config.timeouts),
+        metrics_site=Site(scraping, reactor, steady, _SCRAPER_LIMITS, config.timeouts),
         proxy=proxy,
         keepalive=keepalive,
         traces=tracing.traces,

@@ -20,6 +20,7 @@ from twisted.internet.protocol import ServerFactory
 from twisted.web import http
 from zope.interface import implementer
 
+from permafrost.transport import uploads
 from permafrost.config.schema import MIB, Limits, Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.telemetry.logs import log_error
@@ -70,7 +71,7 @@ class Request(http.Request):
         self.query = b""
         self._pieces: list[bytes] = []
         self._body = BytesIO()
-        self._held = 0
+        self._held = self._held_at_turn = 0
         self._asker = Asker(STRANGERS, "")
         self._has_place = False
         self._handler: Handler | None = None
@@ -153,6 +154,7 @@ class Request(http.Request):
                 if self._body.tell() >= PIECE_BYTES:
                     self._pieces = self.take_pieces()
                 self._body.write(data)
+                self._take_turns()
             except Refusal as refusal:
                 self.turn_away(refusal, early=True)
 
@@ -211,6 +213,12 @@ class Request(http.Request):
             self._has_place = True
         if label.key or label.party != STRANGERS:
             site.door.busy(self.channel)
+
+    def _take_turns(self) -> None:
+        is_one_of_many = self.site.buffer.of(self._asker) > self._held
+        if is_one_of_many and self._held - self._held_at_turn >= uploads.PIECE_BYTES:
+            self._held_at_turn = self._held
+            self.site.uploads.wait(self.transport, self._asker)  # type: ignore[arg-type]
 
     def _give_back(self) -> None:
         self.release_body()
@@ -373,7 +381,12 @@ class Site(ServerFactory):
     noisy = False
 
     def __init__(
-        self, router: Router, clock: IReactorTime, limits: Limits, timeouts: Timeouts
+        self,
+        router: Router,
+        reactor: IReactorTime,
+        clock: IReactorTime,
+        limits: Limits,
+        timeouts: Timeouts,
     ) -> None:
         self.router = router
         self.clock = clock
@@ -381,6 +394,7 @@ class Site(ServerFactory):
         self.timeouts = timeouts
         self.channels: set[Channel] = set()
         self.door = Door(clock, lambda: self.limits.connections + SPARE - len(self.channels))
+        self.uploads = uploads.Uploads(lambda resume: reactor.callLater(0, resume))
         self.buffer, self.places, self.arrivals = Shares(), Shares(), count()
         self.leaving = False  # it still serves, but tells a load balancer not to come
         self.draining = False
@@ -414,6 +428,7 @@ class Site(ServerFactory):
     def closed(self, channel: Channel) -> None:
         self.channels.discard(channel)
         self.door.left(channel)
+        self.uploads.left(channel.transport)  # type: ignore[arg-type]
         while self._waiting and not self.channels:
             waiting = self._waiting.pop()
             if not waiting.called:
