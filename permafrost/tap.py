@@ -265,7 +265,10 @@ def build(
         metrics,
         totals.accepted,
     )
-    site, scraping = Site(routes, reactor, steady, config.limits, config.timeouts), MetricsRoutes(metrics)
+    site, scraping = (
+        Site(routes, reactor, steady, config.limits, config.timeouts),
+        MetricsRoutes(metrics),
+    )
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(proxy.open))
     metrics.watch("buffered_bytes", "Request bodies in memory.", lambda: site.buffered)
 

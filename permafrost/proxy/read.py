@@ -30,7 +30,7 @@ from permafrost.upstream import headers
 T = TypeVar("T")
 
 _BYTES_PER_VALUE = 150  # a body of tiny values takes far more than its size once it is split
-_SLACK = 3  # the values are counted only if they might take this many times its size
+_SLACK = 5  # the values are counted only if they might take this many times its size
 
 
 class Intake(Struct, frozen=True):

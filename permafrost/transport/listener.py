@@ -20,12 +20,12 @@ from twisted.internet.protocol import ServerFactory
 from twisted.web import http
 from zope.interface import implementer
 
-from permafrost.transport import uploads
 from permafrost.config.schema import MIB, Limits, Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.telemetry.logs import log_error
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.shares import ASKER, STRANGERS, Asker, Shares
+from permafrost.transport import uploads
 from permafrost.transport.descriptors import SPARE
 from permafrost.transport.door import Door
 from permafrost.warmth.timers import cancel

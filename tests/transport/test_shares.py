@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pytest_twisted import ensureDeferred
 from twisted.internet import reactor
 from twisted.internet.defer import gatherResults
+from twisted.internet.testing import StringTransport
 
 from permafrost.config.schema import Limits
 from permafrost.dialects import rawjson
@@ -16,6 +17,7 @@ from permafrost.state.worker import OverShare, Worker
 from permafrost.tenants.shares import STRANGERS, Asker
 from permafrost.tenants.turns import Turns
 from permafrost.transport.descriptors import SPARE
+from permafrost.transport.uploads import Uploads
 from permafrost.warmth.settings import Coalesce
 from tests.support.prompts import of_size
 from tests.support.rig import KEY, ask, until
@@ -103,6 +105,27 @@ async def test_the_longest_idle_client_gives_way_and_a_stream_does_not(rig, said
     assert [wire.closed for wire in idle] == [True] + [False] * (SPARE + 1)
     call.answer()
     assert (await stream.reply()).status == 200
+
+
+def test_a_keys_uploads_go_on_one_in_each_turn_and_hold_up_no_other_key():
+    due, connections = [], [StringTransport() for _ in range(4)]
+    uploads = Uploads(due.append)
+    for connection, key, arrival in zip(connections, "aaab", (2, 1, 3, 4), strict=True):
+        uploads.wait(connection, Asker(key, key, arrival))
+    uploads.left(connections[2])
+    going = []
+    while due:
+        due.pop()()
+        going.append([n for n, one in enumerate(connections) if one.producerState == "producing"])
+    assert going == [[1, 3], [0, 1, 3]]
+
+
+@ensureDeferred
+async def test_an_upload_that_stalls_holds_up_no_other_of_its_key(rig):
+    rig.start(mode="off")
+    await rig.send(b"x" * 200_000, headers={"content-length": "900000"})
+    await until(lambda: rig.service.site.buffered == 200_000)
+    assert (await rig.exchange(of_size(900_000))).body == of_size(900_000)
 
 
 def order_of(*jobs):
