@@ -125,9 +125,9 @@ def test_bodies_fill_the_buffer_and_no_more(capped):
         waiting.append(stack.enter_context(capped(other[:-1])))
         eventually(lambda: capped.buffered() == BUFFERED_MIB * MIB - 4)
         assert status(capped(message())) == 503
-        for connection in waiting:
+        for connection in reversed(waiting):  # the first key is over its share until one has gone
             connection.sendall(data[-1:])
-        assert [status(connection) for connection in waiting] == [200] * 4
+            assert status(connection) == 200
 
 
 def test_a_crowd_of_small_bodies_with_many_values_is_served_or_asked_to_wait(capped):
