@@ -164,15 +164,18 @@ class Permafrost(Service):
             self._warn_of_room(config)
 
     def _fit(self, config: Config) -> None:
-        fitting = descriptors.make_room(self.reactor, config.limits.connections)
+        fitting = descriptors.make_room(
+            self.reactor, config.limits.connections, len(config.upstreams)
+        )
         self.site.limits = replace(config.limits, connections=fitting)
 
     def _warn_of_room(self, config: Config) -> None:
         fitting, wanted = self.site.limits.connections, config.limits.connections
         if fitting < wanted:
+            needed = descriptors.needed_for(wanted, len(config.upstreams))
             reason = (
                 f"the limit on open files leaves room for {counted(fitting, 'connection')}: "
-                f"raise it to {descriptors.needed_for(wanted)}, or lower limits.connections"
+                f"raise it to {needed}, or lower limits.connections"
             )
             log("few_descriptors", LogLevel.warn, reason=reason)
 

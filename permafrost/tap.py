@@ -184,7 +184,7 @@ def build(
     recorder = Recorder(recordings, worker("recorder", MAX_WAITING), clock, metrics)
     executors = Executors(
         Executor(worker("parser", config.limits.connections, THREADS)),
-        Executor(worker("slow parser", config.limits.connections)),
+        Executor(worker("slow parser", config.limits.connections, THREADS)),
     )
     totals, parse_cache, ownership = RunningTotals(), ParseCache(), Ownership(accounts, clock)
 

@@ -39,7 +39,9 @@ class Calls:
             provider = self._provider
             if provider is None or provider.settings != settings:
                 kind = import_module("permafrost.auth.provider").Provider
-                provider = self._provider = kind(settings, self._clock.seconds)
+                provider = self._provider = kind(
+                    settings, self._clock.seconds, steady(self._clock).seconds
+                )
             return job(provider)
 
         if len(self._workers) < THREADS and all(worker.pending for worker in self._workers):

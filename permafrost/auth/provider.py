@@ -43,9 +43,12 @@ Json = dict[str, Any]
 class Provider:
     """A Refusal with status 401 is the provider's no. One with 502 is a fault."""
 
-    def __init__(self, settings: SignIn, seconds: Callable[[], float]) -> None:
+    def __init__(
+        self, settings: SignIn, seconds: Callable[[], float], steady: Callable[[], float]
+    ) -> None:
         self.settings = settings
         self._seconds = seconds
+        self._steady = steady
         self._kept: dict[str, tuple[float, Json]] = {}
 
     def address(self, pending: Pending) -> str:
@@ -155,7 +158,7 @@ class Provider:
         return url
 
     def _document(self, url: str) -> Json:
-        now = self._seconds()
+        now = self._steady()
         kept = {name: entry for name, entry in self._kept.copy().items() if now < entry[0]}
         if url not in kept:
             status, found = self._call(url)

@@ -20,6 +20,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.worker import Worker
 from permafrost.store.notices import NoticeFile
 from permafrost.telemetry.logs import log_failure
+from permafrost.transport.clocks import steady
 
 NOTICE_S = 5  # between looks, which cost the store nothing unless there is news
 REVIEW_S = 30  # between rounds with no news, which find the retries that are due
@@ -148,9 +149,11 @@ class Notices:
 
     def _signs_of_store(self) -> list[Sign]:
         now = self.clock.seconds()
-        self._failing_since = None if self.accounts.healthy else self._failing_since or now
+        steady_now = steady(self.clock).seconds()
+        self._failing_since = None if self.accounts.healthy else self._failing_since or steady_now
+        since = self._failing_since and now - (steady_now - self._failing_since)
         fault = self.accounts.fault or ""
-        return due.of_store(self._host, fault, self._failing_since, self._is_speaker, now)
+        return due.of_store(self._host, fault, since, self._is_speaker, now)
 
     async def _play_in_store(self, turn: Round) -> list[Message]:
         if not self.accounts.healthy:

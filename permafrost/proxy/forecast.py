@@ -19,6 +19,7 @@ from permafrost.ledger.pricing import with_forecast
 from permafrost.ledger.rows import dollars
 from permafrost.proxy.plan import Planned, settings_for
 from permafrost.state.worker import Worker
+from permafrost.tenants.shares import Shares
 from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.call import Cleanup, Settlement
 
@@ -35,23 +36,25 @@ class Forecasting:
     books: Bookkeeper
 
     def __post_init__(self) -> None:
-        self._held_bytes = 0
+        self._held = Shares()
 
     def begin(self, planned: Planned, cleanup: Cleanup) -> None:
         read, real, size = planned.read, planned.payload.planned, len(planned.read.data)
         is_forgotten = read.admitted.incoming.is_forgotten
         if read.admitted.incoming.mode != "forecast" or not (read.request and real):
             return
-        is_behind = self.worker.pending >= MAX_BEHIND or self._held_bytes + size > MAX_HELD_BYTES
+        asker = read.admitted.incoming.http.asker
+        has_room = self._held.allows(asker, size, MAX_HELD_BYTES)
+        is_behind = self.worker.pending >= MAX_BEHIND or not has_room
         if is_behind or is_forgotten():
             return
         settings = replace(settings_for(read, planned.to, False, "aggressive"), draw=None)
         given = read.request, read.intake.target, settings, real.cache, real.snapshot.at
         waiting, sketches = [partial(self.forecaster.sketch, *given)], list[Sketch | None]()
-        self._held_bytes += size
+        self._held.add(asker, size)
 
         def release(_: object = None) -> None:
-            self._held_bytes -= size
+            self._held.add(asker, -size)
 
         def sketch() -> None:
             job = waiting.pop()  # which lets go of the body, since a reply can take minutes

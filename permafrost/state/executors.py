@@ -13,7 +13,7 @@ from permafrost.tenants.shares import ASKER
 
 T = TypeVar("T")
 
-THREADS = 3  # of the quick worker: a key has one, so nobody waits for the end of another's job
+THREADS = 3  # of each worker: a key has one, so nobody waits for the end of another's job
 # A body with more than this that is still to be read goes to a thread.
 INLINE_BYTES = 256 * 1024
 INLINE_COMMAS = 4000

@@ -1,8 +1,11 @@
 """How many connections the process can hold, and a reactor that can watch them all."""
 
 import sys
+from bisect import bisect
 from contextlib import suppress
 from importlib import import_module
+
+from permafrost.transport.client import MAX_IDLE_CONNECTIONS
 
 SPARE = 16  # connections beyond the limit, on which to refuse, and to answer health checks
 _OWN = 40  # for the stores, the logs and the service's own calls
@@ -19,17 +22,18 @@ def install_reactor() -> None:
                 import_module(f"twisted.internet.{name}reactor").install()
 
 
-def needed_for(connections: int) -> int:
-    """A stream needs two descriptors."""
-    return 2 * connections + SPARE + _OWN
+def needed_for(connections: int, upstreams: int) -> int:
+    """A stream needs two descriptors, and the other upstreams may keep idle ones meanwhile."""
+    idle = (upstreams - 1) * min(connections, MAX_IDLE_CONNECTIONS)
+    return 2 * connections + idle + SPARE + _OWN
 
 
-def make_room(reactor: object, connections: int) -> int:
+def make_room(reactor: object, connections: int, upstreams: int) -> int:
     """Raises the soft limit, which is often 1,024. Gives how many of the connections fit."""
-    most = _raised(needed_for(connections) + _AMPLE)
+    most = _raised(needed_for(connections, upstreams) + _AMPLE)
     if type(reactor).__name__ == "SelectReactor":
         most = min(most, _SELECT_MOST)
-    return max(1, min(connections, (most - needed_for(0)) // 2))
+    return max(1, bisect(range(1, connections + 1), most, key=lambda n: needed_for(n, upstreams)))
 
 
 def _raised(wanted: int) -> int:

@@ -72,7 +72,7 @@ class Request(http.Request):
         self._pieces: list[bytes] = []
         self._body = BytesIO()
         self._held = self._held_at_turn = 0
-        self._asker = Asker(STRANGERS, "")
+        self.asker = Asker(STRANGERS, "")
         self._has_place = False
         self._handler: Handler | None = None
         self._refusal: Refusal | None = None
@@ -94,13 +94,13 @@ class Request(http.Request):
 
     def hold(self, size: int) -> None:
         buffer, limit = self.site.buffer, self.site.limits.buffered_mib * MIB
-        if size and not buffer.allows(self._asker, size, limit, self._held):
+        if size and not buffer.allows(self.asker, size, limit, self._held):
             raise Refusal(503, "Too many request bodies are waiting to be sent.", retry_after=1)
-        buffer.add(self._asker, size)
+        buffer.add(self.asker, size)
         self._held += size
 
     def release_body(self) -> None:
-        self.site.buffer.add(self._asker, -self._held)
+        self.site.buffer.add(self.asker, -self._held)
         self._held, self._pieces, self._body = 0, [], BytesIO()
 
     def write_on(self, data: bytes) -> None:
@@ -185,7 +185,7 @@ class Request(http.Request):
             self.turn_away(Refusal(499, "The client left before its body had come."), early=False)
 
     async def _run(self, handler: Handler) -> None:
-        ASKER.set(self._asker)
+        ASKER.set(self.asker)
         try:
             await handler(self)
         except Refusal as refusal:
@@ -205,26 +205,26 @@ class Request(http.Request):
     def _take_place(self) -> None:
         """Health checks and the operator need none, so they are answered when all are taken."""
         site, label = self.site, self.label
-        self._asker = Asker(label.party, label.key or label.party, next(site.arrivals))
+        self.asker = Asker(label.party, label.key or label.party, next(site.arrivals))
         if label.key:
-            if not site.places.allows(self._asker, 1, site.limits.connections):
+            if not site.places.allows(self.asker, 1, site.limits.connections):
                 raise Refusal(503, "The service has too many connections.", retry_after=1)
-            site.places.add(self._asker, 1)
+            site.places.add(self.asker, 1)
             self._has_place = True
         if label.key or label.party != STRANGERS:
             site.door.busy(self.channel)
 
     def _take_turns(self) -> None:
-        is_one_of_many = self.site.buffer.of(self._asker) > self._held
+        is_one_of_many = self.site.buffer.of(self.asker) > self._held
         if is_one_of_many and self._held - self._held_at_turn >= uploads.PIECE_BYTES:
             self._held_at_turn = self._held
-            self.site.uploads.wait(self.transport, self._asker)  # type: ignore[arg-type]
+            self.site.uploads.wait(self.transport, self.asker)  # type: ignore[arg-type]
 
     def _give_back(self) -> None:
         self.release_body()
         if self._has_place:
             self._has_place = False
-            self.site.places.add(self._asker, -1)
+            self.site.places.add(self.asker, -1)
 
     def _check_size(self, size: int) -> None:
         if size > self.site.limits.body_mib * MIB:

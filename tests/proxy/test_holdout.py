@@ -151,4 +151,4 @@ async def test_a_forecast_that_hangs_or_fails_holds_up_no_request(rig):
     go.set()
     await until(lambda: not forecasting.worker.pending)
     assert await rig.metric("step_failures_total", step="forecast") == 2
-    assert forecasting._held_bytes == 0
+    assert forecasting._held.total == 0

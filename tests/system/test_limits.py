@@ -131,9 +131,10 @@ def test_bodies_fill_the_buffer_and_no_more(capped):
 
 
 def test_a_crowd_of_small_bodies_with_many_values_is_served_or_asked_to_wait(capped):
-    data = message(ask(messages=[{"role": "user", "content": [{}] * 150_000}]))
+    body = ask(messages=[{"role": "user", "content": [{}] * 150_000}])
+    crowd = [message(body, key=f"sk-crowd-{n}") for n in range(CONNECTIONS // 2)]
     with ThreadPoolExecutor(CONNECTIONS // 2) as pool:
-        assert set(pool.map(lambda _: status(capped(data)), range(CONNECTIONS // 2))) == {200, 503}
+        assert set(pool.map(lambda data: status(capped(data)), crowd)) == {200, 503}
 
 
 def test_connections_up_to_the_limit_are_served(capped):

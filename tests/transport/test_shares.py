@@ -54,6 +54,13 @@ async def test_a_million_commas_in_a_string_do_not_keep_a_model_from_being_check
     assert b"a,b" in (await rig.exchange(csv(150_000), key=await rig.issue())).body
 
 
+@ensureDeferred
+async def test_commas_between_values_do_take_room(rig):
+    rig.start(mode="off")
+    assert await admitted(rig, [KEY], ask(numbers=[1] * 10_000)) == 1
+    assert rig.service.site.buffered > 150 * 10_000
+
+
 @settings(max_examples=50)
 @given(st.lists(st.text('",\\a', max_size=6), min_size=1, max_size=5), st.integers(0, 24))
 def test_only_commas_between_values_are_counted_wherever_a_window_ends(texts, shift):
