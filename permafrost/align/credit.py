@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from permafrost.align.head import Head
 from permafrost.align.rules import BY_SHAPE, Rule, Rules
+from permafrost.dialects.memo import memoised
 from permafrost.learning.learned import Learned
 
 
@@ -66,5 +67,9 @@ def of_a_new_head(told: Head, sent: Head, rules: Rules, learned: Learned, moved:
 
 
 def _names(head: Head) -> set[bytes]:
-    parts = head.system, head.tools, head.opening
-    return {kind for part in parts for kind in _NAME.findall(part)}
+    return {*_NAME.findall(head.system), *_in_tools(head.tools), *_NAME.findall(head.opening)}
+
+
+@memoised(len)
+def _in_tools(tools: bytes) -> frozenset[bytes]:
+    return frozenset(_NAME.findall(tools))

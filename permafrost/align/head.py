@@ -23,6 +23,7 @@ from permafrost.dialects.parts import (
     unmarked,
 )
 from permafrost.dialects.prompt import Prompt
+from permafrost.dialects.scanning import count
 
 TASK_SLOT: Block = {"type": rawjson.raw("permafrost_task")}
 JOINS = "permafrost_joins"  # marks the first copy of a tail that shares the block ahead of it
@@ -43,13 +44,28 @@ class Head(msgspec.Struct, frozen=True):
     @property
     def lines(self) -> int:
         """Outside the tools."""
-        return self.system.count(b"\\n") + self.opening.count(b"\\n")
+        return count(self.system, b"\\n") + count(self.opening, b"\\n")
 
     def system_texts(self) -> list[str]:
-        return [text_of(block) for block in rawjson.split_objects(self.system)]
+        return list(_system_texts(self.system))
 
     def opening_texts(self) -> list[str]:
-        return [text_of(block) for turn in parse_turns(self.opening) for block in turn.blocks]
+        return [text or "" for text in _opening_texts(self.opening)]
+
+    def opening_with_slots(self) -> tuple[str | None, ...]:
+        """The text of each block, and None for each of the task's."""
+        return _opening_texts(self.opening)
+
+
+@memo.memoised(lambda system: 3 * len(system))
+def _system_texts(system: bytes) -> tuple[str, ...]:
+    return tuple(map(text_of, rawjson.split_objects(system)))
+
+
+@memo.memoised(lambda opening: 2 * memo.parsed_size(opening))
+def _opening_texts(opening: bytes) -> tuple[str | None, ...]:
+    blocks = [block for turn in parse_turns(opening) for block in turn.blocks]
+    return tuple([None if block == TASK_SLOT else text_of(block) for block in blocks])
 
 
 def billing_blocks(prompt: Prompt) -> list[Block]:

@@ -61,25 +61,29 @@ class Lifter:
     def _in_tool(self, tool: Tool) -> list[tuple[str, list[Value]]]:
         if tool.deferred or tool.runs_at_the_provider:
             return []
-        lines = list(self.finder.in_lines(Piece("prose", tool.description)))
+        piece = Piece("prose", tool.description)
+        found = self.finder.in_piece(piece).values()
         # A date alone costs a group one miss a day, which is less than a copy for everyone.
-        worth_it = any(v.kind not in ("date", "name") for _, values in lines for v in values)
-        return lines if worth_it else []
+        worth_it = any(v.kind not in ("date", "name") for values in found for v in values)
+        return list(self.finder.in_lines(piece)) if worth_it else []
 
     def _lines(self, piece: Piece, shared: bool) -> str:
-        lines = [
-            (line, [v for v in values if (shared or not v.personal) and _is_inert(line)])
-            for line, values in self.finder.in_lines(piece)
-        ]
-        if not _is_affordable(sum(len(line) for line, values in lines if values), len(piece.text)):
+        if not (found := self.finder.in_piece(piece)):
             return piece.text
-        done = []
-        for line, values in lines:
-            text, names = self._named(line, values)
-            done.append(text)
-            if names:
-                self.full_forms.append((", ".join(names), line))
-        return "\n".join(done)
+        lines = piece.text.split("\n")
+        lifted = {
+            number: values
+            for number in sorted(found)
+            if (values := [v for v in found[number] if shared or not v.personal])
+            if _is_inert(lines[number])
+        }
+        if not _is_affordable(sum(len(lines[number]) for number in lifted), len(piece.text)):
+            return piece.text
+        for number, values in lifted.items():
+            line = lines[number]
+            lines[number], names = self._named(line, values)
+            self.full_forms.append((", ".join(names), line))
+        return "\n".join(lines)
 
     def _named(self, line: str, values: list[Value]) -> tuple[str, list[str]]:
         names, text, done = [], "", 0

@@ -7,6 +7,7 @@ from permafrost.align.head import Head
 from permafrost.align.pieces import Piece
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.values import Finder, Value
+from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import parse_tools
 from permafrost.learning.learned import NOTHING_LEARNED, Entries, File, Observed, Text
 from permafrost.learning.values import EXPLAINED
@@ -22,8 +23,11 @@ def observe(head: Head, rules: Rules, now: float) -> Observed:
     texts, system, files, lists = list[Text](), list[Text](), list[File](), list[Entries]()
     for block in blocks:
         own = _the_clients_own(block, rules)
-        prose = [line for piece in own if _is_prose(piece) for line in finder.in_lines(piece)]
-        (system if block.place == "system" else texts).append(_text(prose))
+        prose = [_of_a_piece(piece, finder) for piece in own if _is_prose(piece)]
+        said = [text for text in prose if text.text]
+        (system if block.place == "system" else texts).append(
+            Text("\n".join([t.text for t in said]), "\n".join([t.blanked for t in said]))
+        )
         for piece in own:
             if piece.kind == "list":
                 lists.append(Entries(piece.heading, tuple(piece.members)))
@@ -35,10 +39,20 @@ def observe(head: Head, rules: Rules, now: float) -> Observed:
     texts += [Text(text.text, text.blanked, (whole,)) for text in system]
     for tool in tools:
         schema = bytes(tool.parameters).decode(errors="replace")
-        text = _text(finder.in_lines(Piece("prose", tool.description)))
+        text = _of_a_piece(Piece("prose", tool.description), finder)
         texts.append(Text(text.text, text.blanked, (schema, whole), tool.name))
     place = next((folder.path for folder in folders if folder.kind == "directory"), "")
     return Observed(tuple(texts), tuple(files), tuple(lists), place)
+
+
+def _of_a_piece(piece: Piece, finder: Finder) -> Text:
+    return _text(finder.in_lines(piece)) if finder.in_piece(piece) else _with_no_values(piece.text)
+
+
+@memoised(lambda text: 2 * len(text))
+def _with_no_values(text: str) -> Text:
+    lines = "\n".join(filter(None, text.split("\n")))
+    return Text(lines, lines)
 
 
 def _text(lines: Iterable[tuple[str, list[Value]]]) -> Text:

@@ -7,6 +7,7 @@ import re
 from msgspec import Struct
 
 from permafrost.align.plan import Share
+from permafrost.dialects.memo import memoised
 
 LINE = re.compile(r"<!-- cache scope [0-9]{21} -->")
 # Whoever could send the start of such a line could guess the rest, a token at a time.
@@ -28,7 +29,7 @@ class CacheScope(Struct, frozen=True):
             return _ORGANISATION
         in_team = share == "team" and self.team
         group = f"team {self.team}" if in_team else f"developer {self.developer}"
-        return hmac.digest(self.secret, group.casefold().encode(), "sha256")[:16].hex()
+        return _id_of(self.secret, group.casefold())
 
     def marker(self, share: Share = "developer") -> str:
         """A line that only the group's requests have, so no other can match past it."""
@@ -56,11 +57,21 @@ class CacheScope(Struct, frozen=True):
         return int.from_bytes(digest[:6]) / 2**48
 
     def _digest(self, purpose: bytes, text: str) -> bytes:
-        # The secret also makes the ids of own keys, which are chosen by clients and shown to them.
-        key = hashlib.blake2b(self.secret, person=purpose).digest()
-        return hmac.digest(key, text.encode(), "sha256")
+        return _digest(self.secret, purpose, text)
 
     def _line(self, purpose: bytes, text: str) -> str:
         digest = int.from_bytes(self._digest(purpose, text))
         # 69 bits. Digits, unlike hex, come to the same few tokens whatever their values.
         return f"<!-- cache scope {digest % 10**21:021} -->"
+
+
+@memoised(lambda _, group: len(group))
+def _id_of(secret: bytes, group: str) -> str:
+    return hmac.digest(secret, group.encode(), "sha256")[:16].hex()
+
+
+@memoised(lambda _, purpose, text: 2 * len(text))
+def _digest(secret: bytes, purpose: bytes, text: str) -> bytes:
+    # The secret also makes the ids of own keys, which are chosen by clients and shown to them.
+    key = hashlib.blake2b(secret, person=purpose).digest()
+    return hmac.digest(key, text.encode(), "sha256")

@@ -1,8 +1,7 @@
 """Finds the values in a head's lines that differ between developers, jobs or days."""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import repeat
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -56,21 +55,27 @@ class Finder(Struct, frozen=True):
 
     def in_lines(self, piece: Piece) -> Iterator[tuple[str, list[Value]]]:
         """Each line, with its values in order."""
-        size = len(piece.text)
-        found = memo.recall(
+        found = self.in_piece(piece)
+        return ((line, found.get(n, [])) for n, line in enumerate(piece.text.split("\n")))
+
+    def in_piece(self, piece: Piece) -> Mapping[int, list[Value]]:
+        """By the numbers of their lines. Most pieces have none, for anybody."""
+        text = piece.text
+        if self.too_large or not (
+            piece.kind == "file"
+            or _shaped_lines(text)
+            or any(folder.path in text for folder in self.folders)
+            or self.learned.has_a_line_of(text)
+        ):
+            return {}
+        return memo.recall(
             (Finder, self, piece),
-            lambda: 3 * size + 300 * len(self.learned.lines),
+            lambda: 3 * len(text) + 300 * len(self.learned.lines),
             lambda: self._find(piece),
         )
-        lines = piece.text.split("\n")
-        if not found:
-            return zip(lines, repeat([]))
-        return ((line, found.get(n, [])) for n, line in enumerate(lines))
 
     def _find(self, piece: Piece) -> dict[int, list[Value]]:
-        """By the numbers of their lines. Where two overlap, the first found is kept."""
-        if self.too_large:
-            return {}
+        """Where two overlap, the first found is kept."""
         by_line, lines = {}, piece.text.split("\n")
         for number in self._worth_reading(piece, lines):
             line = lines[number]
@@ -137,11 +142,11 @@ class Finder(Struct, frozen=True):
         for piece in cut.pieces:
             if at >= end or piece.personal:
                 return min(end, text.rfind("\n", 0, at) + 1 if piece.personal else end)
-            for line, values in self.in_lines(piece):
-                if any(value.personal for value in values):
-                    return min(end, at)
-                at += len(line) + 1
-            at -= 1
+            found = self.in_piece(piece).items()
+            if own := [number for number, values in found if any(v.personal for v in values)]:
+                ahead = piece.text.split("\n")[: min(own)]
+                return min(end, at + sum(map(len, ahead)) + len(ahead))
+            at += len(piece.text)
         return end
 
 

@@ -5,8 +5,9 @@ like, guard privacy. The clients' sentences are in rules.yaml.
 """
 
 import re
-from dataclasses import KW_ONLY, dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from permafrost.align import lines, scope
 
@@ -28,8 +29,7 @@ _SPOKEN = re.compile(rf"\s{{0,9}}{SPEAKER}")
 _NEAR = 200  # characters on either side of a section in which `after` and `until` are looked for
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True, cache_hash=True):
     """`change` says what a note may carry: any change to facts or data, only additions to rules.
 
     `moves_from` is where the shared head takes the text from. In a system prompt, the client's own
@@ -42,7 +42,6 @@ class Rule:
 
     source: str
     change: Literal["fact", "data", "rules", "instruction"] = "fact"
-    _: KW_ONLY
     name: str = ""
     moves_from: Literal["system", "opening"] | None = None
     after: str = ""

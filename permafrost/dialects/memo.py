@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any, TypeVar, TypeVarTuple
 
+from permafrost.dialects.scanning import count
 from permafrost.memory import room
 
 _ENTRY_BYTES = 400
@@ -77,7 +78,7 @@ def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Call
 
 def parsed_size(*texts: bytes) -> int:
     """Of the texts and of what they are split into."""
-    return sum(2 * len(text) + 300 * text.count(b"{") for text in texts)
+    return sum(2 * len(text) + 300 * count(text, b"{") for text in texts)
 
 
 @memoised(len)

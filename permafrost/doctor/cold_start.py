@@ -65,10 +65,11 @@ class _Comparison:
         self.start, self.other = start, other
         self.places = {digest: n for n, digest in enumerate(other.head.stretches)}
         lines = set(other.head.lines)
-        self.known = [  # the bytes of each stretch that the other head had
-            stretch.size if self.has(stretch) else sum(len(t) for h, t in own if h in lines)
-            for stretch, own in zip(start.head, start.lines, strict=True)
-        ]
+        # The bytes of each stretch that the other head had.
+        self.known = [s.size if s.digest in self.places else 0 for s in start.head]
+        for number, stretch in enumerate(start.head if lines else ()):
+            if not self.has(stretch):
+                self.known[number] = sum([len(t) for h, t in start.lines[number] if h in lines])
 
     def has(self, stretch: Stretch) -> bool:
         return stretch.digest in self.places

@@ -12,9 +12,9 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from permafrost.align import scope, wording
-from permafrost.align.head import TASK_SLOT, Head
+from permafrost.align.head import Head
 from permafrost.dialects.memo import memoised
-from permafrost.dialects.parts import parse_tools, parse_turns, text_of
+from permafrost.dialects.parts import parse_tools
 from permafrost.providers import Model
 
 Place = Literal["system", "tools", "opening"]
@@ -46,9 +46,9 @@ class Stretch(Struct, frozen=True):
 
 def stretches(head: Head, marker: str, model: Model, tools_first: bool) -> list[Stretch]:
     """In the provider's order, up to the task. With no `marker`, only tools are shared."""
-    blocks = (block for turn in parse_turns(head.opening) for block in turn.blocks)
+    ahead = takewhile(lambda text: text is not None, head.opening_with_slots())
     system_text = "\n".join(head.system_texts())
-    opening_text = "\n".join(map(text_of, takewhile(TASK_SLOT.__ne__, blocks)))
+    opening_text = "\n".join([text or "" for text in ahead])
     end = max(0, (system_text + opening_text).find(marker))
     system = _cut("system", system_text, end)
     opening = _cut("opening", opening_text, max(0, end - len(system_text)))
@@ -70,8 +70,8 @@ def _cut(place: Place, whole: str, shared_until: int) -> Iterator[Stretch]:
 
 
 def bytes_behind_the_task(head: Head) -> int:
-    blocks = (block for turn in parse_turns(head.opening) for block in turn.blocks)
-    return sum(len(text_of(block).encode()) for block in dropwhile(TASK_SLOT.__ne__, blocks))
+    behind = dropwhile(lambda text: text is not None, head.opening_with_slots())
+    return sum(len(text.encode()) for text in behind if text)
 
 
 @memoised(lambda tools: 3 * len(tools))

@@ -58,6 +58,9 @@ class Learned(Struct, frozen=True, dict=True, cache_hash=True):
         """Where a line, without its line feed, holds values that vary. They are in order."""
         return self._spans.get(line, ())
 
+    def has_a_line_of(self, text: str) -> bool:
+        return bool(self.lines) and not self._spans.keys().isdisjoint(text.split("\n"))
+
     def shares(self, text: str) -> bool | None:
         """Whether the group shares a file or an entry. None if there is nothing to go by yet."""
         text = text.strip()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -17,8 +18,10 @@ def study_list(found: SeenList, own: Lesson, lessons: Sequence[Lesson], may_try:
     entries = found.entries.keys()
     others = [lesson for lesson in lessons if lesson.holder != own.holder and lesson.seen]
     votes = Counter(entries)
-    for holder in (holders := {lesson.holder for lesson in others}):
-        votes.update({entry for other in others if other.holder == holder for entry in other.seen})
+    holders: dict[bytes, set[int]] = {}
+    for other in others:
+        holders.setdefault(other.holder, set()).update(other.seen)
+    votes.update(chain.from_iterable(holders.values()))
     needed = max(QUORUM, (len(holders) + 1) // 2 + 1)
     settled = {entry for entry in entries if votes[entry] >= needed}
     # What was settled stays so, though the majority may go. Entries that have gone make room.

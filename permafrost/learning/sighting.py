@@ -1,7 +1,6 @@
 """Turns what was observed of a head into the salted hashes by which it is compared."""
 
 from collections import Counter
-from functools import cache
 from hashlib import blake2b
 
 from msgspec import Struct
@@ -77,10 +76,12 @@ def sight(observed: Observed, teacher: Teacher) -> Sighting:
         data = text.encode(errors="replace")
         return int.from_bytes(blake2b(data, key=salt, salt=name, digest_size=7).digest())
 
-    @cache
     def framed(text: str) -> tuple[int, str]:
-        frame, spans = values.cut(text)
-        return len(frame), digest(frame, str(len(spans))).hex()
+        def work_out() -> tuple[int, str]:
+            frame, spans = values.cut(text)
+            return len(frame), digest(frame, str(len(spans))).hex()
+
+        return memo.recall((sight, salt, text), lambda: len(text), work_out)
 
     twins = Counter[tuple[str, ...]]()
 
@@ -117,7 +118,7 @@ def sight(observed: Observed, teacher: Teacher) -> Sighting:
         teacher.group,
         digest("holder", teacher.developer),
         digest("place", teacher.developer, observed.place),
-        [text for text in map(of_text, observed.texts[:MAX_TEXTS]) if text.spans],
+        [of_text(text) for text in observed.texts[:MAX_TEXTS] if values.cut(text.blanked)[1]],
         [of_file(file) for file in observed.files[:MAX_FILES]],
         lists,
     )

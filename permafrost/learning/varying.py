@@ -1,6 +1,8 @@
 """Learns which values of a text vary, from two texts that have the same frame."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import compress, count
+from operator import ne
 
 from msgspec.structs import replace
 
@@ -30,14 +32,15 @@ def study(text: SeenText, own: Lesson, lessons: Sequence[Lesson]) -> Lesson | No
     earlier = [lesson for lesson in lessons if len(lesson.seen) == len(text.hashes)]
     if not earlier:
         return replace(own, seen=text.hashes)
-    varying = known(text, lessons)
-    differences = [
-        {n for n, was in enumerate(lesson.seen) if was != text.hashes[n]} - varying
-        for lesson in earlier
-    ]
-    new = min(differences, key=len)
-    if not new or own.tries >= TRIES:
+    if own.tries >= TRIES:
         return None
+    varying = known(text, lessons)
+    differences = []
+    for lesson in earlier:
+        differences.append({*compress(count(), map(ne, lesson.seen, text.hashes))} - varying)
+        if not differences[-1]:
+            return None
+    new = min(differences, key=len)
     own = replace(own, seen=text.hashes, tries=own.tries + 1)
     for more in (new | _identifiers(text), new):
         if _fits(text, wider := more.union(own.varying), KEY_LINES, KEY_CHARS):

@@ -7,7 +7,7 @@ the old line. That is encrypted under the words of its block, which the client d
 
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 
 from permafrost.align import listings, scope, volatile, wording
+from permafrost.align.head import Head
 from permafrost.align.pieces import files_in
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
@@ -49,8 +50,15 @@ def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SH
     """
     if not _is_an_opening(text):
         return text
+    forms = _forms(told or text, key, rules)
+    return _edited(text, lambda block: _by_line(block, forms) if forms else block)
+
+
+@memoised(lambda opening, *_: 4 * len(opening) + 250 * opening.count(rb"\n"))
+def _forms(opening: bytes, key: str, rules: Rules) -> dict[str, str]:
+    """What is stored in place of each line that is hidden."""
     forms: dict[str, str] = {}
-    for block in _texts(told or text):
+    for block in _texts(opening):
         for rule, line, cipher in _keyed(block, key, rules):
             if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
                 continue
@@ -59,7 +67,7 @@ def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SH
                 forms.setdefault(line, f"{NOT_STORED}{_hash(line, key)} {cipher.name} {hidden}]")
             else:
                 forms[line] = f"{NOT_STORED}{_hash(line, key)}]"
-    return _edited(text, lambda block: _by_line(block, lambda line: forms.get(line, line)))
+    return forms
 
 
 def restored(text: bytes, key: str, opening: bytes, rules: Rules = SHIPPED) -> bytes:
@@ -82,7 +90,8 @@ def restored(text: bytes, key: str, opening: bytes, rules: Rules = SHIPPED) -> b
             return line
 
     def restore(stored: Block) -> Block:
-        block = _by_line(stored, whole)
+        lines = text_of(stored).split("\n")
+        block = _by_line(stored, {line: whole(line) for line in lines if NOT_STORED in line})
         as_spelt = block is not stored and spelling.get(text_of(block))
         return {**block, "text": as_spelt} if as_spelt else block
 
@@ -94,7 +103,7 @@ def _is_an_opening(text: bytes) -> bool:
 
 
 def _texts(opening: bytes) -> list[str]:
-    return [text_of(b) for turn in parse_turns(opening) for b in turn.blocks if is_text(b)]
+    return [*filter(None, Head(b"", b"", opening).opening_texts())]
 
 
 def _is_worded(rule: Rule | None) -> bool:
@@ -154,9 +163,10 @@ def _edited(text: bytes, edit: Callable[[Block], Block]) -> bytes:
     return rawjson.encode(turns)
 
 
-def _by_line(block: Block, edit: Callable[[str], str]) -> Block:
-    text = "\n".join(map(edit, text_of(block).split("\n")))
-    return block if text == text_of(block) else with_text(block, text)
+def _by_line(block: Block, edits: Mapping[str, str]) -> Block:
+    lines = text_of(block).split("\n")
+    edited = [*map(edits.get, lines, lines)]
+    return block if edited == lines else with_text(block, "\n".join(edited))
 
 
 def _hash(line: str, key: str) -> str:

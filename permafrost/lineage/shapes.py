@@ -2,16 +2,16 @@
 
 from array import array
 from collections.abc import Iterator
-from itertools import islice
+from itertools import accumulate, chain, islice
 
 import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from permafrost.align.head import TASK_SLOT, Head, task_of
+from permafrost.align.head import Head, task_of
 from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
-from permafrost.dialects.parts import parse_tools, parse_turns, readable_bytes, text_of
+from permafrost.dialects.parts import parse_tools, readable_bytes, text_of
 from permafrost.dialects.prompt import Prompt
 from permafrost.providers import Model
 
@@ -66,15 +66,14 @@ def measure(
         return shapes
 
     def outline(head: Head) -> Outline:
-        segments = _segments(head, asked, model)
-        chain, size = xxh3_64(setting.encode()), 0
-        found = Outline(array("Q", [chain.intdigest()]), array("I", [0]))
-        for segment in islice(segments, MAX_SEGMENTS):
-            chain.update(segment + b"\n")
-            size += len(segment) + 1
-            found.prefixes.append(chain.intdigest())
-            found.sizes.append(size)
-        return found
+        parts = chain.from_iterable(_segments(head, asked, model))
+        segments = [segment + b"\n" for segment in islice(parts, MAX_SEGMENTS)]
+        hashed = xxh3_64(setting.encode())
+        prefixes, update, digest = [hashed.intdigest()], hashed.update, hashed.intdigest
+        for segment in segments:
+            update(segment)
+            prefixes.append(digest())
+        return Outline(array("Q", prefixes), array("I", accumulate(map(len, segments), initial=0)))
 
     own = outline(asked_head)
     shapes = replace(shapes, now=Shape(spelt, rendered=own.prefixes[-1]))
@@ -83,16 +82,13 @@ def measure(
     return replace(shapes, asked=own, sent=outline(sent_head))
 
 
-def _segments(head: Head, prompt: Prompt, model: Model) -> Iterator[bytes]:
+def _segments(head: Head, prompt: Prompt, model: Model) -> Iterator[list[bytes]]:
     for text in head.system_texts():
-        yield from text.encode().split(b"\n")
-    for tool in parse_tools(head.tools):
-        if model.in_head(tool.deferred):
-            yield tool.json
+        yield text.encode().split(b"\n")
+    yield [tool.json for tool in parse_tools(head.tools) if model.in_head(tool.deferred)]
     task = task_of(prompt)
-    for turn in parse_turns(head.opening):
-        for block in turn.blocks:
-            yield from text_of(next(task) if block == TASK_SLOT else block).encode().split(b"\n")
+    for own in head.opening_with_slots():
+        yield (text_of(next(task)) if own is None else own).encode().split(b"\n")
 
 
 def _head_bytes(prompt: Prompt, head: Head, model: Model) -> int:

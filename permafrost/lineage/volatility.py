@@ -20,15 +20,17 @@ def volatile_found(head: Head, rules: Rules) -> Counter[str]:
 @memoised(lambda tools, _: len(tools))
 def _in_tools(tools: bytes, rules: Rules) -> Counter[str]:
     texts = (tool.description for tool in parse_tools(tools))
-    return _in_texts([text for text in texts if _has_any(text)], rules)
+    # Few descriptions have any, and to count is quicker than to find their sections.
+    return _in_texts([text for text in texts if _counted(text[:MAX_SEARCHED])], rules)
 
 
-@memoised(len)
-def _has_any(text: str) -> bool:
-    """Few descriptions have, and this is quicker than to find their sections."""
-    return bool(volatile.count(text[:MAX_SEARCHED]))
+_counted = memoised(len)(volatile.count)
 
 
 def _in_texts(texts: list[str], rules: Rules) -> Counter[str]:
-    unknown = (part for text in texts for rule, part in rules.sections(text) if rule is None)
-    return volatile.count("\n".join(unknown)[:MAX_SEARCHED])
+    found, room = Counter[str](), MAX_SEARCHED
+    for part in (part for text in texts for rule, part in rules.sections(text) if rule is None):
+        if room > 0 and (counts := _counted(part[:room])):
+            found.update(counts)
+        room -= len(part) + 1
+    return found
