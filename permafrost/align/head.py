@@ -62,7 +62,7 @@ def _system_texts(system: bytes) -> tuple[str, ...]:
     return tuple(map(text_of, rawjson.split_objects(system)))
 
 
-@memo.memoised(lambda opening: 2 * memo.parsed_size(opening))
+@memo.memoised(lambda opening: 3 * len(opening))
 def _opening_texts(opening: bytes) -> tuple[str | None, ...]:
     blocks = [block for turn in parse_turns(opening) for block in turn.blocks]
     return tuple([None if block == TASK_SLOT else text_of(block) for block in blocks])

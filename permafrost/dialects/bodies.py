@@ -96,7 +96,7 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
 
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
-    commas = count(data, b",") if len(data) > 3 * MAX_OBJECTS else 0
+    commas = rawjson.most_separators(data) if len(data) > 3 * MAX_OBJECTS else 0
     if commas > MAX_OBJECTS:
         commas = rawjson.separators(data)
     if commas > MAX_COMMAS:

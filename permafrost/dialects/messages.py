@@ -23,6 +23,7 @@ from permafrost.dialects.iterations import BILLED_REFUSALS, with_steps
 from permafrost.dialects.parts import Block, blocks_of, is_text, parse_turns, text_block, text_of
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import NULL, Object, Spelling
+from permafrost.dialects.scanning import contains
 from permafrost.dialects.usage import Usage
 
 BILLING = "x-anthropic-billing-header:"
@@ -101,7 +102,9 @@ class Messages(Dialect):
         return [rawjson.string_at(other, "model") for other in others]
 
     def code_is_free(self, fields: Object) -> bool:
-        return any(tool[1] >= _FREES_CODE for tool in _WEB_TOOL.finditer(fields.get("tools", NULL)))
+        tools = memoryview(fields.get("tools", NULL))
+        found = _WEB_TOOL.finditer(tools) if contains(tools, b'"web_') else ()
+        return any(tool[1] >= _FREES_CODE for tool in found)
 
     def is_stateful(self, fields: Object) -> bool:
         return rawjson.is_given(fields, "thread")

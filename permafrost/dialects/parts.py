@@ -223,7 +223,7 @@ def parse_tools(array: bytes | Raw) -> Tools:
     return _tools_in(bytes(array))
 
 
-@memoised(lambda array: 2 * len(array) + parsed_size(array))
+@memoised(lambda array: len(array) + parsed_size(array))
 def _tools_in(array: bytes) -> Tools:
     return Tools([Tool.parse(bytes(item)) for item in rawjson.split_array(array)])
 

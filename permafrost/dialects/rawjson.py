@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import msgspec
 from msgspec import Raw
 
+from permafrost.dialects.scanning import count, translate
+
 Object = dict[str, Raw]
 Piece = bytes | memoryview | Raw
 Spelling = dict[str, Raw | list[Piece]]  # an object, in which a list stands for an array
@@ -27,6 +29,11 @@ _SMALL = 64 * 1024  # the encoder copies all that it has each time that its buff
 _AT_ONCE = 12 * 1024 * 1024
 _WINDOW = 64 * 1024
 _QUOTE, _BRACKET, _BRACE = b'"[{'
+# What cannot follow a comma outside a string becomes an x, and so does what cannot precede one.
+_AFTER, _BEFORE = (
+    bytes(byte if byte in b', \t\r\n"0123456789' + own else ord("x") for byte in range(256))
+    for own in (b"{[-tfn", b"}]el")
+)
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
 _SURROGATES = re.compile(
     rb"\\(?:\\|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
@@ -74,6 +81,17 @@ def joined(pieces: Sequence[Piece]) -> bytes:
         return b"".join(pieces)
     views, step = [memoryview(piece) for piece in pieces], _AT_ONCE // 8
     return b"".join([bytes(v[at : at + step]) for v in views for at in range(0, len(v), step)])
+
+
+def most_separators(data: bytes | memoryview) -> int:
+    """A quick upper bound. It leaves out the commas that no value of JSON could touch."""
+    found = 0
+    for at in range(0, len(data), _WINDOW):
+        window = memoryview(data)[at : at + _WINDOW]
+        after, before = translate(window, _AFTER), translate(window, _BEFORE)
+        in_text = max(count(after, b",x") + count(after, b", x"), count(before, b"x,"))
+        found += count(window, b",") - in_text
+    return found
 
 
 def separators(data: bytes) -> int:

@@ -8,8 +8,8 @@ _SMALL_LETTERS = bytes(range(256)).lower()
 
 contains: Callable[[bytes | memoryview, bytes], bool] = stringzilla.contains
 count: Callable[[bytes | memoryview, bytes], int] = stringzilla.count
+translate: Callable[[bytes | memoryview, bytes], bytes] = stringzilla.translate
 
 
 def lower(data: bytes | memoryview) -> bytes:
-    lowered: bytes = stringzilla.translate(data, _SMALL_LETTERS)
-    return lowered
+    return translate(data, _SMALL_LETTERS)

@@ -15,7 +15,7 @@ from permafrost.align import fold_system
 from permafrost.dialects.bodies import Body
 from permafrost.dialects.history import History, TurnIndex
 from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
-from permafrost.dialects.scanning import count
+from permafrost.dialects.rawjson import most_separators
 from permafrost.lineage.ancestry import NUDGE_HINT, Trail, reply_start
 from permafrost.memory import room
 from permafrost.memory.cache import FairCache
@@ -72,13 +72,13 @@ class Unread(Struct, frozen=True):
 
 def unread(data: bytes, bookmark: Bookmark | None) -> Unread:
     if bookmark is None:
-        return Unread(len(data), count(data, b","))
+        return Unread(len(data), most_separators(data))
     indexed, known = bookmark.indexed, bookmark.indexed.span
     again = {number for numbers in indexed.hinted.values() for number in numbers}
     spans = [(0, known.start), (known.stop, len(data))]
     spans += [(indexed.starts[number], indexed.starts[number + 1]) for number in again]
     size = len(data) if indexed.mended else sum([end - start for start, end in spans])
-    return Unread(size, sum([count(memoryview(data)[start:end], b",") for start, end in spans]))
+    return Unread(size, sum([most_separators(memoryview(data)[start:end]) for start, end in spans]))
 
 
 def fitting(bookmarks: Iterable[Bookmark], data: bytes) -> Bookmark | None:

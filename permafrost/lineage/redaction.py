@@ -19,7 +19,7 @@ from permafrost.align.head import Head
 from permafrost.align.pieces import files_in
 from permafrost.align.rules import SHIPPED, Rule, Rules
 from permafrost.align.wording import NOT_STORED
-from permafrost.dialects import rawjson
+from permafrost.dialects import memo, rawjson
 from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import Block, is_text, parse_turns, text_of, with_text
 
@@ -50,11 +50,15 @@ def redacted(text: bytes, key: str, told: bytes | None = None, rules: Rules = SH
     """
     if not _is_an_opening(text):
         return text
-    forms = _forms(told or text, key, rules)
+    own = told or text  # the client's opening and the one that was sent are stored together
+    forms = memo.recall_sized(
+        (_forms, own, key, rules),
+        lambda found: len(own) + sum([150 + len(a) + len(b) for a, b in found.items()]),
+        lambda: _forms(own, key, rules),
+    )
     return _edited(text, lambda block: _by_line(block, forms) if forms else block)
 
 
-@memoised(lambda opening, *_: 4 * len(opening) + 250 * opening.count(rb"\n"))
 def _forms(opening: bytes, key: str, rules: Rules) -> dict[str, str]:
     """What is stored in place of each line that is hidden."""
     forms: dict[str, str] = {}

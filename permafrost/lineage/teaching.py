@@ -3,9 +3,8 @@
 from msgspec.structs import replace
 
 from permafrost.align.gathering import gathered
-from permafrost.align.head import Head, head_of
+from permafrost.align.head import head_of
 from permafrost.align.observed import observe
-from permafrost.align.rules import Rules
 from permafrost.dialects.memo import memoised
 from permafrost.learning.learner import learn
 from permafrost.learning.lessons import Lessons
@@ -47,11 +46,8 @@ def sighting_of(request: ParsedRequest, settings: PlanSettings, now: float) -> S
     group, developer = scope.id_of(settings.plan.share or "org"), scope.id_of("developer")
     teacher = Teacher(scope.secret, group, developer, settings.key, settings.model.name)
     prompt, cuts = gathered(request.prompt, request.ancestry.places, settings.rules)
-    return _sighting(
-        head_of(prompt) if cuts else request.head, settings.rules, teacher, now - now % 3600
-    )
+    head = head_of(prompt) if cuts else request.head
+    return sight(_observed(head, settings.rules, now - now % 3600), teacher)
 
 
-@memoised(lambda head, *_: 4 * head.size)
-def _sighting(head: Head, rules: Rules, teacher: Teacher, hour: float) -> Sighting:
-    return sight(observe(head, rules, hour), teacher)
+_observed = memoised(lambda head, *_: 3 * head.size)(observe)

@@ -22,6 +22,15 @@ def test_a_scan_agrees_with_bytes_at_every_length_and_alignment():
                 assert scanning.contains(view, word) == (word in data)
 
 
+@pytest.mark.parametrize("spacing", [{"separators": (",", ":")}, {}, {"indent": "\t"}])
+@pytest.mark.parametrize("text", ["one, or, as it were,\nmore", "call(first, 1)"])
+def test_the_quick_count_of_separators_leaves_out_text_and_no_value(spacing, text):
+    values = ["", {}, [], -1, *range(10), True, False, None, text] * 5000
+    data = json.dumps(values, **spacing).encode()
+    assert rawjson.most_separators(data) >= rawjson.separators(data) == len(values) - 1
+    assert rawjson.most_separators(data) < len(values) + 50
+
+
 @pytest.mark.parametrize("name", ["file_id", "FileURI", "ragCorpora", "datastore", r"f\u0069le_id"])
 def test_a_stored_file_is_found_wherever_a_step_of_the_search_ends(name):
     for padding in range(32 * 1024 - 40, 32 * 1024 + 2):
