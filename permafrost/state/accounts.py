@@ -4,7 +4,7 @@ import hashlib
 import secrets
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -23,18 +23,17 @@ from permafrost.config.schema import NEED_A_RESTART, Config
 from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.rows import dollars
 from permafrost.state.ledger_writer import LedgerWriter
+from permafrost.state.opening import count_afresh, read_standing
 from permafrost.state.spooler import Spooler
 from permafrost.state.worker import Backlog, OverShare, Worker
 from permafrost.store.accounts import DEAD_S, FEED_S
 from permafrost.store.interface import Damaged, News, Notice, Outdated, Standing, StoreError
 from permafrost.store.reports import Reports
 from permafrost.store.rows import Changes
-from permafrost.store.spool import Spool
-from permafrost.store.stores import SPOOL_FILE, Stores
+from permafrost.store.stores import Stores
 from permafrost.store.usage import LedgerReading
 from permafrost.telemetry.logs import log, log_failure
 from permafrost.telemetry.metrics import Metrics
-from permafrost.tenants import periods
 from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
 from permafrost.tenants.in_flight import Amount
@@ -55,8 +54,6 @@ CLOSING_S = 3  # a database that hangs must not hold up a stop
 LISTEN_S = 0.5  # between a node's looks at a shared database
 GRACE_S = 60  # for which budgets are judged by what was last known
 CONFIRM_S = 5  # for the other nodes to confirm a change
-# At the start, the spend of this many of the dearest sessions is read, from this far back.
-SESSIONS, SESSION_DAYS = 10_000, 14
 
 _BEAT_S = 5
 _DAY_S = 86_400
@@ -174,48 +171,16 @@ class Accounts:
 
     def load(self) -> Standing:
         """Blocks. Raises StoreError."""
-        now, zone = self.clock.seconds(), self.config.time_zone
-        today = periods.day_of(now, zone)
-        month, _ = periods.span("monthly", today, zone)
-        day, end = periods.span("daily", today, zone)
-        self.stores.checks.verify()
-        with closing(Spool(self.config.state_dir / SPOOL_FILE, self.stores.spool.reserve)) as spool:
-            self._book(spool)
-        standing = self.store.open(now, ((month, day), (day, end)))
-        self.stores.checks.verify()  # a first start has made its salt by now
-        self.stores.spool.reserve.prepare()
+        now = self.clock.seconds()
+        standing = read_standing(self.stores, self.config, now, self.metrics)
         self._note_config(self.config, the_service("start").did(now, "restarted", "config"), False)
-        recent = now - SESSION_DAYS * _DAY_S, now + _DAY_S
-        sessions = self.reports.sessions(recent, SESSIONS)
-        return msgspec.structs.replace(standing, sessions=sessions)
-
-    def _book(self, spool: Spool) -> None:
-        try:
-            spooled = spool.read()
-        except Damaged:
-            self.store.recover(spooled := spool.salvage())
-            kept_as, reason = str(spool.set_aside()), "any other row in it is not in the ledger"
-            spool.remove(spooled)
-            self.metrics.store_errors.labels("spool").inc()
-            log("spool_damaged", LogLevel.error, kept_as=kept_as, read=len(spooled), reason=reason)
-        else:
-            self.store.recover(spooled)
-            spool.remove(spooled)
+        return standing
 
     def adopt(self, standing: Standing) -> None:
         self._salt, self._registry = standing.salt, standing.registry
         self._heard_at, self._looks_missed, self._lapsed = steady(self.clock).seconds(), 0, False
         self.faults.pop("open", None)
-        self.spending.forget_settled()
-        for at, rows in standing.spent.items():
-            for row in rows:
-                cost, tokens = dollars(row["cost"]), row["tokens"]
-                self.spending.add(row["developer"], row["team"], cost, at, tokens)
-        for at, rows in standing.replayed.items():
-            for row in rows:
-                self.spending.add_replay(row["developer"], dollars(row["cost"]), at)
-        for row in standing.sessions:
-            self.spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
+        count_afresh(self.spending, standing)
         self.configure(self.config)
         self.check_entries()
         self.ledger_writer.start()
