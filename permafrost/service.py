@@ -38,6 +38,7 @@ from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Site
 
 BACKLOG = 4096
+ENOUGH = 0.9  # of limits.connections, below which the operator is warned
 LAST_WORD_S = 2  # for the error events of interrupted streams to leave
 
 
@@ -171,7 +172,7 @@ class Permafrost(Service):
 
     def _warn_of_room(self, config: Config) -> None:
         fitting, wanted = self.site.limits.connections, config.limits.connections
-        if fitting < wanted:
+        if fitting < ENOUGH * wanted:
             needed = descriptors.needed_for(wanted, len(config.upstreams))
             reason = (
                 f"the limit on open files leaves room for {counted(fitting, 'connection')}: "

@@ -36,7 +36,7 @@ def test_with_no_config_it_runs_in_the_foreground_and_leaves_only_its_private_st
         service(tmp_path, url) as (process, base),
     ):
         assert post(base).getresponse().read() == STREAM
-        line = process.stdout.readline()
+        line = next(line for line in process.stdout if "few_descriptors" not in line)
     assert " event=request route=messages status=200 outcome=ok key=own-" in line
     assert [path.name for path in tmp_path.iterdir()] == [".permafrost"]
     assert (tmp_path / ".permafrost").stat().st_mode & 0o777 == 0o700
@@ -51,7 +51,7 @@ def test_json_logs_are_one_object_a_line(tmp_path):
     ):
         post(base, headers=headers).getresponse().read()
         process.terminate()
-        lines = [json.loads(line) for line in process.stdout]
+        lines = [json.loads(line) for line in process.stdout if "few_descriptors" not in line]
     assert [line["event"] for line in lines] == ["request", "draining", "stopped"]
     assert (lines[0]["session"], lines[0]["hit"]) == ('a" b=\x1b[0m', 1280)
 
