@@ -1,4 +1,4 @@
-"""What has been told to whom, and what is to be sent next. A store runs this under its lock."""
+"""What has been told to whom, and what is to be sent next. Nodes take turns to run this."""
 
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal

@@ -210,9 +210,10 @@ class AccountStore:
     def roll_up(self, before: float, now: float) -> bool:
         """Deletes some of the rows before then, which stay in the sums. True if more are left."""
         old = "SELECT id FROM ledger WHERE at < ? AND state != 'open' LIMIT ?"
-        with self._database.transaction(exclusive=True) as db:
-            db.execute("DELETE FROM feed WHERE at < ?", (now - FEED_S,))
-            done = db.execute(f"DELETE FROM ledger WHERE id IN ({old})", (before, _DELETED_AT_ONCE))
+        with self._database.transaction() as db:  # it is slow, and no total changes
+            db.execute(expiry(self._database, "feed", "at < ?"), (now - FEED_S,))
+            some = expiry(self._database, "ledger", f"id IN ({old}) AND state != 'open'")
+            done = db.execute(some, (before, _DELETED_AT_ONCE))
         return bool(done.rowcount == _DELETED_AT_ONCE)
 
     def note_balance(self, upstream: str, at: float, balances: tuple[Balance, ...]) -> None:

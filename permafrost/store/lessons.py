@@ -37,7 +37,7 @@ class LessonStore:
     def forget(self, key: str) -> None:
         with self._database.transaction() as db:
             lessons = (table := _Table(db)).of_key(key)
-            table.drop(lessons)
+            table.drop([lesson for lesson in lessons if not lesson.forgotten()])
             table.put([left for lesson in lessons if (left := lesson.forgotten())])
 
     def sweep(self, now: float) -> None:

@@ -93,9 +93,12 @@ class Load:
         if status != 200 or b"message_stop" not in reply:
             self.failures.append(status)
             return False
-        usage = json.loads(re.search(rb'data: (.*"message_delta".*)', reply)[1])["usage"]
-        self.answered.append((name, usage))
+        self.answered.append((name, usage_in(reply)))
         return True
+
+
+def usage_in(reply):
+    return json.loads(re.search(rb'data: (.*"message_delta".*)', reply)[1])["usage"]
 
 
 def broken_prefixes(answered):

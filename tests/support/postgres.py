@@ -22,7 +22,8 @@ def programs():
 
 
 class Server:
-    def __init__(self):
+    def __init__(self, fsync="off"):
+        self._fsync = fsync
         self._programs, self._numbers = programs(), count()
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         self.folder = Path(mkdtemp(dir="/tmp"))
@@ -39,7 +40,7 @@ class Server:
         self.start()
 
     def start(self):
-        options = f"-k {self.folder} -c listen_addresses= -c fsync=off"
+        options = f"-k {self.folder} -c listen_addresses= -c fsync={self._fsync}"
         self._run("pg_ctl", "start", "--wait", "--log", self.folder / "log", "-o", options)
 
     def stop(self):
