@@ -15,10 +15,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from aiohttp import ClientSession, ClientTimeout, TCPConnector
+from aiohttp import ClientSession, ClientTimeout, TCPConnector, web
 
 from benchmarks import namespace
 from benchmarks.gateways.traffic import Conversation
+from benchmarks.gateways.upstream import Upstream
 from permafrost.emulator.agent import Session, Workspace, server_tools
 from tests.support.processes import BIN, ROOT, eventually, free_port
 
@@ -26,6 +27,21 @@ KEYS = [f"pf-benchmark-key-number-{n:04}" for n in range(300)]
 TOKEN = "pf-admin-token-for-the-benchmark"
 PORT, UPSTREAM = free_port(), free_port()
 BASE = f"http://127.0.0.1:{PORT}"
+
+
+class Provider(Upstream):
+    """With a `crowd`, no reply begins until that many requests are waiting for one."""
+
+    crowd = None
+
+    async def reply(self, request):
+        if self.crowd:
+            await request.release()
+            await self.crowd.wait()
+        return await super().reply(request)
+
+
+PROVIDER = Provider()
 
 
 @contextmanager
@@ -101,6 +117,7 @@ async def restart(client, folder, count=100):
     talks = [Conversation(1_000_000 + n % 5 * 250_000, 2) for n in range(count)]
     turns = [(talk.headers, iter(talk)) for talk in talks]
     for what, at_once in (("before the restart", 2), ("after it", count)):
+        PROVIDER.crowd = asyncio.Barrier(count) if at_once == count else None
         with service(folder) as process:
             await send(client, ((headers, next(bodies)) for headers, bodies in turns), at_once)
             tell(what, process)
@@ -145,11 +162,15 @@ def _copy_the_row(path, count):
 
 
 async def main(load, folder, *counts):
-    upstream = [sys.executable, "-m", "benchmarks.gateways.upstream", str(UPSTREAM)]
-    options = {"connector": TCPConnector(limit=0, force_close=True), "timeout": ClientTimeout()}
-    with listening(upstream, UPSTREAM, folder):
-        async with ClientSession(BASE, **options) as client:
-            await load(client, folder, *counts)
+    app = web.Application()
+    app.router.add_post("/v1/messages", PROVIDER.reply)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", UPSTREAM).start()
+    connector = TCPConnector(limit=0, force_close=True)
+    async with ClientSession(BASE, connector=connector, timeout=ClientTimeout()) as client:
+        await load(client, folder, *counts)
+    await runner.cleanup()
 
 
 if __name__ == "__main__":
