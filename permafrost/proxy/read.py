@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 from twisted.internet.defer import CancelledError
 
 from permafrost.config.schema import MIB
@@ -29,6 +30,7 @@ from permafrost.upstream import headers
 
 T = TypeVar("T")
 
+CROWDED_BYTES = 16 * MIB  # of other bodies in memory, beyond which a new one is kept small
 _BYTES_PER_VALUE = 150  # a body of tiny values takes far more than its size once it is split
 _SLACK = 5  # the values are counted only if they might take this many times its size
 
@@ -54,6 +56,14 @@ class Read(Struct, frozen=True):
     keep_bookmark: Callable[[], None] | None = None
 
 
+class _Placed(Struct, frozen=True):
+    intake: Intake
+    client: Client
+    request: ParsedRequest | None = None
+    bookmark: Bookmark | None = None
+    fault: Fault | None = None
+
+
 @dataclass
 class Reader:
     parse_cache: ParseCache
@@ -71,21 +81,14 @@ class Reader:
 
         # Bookmarked turns are not searched for stored ids again, so those that were not stay apart.
         cache_key = f"{caller.key} {target.dialect.name} {_shares_storage(admitted)}"
-        intake, earlier, executor = await self._split(admitted, data, cache_key)
+        placed, earlier, executor = await self._split(admitted, data, sender, cache_key)
+        intake, keep = placed.intake, None
         bound_to = await self.ownership.check(caller, intake.named) if intake.named else ""
-        sender, body = client.with_prompt(sender, intake.body.prompt), intake.body
-
-        def place() -> tuple[ParsedRequest | None, Bookmark | None]:
-            request = parse(body, sender, earlier.trail if earlier else None)
-            trail = request.ancestry.trail if request else None
-            return request, bookmarks.make(data, body, trail, earlier)
-
-        placed = await unless_it_fails(executor.run(place), self.faults) if target.spends else None
-        request, bookmark = placed or (None, None)
-        keep = None
-        if bookmark and not intake.named:
-            keep = partial(self.parse_cache.put, cache_key, bookmark, earlier)
-        return Read(admitted, data, sender, intake, bound_to, executor, request, keep)
+        if placed.fault:
+            self.faults.in_step("lineage", placed.fault)
+        if placed.bookmark and not intake.named:
+            keep = partial(self.parse_cache.put, cache_key, placed.bookmark, earlier)
+        return Read(admitted, data, placed.client, intake, bound_to, executor, placed.request, keep)
 
     async def _decoded(self, admitted: Admitted) -> bytes:
         http, limits = admitted.incoming.http, admitted.setup.config.limits
@@ -105,8 +108,8 @@ class Reader:
         return decoded
 
     async def _split(
-        self, admitted: Admitted, data: bytes, cache_key: str
-    ) -> tuple[Intake, Bookmark | None, Executor]:
+        self, admitted: Admitted, data: bytes, sender: Client, cache_key: str
+    ) -> tuple[_Placed, Bookmark | None, Executor]:
         """From where a bookmark says that the last request ended, if that works, or else whole."""
         target, copier = admitted.incoming.target, self.executors.for_copying(len(data))
 
@@ -116,6 +119,16 @@ class Reader:
                 return _take_in(body, admitted) if body else None
             except rawjson.UNREADABLE:
                 raise Refusal(400, "The request body is not valid UTF-8, or is too deep.") from None
+
+        def take_apart(start: Bookmark | None) -> _Placed | None:
+            """One job, so that no body waits in a queue with all of its turns parsed."""
+            if not (intake := split(start)):
+                return None
+            placed = _place(intake, data, sender, start)
+            is_crowded = admitted.incoming.http.site.buffered - len(data) > CROWDED_BYTES
+            if placed.bookmark and is_crowded and not start:
+                return _folded(placed, split(placed.bookmark))
+            return placed
 
         bookmark = await copier.run(
             partial(bookmarks.fitting, self.parse_cache.of(cache_key), data)
@@ -127,9 +140,34 @@ class Reader:
                 values = await executor.run(partial(rawjson.separators, data))
                 needed = _BYTES_PER_VALUE * min(values, unread.commas, bodies.MAX_COMMAS)
                 admitted.incoming.http.hold(max(0, needed - len(data)))
-            if intake := await executor.run(partial(split, bookmark)):
-                return intake, bookmark, executor
+            if placed := await executor.run(partial(take_apart, bookmark)):
+                return placed, bookmark, executor
             bookmark = None
+
+
+def _place(intake: Intake, data: bytes, sender: Client, earlier: Bookmark | None) -> _Placed:
+    """Alignment only saves money, so a request that this fails on goes as it came."""
+    body, sender = intake.body, client.with_prompt(sender, intake.body.prompt)
+    if not intake.target.spends:
+        return _Placed(intake, sender)
+    try:
+        request = parse(body, sender, earlier.trail if earlier else None)
+        trail = request.ancestry.trail if request else None
+        return _Placed(intake, sender, request, bookmarks.make(data, body, trail, earlier))
+    except Refusal:
+        raise
+    except rawjson.UNREADABLE:
+        return _Placed(intake, sender)
+    except Exception as error:
+        return _Placed(intake, sender, fault=Fault.of(error))
+
+
+def _folded(placed: _Placed, skimmed: Intake | None) -> _Placed:
+    """With its earlier turns left in the body, since parsed they take nearly twice its size."""
+    if not (placed.request and skimmed and (prompt := skimmed.body.prompt)):
+        return placed
+    request = replace(placed.request, body=skimmed.body, prompt=prompt)
+    return replace(placed, intake=replace(placed.intake, body=skimmed.body), request=request)
 
 
 def _take_in(body: Body, admitted: Admitted) -> Intake:

@@ -1,6 +1,8 @@
 """A request is read from where its conversation's last one ended, and nothing is lost by that."""
 
+import gc
 import json
+import sys
 from threading import current_thread
 
 import pytest
@@ -108,6 +110,37 @@ async def test_a_long_body_that_has_to_be_read_whole_after_all_is_read_off_the_r
     turn = b',{"role":"user","content":%b}],"system"' % ending
     await rig.exchange(data.replace(b'],"system"', turn))
     assert threads == ["parser"]
+
+
+@pytest.mark.parametrize("refused", [False, True])
+@ensureDeferred
+async def test_in_a_crowd_a_waiting_request_holds_no_parsed_history_and_sends_the_same(
+    rig, monkeypatch, refused
+):
+    def turns():
+        gc.collect()
+        return sys.getrefcount(Turn)  # each instance refers to its class
+
+    async def sent_after_a_restart(key):
+        agent = long_session(100)
+        await rig.exchange(spelt(agent), key=key)
+        await rig.restart()
+        agent.step(0, 30)
+        before, wire = turns(), await rig.send(spelt(agent), key=key)
+        call = await rig.call()
+        held = turns() - before
+        if refused:
+            call.error(400)
+            call = await rig.call()
+        call.answer()
+        await wire.reply()
+        return held, call.json()["messages"][1:]
+
+    rig.start()
+    whole, usual = await sent_after_a_restart("sk-test-alone")
+    monkeypatch.setattr("permafrost.proxy.read.CROWDED_BYTES", -1)
+    few, sent = await sent_after_a_restart("sk-test-crowded")
+    assert (whole > 150, few < 20, sent) == (True, True, usual)
 
 
 @pytest.mark.parametrize("way", ["forget", "time"])
