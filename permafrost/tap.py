@@ -65,6 +65,7 @@ from permafrost.proxy.settle import Settling
 from permafrost.proxy.tracing import Tracing
 from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
+from permafrost.state import allocator
 from permafrost.state.accounts import LISTEN_S, Accounts
 from permafrost.state.executors import THREADS, Executor, Executors
 from permafrost.state.findings import StoredFindings
@@ -90,7 +91,7 @@ from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.dispatch import Dispatcher
 from permafrost.upstream.limiter import Limiter
 
-RECOVERY_S, RENT_S, SWEEP_S = 10, 60, 600  # between the runs of the background work
+RECOVERY_S, RENT_S, TRIM_S, SWEEP_S = 10, 60, 60, 600  # between the runs of the background work
 
 _SCRAPER_LIMITS = Limits(body_mib=1, buffered_mib=1, connections=8)
 
@@ -136,6 +137,7 @@ def makeService(options: Options) -> Permafrost:
     except ConfigError as error:
         raise StartError(str(error)) from None
     _tune_process()
+    service.chores = [*service.chores, (TRIM_S, allocator.give_back)]
     shorten_polling(reactor)
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, lambda *_: any_reactor.callFromThread(service.hang_up))
@@ -143,6 +145,7 @@ def makeService(options: Options) -> Permafrost:
 
 
 def _tune_process() -> None:
+    allocator.share_one_heap()
     gc.freeze()  # the modules live for good, and a full collection stops every stream
     # At the usual 700, it searches what a request is about to free. Full collections are as often.
     gc.set_threshold(5000, 2, 2)
