@@ -7,8 +7,10 @@ and a line that has one is parsed before it is believed.
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from permafrost.dialects import scanning
 from permafrost.dialects.calls import Calls
 from permafrost.dialects.dialect import Dialect, Progress, is_count, read_timings
 from permafrost.dialects.messages import MESSAGES
@@ -129,23 +131,24 @@ class StreamScanner(Scanner):
 
     def _scan(self, lines: bytes) -> None:
         dialect = self._dialect
-        self._output += lines.count(dialect.delta)
+        self._output += scanning.count(lines, dialect.delta)
         self._text.add(lines)
-        if len(lines) > _SHORT or dialect.telling.search(lines):
-            self._read_telling(lines)
+        for line in self._lines_with_words(lines) if len(lines) > _SHORT else lines.splitlines():
+            if line.startswith(b"data:") and dialect.telling.search(line):
+                self._read(line[5:])
 
-    def _read_telling(self, lines: bytes) -> None:
-        dialect, end = self._dialect, 0
-        ahead = {word: at for word in dialect.telling_words if (at := lines.find(word)) >= 0}
-        while ahead:
-            at = min(ahead.values())
+    def _lines_with_words(self, lines: bytes) -> Iterator[bytes]:
+        """Those that may be telling, in order."""
+        end, ahead = 0, [(-1, word) for word in self._dialect.telling_words]
+        while True:
+            ahead = [(at if at >= end else scanning.find(lines, w, end), w) for at, w in ahead]
+            if not (ahead := [(at, word) for at, word in ahead if at >= 0]):
+                return
+            at, _ = min(ahead)
             start = max(end, lines.rfind(b"\n", end, at) + 1)
             start = max(start, lines.rfind(b"\r", start, at) + 1)
             end = found.start() if (found := _LINE_END.search(lines, at)) else len(lines)
-            if lines.startswith(b"data:", start) and dialect.telling.search(lines, start, end):
-                self._read(lines[start + 5 : end])
-            ahead = {w: n if n > end else lines.find(w, end) for w, n in ahead.items()}
-            ahead = {word: n for word, n in ahead.items() if n >= 0}
+            yield lines[start:end]
 
     def _read(self, data: bytes) -> None:
         if data.strip() == b"[DONE]":

@@ -9,6 +9,7 @@ _SMALL_LETTERS = bytes(range(256)).lower()
 contains: Callable[[bytes | memoryview, bytes], bool] = stringzilla.contains
 count: Callable[[bytes | memoryview, bytes], int] = stringzilla.count
 translate: Callable[[bytes | memoryview, bytes], bytes] = stringzilla.translate
+find: Callable[[bytes, bytes, int], int] = stringzilla.find
 
 
 def lower(data: bytes | memoryview) -> bytes:

@@ -32,7 +32,7 @@ from permafrost.config.schema import Timeouts
 from permafrost.dialects.refusal import Refusal
 from permafrost.providers.settings import Upstream
 from permafrost.settings.reader import ConfigError
-from permafrost.transport.shortcuts import ClientPool
+from permafrost.transport.shortcuts import ClientPool, shorten_reads
 from permafrost.transport.tunnel import Tunnel
 
 MAX_IDLE_CONNECTIONS = 256
@@ -252,6 +252,7 @@ def _adapt(protocol: Any) -> Any:
     protocol.transport.SEND_LIMIT = _PIECE
     with suppress(OSError):  # a connection that is already lost fails by itself
         connection = protocol.transport.socket
+        shorten_reads(protocol.transport)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _TCP_KEEPALIVE.items():
             if hasattr(socket, name):

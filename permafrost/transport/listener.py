@@ -32,6 +32,7 @@ from permafrost.warmth.timers import cancel
 
 MAX_HEADER_BYTES = 64 * 1024
 PIECE_BYTES = 2 * MIB  # a buffer may be copied whenever it grows
+LARGE_READ_BYTES = 32 * 1024  # it is kept as it came, and smaller ones are gathered
 IDLE_S = 120  # a kept-alive connection with no request
 LINGER_S = 10  # for a refused upload to end, so that its sender gets to read the refusal
 
@@ -89,7 +90,10 @@ class Request(http.Request):
 
     def take_pieces(self) -> list[bytes]:
         """May be called once. The body counts against the buffer limit until it is released."""
-        pieces, self._pieces, self._body = [*self._pieces, self._body.getvalue()], [], BytesIO()
+        pieces, self._pieces = self._pieces, []
+        if self._body.tell():
+            pieces.append(self._body.getvalue())
+            self._body = BytesIO()
         return pieces
 
     def hold(self, size: int) -> None:
@@ -151,9 +155,11 @@ class Request(http.Request):
             try:
                 self._check_size(self._held + len(data))
                 self.hold(len(data))
-                if self._body.tell() >= PIECE_BYTES:
+                if len(data) >= LARGE_READ_BYTES or self._body.tell() >= PIECE_BYTES:
                     self._pieces = self.take_pieces()
-                self._body.write(data)
+                    self._pieces.append(data)
+                else:
+                    self._body.write(data)
                 self._take_turns()
             except Refusal as refusal:
                 self.turn_away(refusal, early=True)

@@ -12,6 +12,7 @@ from twisted.web.iweb import IResponse
 from zope.interface import implementer
 
 from permafrost.config.schema import Timeouts
+from permafrost.dialects import scanning
 from permafrost.transport import encodings
 from permafrost.transport.clocks import steady
 
@@ -102,7 +103,7 @@ class Relay(Protocol):
     def _look_for_event(self, data: bytes) -> None:
         seen = self._before_event + data
         self._before_event = seen[-4:]
-        if seen.count(b"data:") > seen.count(b'"ping"'):
+        if scanning.count(seen, b"data:") > scanning.count(seen, b'"ping"'):
             self._event_due = None
 
     def _stop(self) -> None:

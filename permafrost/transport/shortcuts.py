@@ -10,7 +10,7 @@ from typing import Any
 
 from twisted.internet import tcp
 from twisted.internet.defer import Deferred
-from twisted.internet.main import CONNECTION_LOST
+from twisted.internet.main import CONNECTION_DONE, CONNECTION_LOST
 from twisted.protocols.tls import TLSMemoryBIOFactory, TLSMemoryBIOProtocol
 from twisted.web._newclient import HTTP11ClientProtocol, Request
 from twisted.web.client import HTTPConnectionPool, _HTTP11ClientFactory
@@ -19,7 +19,22 @@ from twisted.web.iweb import IResponse
 
 READ_BYTES = 256 * 1024  # `bufferSize` is also how much may wait to be sent, so that stays
 
+_EVENTS_AT_ONCE = 32  # epoll gives the rest their turn next
+_LONGEST_POLL_S = 3600
+_SCRATCH = memoryview(bytearray(64 * 1024))
 _HEX = {size: b"%x" % size for size in range(1, 4096)}
+
+
+def _whole_chunks(data: bytes) -> tuple[bytes, bytes]:
+    """What the chunks at the start of a read hold, and the rest of the read."""
+    parts = data.split(b"\r\n")
+    whole = (len(parts) - 1) // 2 * 2
+    if whole and not parts[whole - 1]:  # the last chunk, which is empty
+        whole -= 2
+    pieces = parts[1:whole:2]
+    if pieces and [*map(_HEX.get, map(len, pieces))] == parts[:whole:2]:
+        return b"".join(pieces), b"\r\n".join(parts[whole:])
+    return b"", data
 
 
 class WholeChunks(_ChunkedTransferDecoder):
@@ -27,14 +42,9 @@ class WholeChunks(_ChunkedTransferDecoder):
 
     def dataReceived(self, data: bytes) -> None:
         if self.state == "CHUNK_LENGTH" and not self._buffer:
-            parts = data.split(b"\r\n")
-            whole = (len(parts) - 1) // 2 * 2
-            if whole and not parts[whole - 1]:  # the last chunk, which is empty
-                whole -= 2
-            pieces = parts[1:whole:2]
-            if pieces and [*map(_HEX.get, map(len, pieces))] == parts[:whole:2]:
-                self.dataCallback(b"".join(pieces))
-                data = b"\r\n".join(parts[whole:])
+            content, data = _whole_chunks(data)
+            if content:
+                self.dataCallback(content)
         if data:
             super().dataReceived(data)
 
@@ -48,14 +58,22 @@ class ClientProtocol(HTTP11ClientProtocol):
         return response
 
     def dataReceived(self, bytes: bytes) -> None:
-        """Takes a read that is one whole chunk straight to the reply."""
+        """Takes a read that is all whole chunks straight to the reply."""
         parser: Any = self._parser
         decoder = parser and parser.bodyDecoder
-        if type(decoder) is WholeChunks and decoder.state == "CHUNK_LENGTH" and not decoder._buffer:
-            size, _, rest = bytes.partition(b"\r\n")
-            whole, response = _HEX.get(len(rest) - 2) == size, parser.response
-            if whole and rest[-2:] == b"\r\n" and response._state == "CONNECTED":
-                response._bodyProtocol.dataReceived(rest[:-2])
+        if (
+            type(decoder) is WholeChunks
+            and decoder.state == "CHUNK_LENGTH"
+            and not decoder._buffer
+            and parser.response._state == "CONNECTED"
+            and bytes[-2:] == b"\r\n"
+        ):
+            size, _, content = bytes[:-2].partition(b"\r\n")
+            rest = b""
+            if _HEX.get(len(content)) != size:
+                content, rest = _whole_chunks(bytes)
+            if not rest:
+                parser.response._bodyProtocol.dataReceived(content)
                 return
         super().dataReceived(bytes)
 
@@ -113,6 +131,28 @@ class EagerServer(tcp.Server):
         self.write(b"".join(iovec))
 
 
+def shorten_reads(transport: Any) -> None:
+    """Twisted would allocate 64 KB for each read, though an event is a few hundred bytes."""
+    connection: Any = getattr(transport, "transport", transport)  # what lies under TLS
+    if type(connection) is not tcp.Client or connection._aborting:
+        return
+    read_into = connection.socket.recv_into
+
+    def read() -> Any:
+        try:
+            size = read_into(_SCRATCH)
+        except BlockingIOError:
+            return None
+        except OSError:
+            return CONNECTION_LOST
+        if not size:
+            return CONNECTION_DONE
+        connection.protocol.dataReceived(_SCRATCH[:size].tobytes())
+        return None
+
+    connection.doRead = read  # type: ignore[method-assign]
+
+
 def shorten_writes(port: object) -> None:
     if type(port) is tcp.Port:
         port.transport = EagerServer
@@ -123,14 +163,23 @@ def shorten_writes(port: object) -> None:
 
 
 def shorten_polling(reactor: Any) -> None:
-    """Twisted builds a context for its old logging round every read. No log line here uses it."""
+    """Polls again at once while the reactor has nothing else to do.
+
+    It also leaves out the context that Twisted builds round every read, for its old logging.
+    """
     if not isinstance(getattr(reactor, "_poller", None), getattr(select, "epoll", ())):
         return
     poll, selectables, handle = reactor._poller.poll, reactor._selectables, reactor._doReadOrWrite
 
     def iterate(timeout: float | None) -> None:
-        for descriptor, event in poll(timeout, len(selectables) or 1):
-            if descriptor in selectables:  # or an earlier event of this round has closed it
-                handle(selectables[descriptor], descriptor, event)
+        while True:
+            for descriptor, event in poll(timeout, _EVENTS_AT_ONCE):
+                if descriptor in selectables:  # or an earlier event of this round has closed it
+                    handle(selectables[descriptor], descriptor, event)
+            timers = reactor._pendingTimedCalls
+            if reactor._newTimedCalls or reactor.threadCallQueue or reactor._stopped or not timers:
+                return
+            if (timeout := min(timers[0].time - reactor.seconds(), _LONGEST_POLL_S)) <= 0:
+                return
 
     reactor.doIteration = iterate

@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from itertools import pairwise
 
 import pytest
 import zstandard
@@ -149,6 +150,17 @@ async def test_a_shape_that_only_the_provider_can_judge_goes_as_it_came_and_is_m
     rig.start()
     assert (await rig.exchange(body)).body == body
     assert (await rig.settled())["hit"] == 1280
+
+
+@ensureDeferred
+async def test_large_and_small_chunks_of_a_body_keep_their_order(rig):
+    rig.start(mode="off")
+    body = ask(system=" ".join(map(str, range(30_000))))
+    parts = [
+        body[a:b] for a, b in pairwise([0, 10, 25, 40_000, 40_007, 120_000, len(body) - 3, None])
+    ]
+    framed = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in [*parts, b""])
+    assert (await rig.exchange(framed, headers=CHUNKED)).body == body
 
 
 @ensureDeferred

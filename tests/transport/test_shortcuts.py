@@ -33,27 +33,51 @@ def test_the_chunks_of_one_read_arrive_as_one_piece():
     assert pieces == [b"abc"]
 
 
-def test_a_read_needs_no_log_context_and_one_closed_in_the_same_round_is_passed_over():
+@pytest.fixture
+def polled():
+    """A reactor that is not run, and a way to give it two sockets that stay ready to be read."""
     reactor = pytest.importorskip("twisted.internet.epollreactor").EPollReactor()
-    one, other = socket.socketpair()
-    seen = []
+    shorten_polling(reactor)
+    reactor._stopped = False
+    ends = socket.socketpair()
 
-    class Reader:
-        def __init__(self, end):
-            self.fileno = end.fileno
+    def when_read(act):
+        for end in ends:
             end.send(b"x")
+            reactor.addReader(type("Reader", (), {"fileno": end.fileno, "doRead": act})())
 
-        def logPrefix(self):
-            seen.append("asked for a prefix")
-
-        def doRead(self):
-            seen.append("read")
-            reactor.removeAll()
-
-    with one, other, closing(reactor._poller):
-        shorten_polling(reactor)
-        reactor.addReader(Reader(one))
-        reactor.addReader(Reader(other))
-        reactor.doIteration(None)
+    with ends[0], ends[1], closing(reactor._poller):
+        yield reactor, when_read
         reactor.waker.connectionLost(None)
-    assert seen == ["read"]
+
+
+def test_a_socket_that_was_closed_in_the_same_round_is_passed_over(polled):
+    (reactor, when_read), reads = polled, []
+    when_read(lambda reader: reads.append(reactor.removeAll()))
+    reactor.doIteration(None)
+    assert len(reads) == 1
+
+
+@pytest.mark.parametrize(
+    "interrupt",
+    [
+        lambda reactor, timer: reactor.callLater(1, print),
+        lambda reactor, timer: reactor.callFromThread(print),
+        lambda reactor, timer: reactor.stop(),
+        lambda reactor, timer: timer.reset(0),
+    ],
+)
+def test_polling_goes_on_only_until_the_reactor_has_something_to_do(polled, interrupt):
+    (reactor, when_read), reads = polled, []
+    timer = reactor.callLater(1000, print)
+
+    def read(reader):
+        reads.append(reader)
+        if len(reads) == 5:
+            interrupt(reactor, timer)
+        elif len(reads) > 20:
+            reactor.callLater(0, print)
+
+    when_read(read)
+    reactor.doIteration(reactor.timeout())
+    assert len(reads) == 6
