@@ -21,7 +21,7 @@ lint: .venv/.dev
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict permafrost twisted/plugins/permafrost_plugin.py
 
-# These three take from ten minutes to half an hour each, and need Linux.
+# These three take from ten to forty minutes each on two cores, and need Linux.
 benchmark: .venv/.bench
 	.venv/bin/python -m benchmarks.gateways $(ARGS)
 
