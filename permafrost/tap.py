@@ -165,7 +165,7 @@ def build(
     folder, kept, workers = config.state_dir, config.lineages, []
     steady = clocks.steady(clock)
 
-    def worker(name: str, max_jobs: int, threads: int = 1) -> Worker:
+    def worker(name: str, max_jobs: int | Callable[[], int], threads: int = 1) -> Worker:
         workers.append(Worker(name, reactor.callFromThread, max_jobs, threads))
         return workers[-1]
 
@@ -186,8 +186,8 @@ def build(
     live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
     recorder = Recorder(recordings, worker("recorder", MAX_WAITING), clock, metrics)
     executors = Executors(
-        Executor(worker("parser", config.limits.connections, THREADS)),
-        Executor(worker("slow parser", config.limits.connections, THREADS)),
+        Executor(worker("parser", lambda: live.config.limits.connections, THREADS)),
+        Executor(worker("slow parser", lambda: live.config.limits.connections, THREADS)),
     )
     totals, parse_cache, ownership = RunningTotals(), ParseCache(), Ownership(accounts, clock)
 

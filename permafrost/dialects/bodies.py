@@ -71,7 +71,8 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
     dialect, span = target.dialect, indexed.span
     stand_in = _STAND_IN % dialect.model_role.encode()
     rest = b"".join([data[: span.start], stand_in, memoryview(data)[span.stop :]])
-    if len(data) > MAX_COMMAS and rest.count(b",") + indexed.commas > MAX_COMMAS:
+    commas = rest.count(b",") + indexed.commas if len(data) > 3 * MAX_OBJECTS else 0
+    if commas > MAX_COMMAS or (commas > MAX_OBJECTS and count(data, b"{") > MAX_OBJECTS):
         return None
     try:
         body = _read(rest, rest, target)

@@ -31,7 +31,11 @@ class Worker:
     """
 
     def __init__(
-        self, name: str, call_from_thread: Callable[..., object], max_jobs: int, threads: int = 1
+        self,
+        name: str,
+        call_from_thread: Callable[..., object],
+        max_jobs: int | Callable[[], int],
+        threads: int = 1,
     ) -> None:
         self.pending = 0
         self.shares = Shares()
@@ -53,11 +57,12 @@ class Worker:
             self._bell.put(False)
 
     def run(self, job: Callable[[], T], asker: Asker | None = None) -> Deferred[T]:
-        if self.pending >= self._max_jobs:
+        most = self._max_jobs() if callable(self._max_jobs) else self._max_jobs
+        if self.pending >= most:
             return fail(Backlog(f"the queue is full, with {counted(self.pending, 'job')}"))
         if asker:
             nobodys = self.pending - self.shares.total
-            if not self.shares.allows(asker, 1, self._max_jobs - nobodys):
+            if not self.shares.allows(asker, 1, most - nobodys):
                 return fail(OverShare("this key has its share of the queue"))
             self.shares.add(asker, 1)
         self.pending += 1

@@ -5,7 +5,7 @@ An error names the line.
 
 import csv
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from io import StringIO
@@ -58,7 +58,7 @@ _READERS: Mapping[str, Callable[[str], str]] = {
 }
 
 Row = dict[str, str]
-Lines = list[tuple[int, list[str]]]
+Lines = Iterator[tuple[int, list[str]]]
 
 
 class RosterError(Exception):
@@ -85,18 +85,19 @@ def read(data: bytes, chosen: Mapping[str, str] | None = None) -> Roster:
     known = _KNOWN | {cells.word(title): (column, -1) for title, column in (chosen or {}).items()}
     naming = {title for title, (column, _) in known.items() if column in _NAMING}
     # csv.Sniffer takes the comma in `Li, Zoe;web` for the separator.
-    found = [table for delimiter in ",;\t|" if (table := _from_header(text, delimiter, naming))]
+    tables = (_from_header(text, delimiter, naming) for delimiter in ",;\t|")
+    found = [(*first, lines) for lines in tables if (first := next(lines, None))]
     if not found:
         raise RosterError(
             "it has no header row with a column `developer`, `name` or `email`, in UTF-8. "
             "For another title, give --column TITLE=developer"
         )
-    (line, header), *lines = max(found, key=lambda table: len(list(filter(None, table[0][1]))))
+    line, header, lines = max(found, key=lambda table: len(list(filter(None, table[1]))))
     for title in chosen or ():
         if cells.word(title) not in map(cells.word, header):
             raise RosterError(f"line {line}: there is no column {title!r}")
     columns = _columns(line, header, known)
-    rows = _rows([(n, some) for n, some in lines if any(some) and some != header], columns)
+    rows = _rows(((n, some) for n, some in lines if some != header), columns)
     if not 0 < len(rows) <= MAX_ROWS:
         raise RosterError(f"it must list from 1 to {MAX_ROWS:,} developers")
     pairs = list(zip(header, columns, strict=True))
@@ -107,9 +108,10 @@ def read(data: bytes, chosen: Mapping[str, str] | None = None) -> Roster:
 def _from_header(text: str, delimiter: str, naming: Collection[str]) -> Lines:
     """The lines from the header on. A title or a `sep=` line may stand above it."""
     reader = csv.reader(StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    lines = ((reader.line_num, [cell.strip() for cell in some]) for some in reader)
+    stripped = ([cell.strip() for cell in some] for some in reader if some)
+    lines = ((reader.line_num, some) for some in stripped if any(some))
     try:
-        return list(dropwhile(lambda n: not any(cells.word(c) in naming for c in n[1]), lines))
+        yield from dropwhile(lambda n: not any(cells.word(c) in naming for c in n[1]), lines)
     except csv.Error as error:
         raise RosterError(f"line {reader.line_num}: {error}") from None
 
@@ -145,6 +147,8 @@ def _rows(lines: Lines, columns: list[str]) -> list[Row]:
             raise RosterError(f"line {line}: {who} is listed twice{advice}")
         if first.get("status") == "left":
             rows[place] = row
+        if len(rows) > MAX_ROWS:
+            break
     return list(rows.values())
 
 
