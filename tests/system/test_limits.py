@@ -1,71 +1,39 @@
-"""Each limit on a request, from both sides, against the real service under a cap on its memory."""
+"""Each limit from both sides, under a cap on memory. The slow ones are in benchmarks/limits.py."""
 
 import gzip
 import json
 import re
-import resource
-import socket
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from http.client import HTTPResponse
-from urllib.request import urlopen
+from contextlib import ExitStack
+from select import select
 
 import pytest
 import zstandard
 
+from benchmarks import limits as slow
 from permafrost.config.schema import MIB
-from tests.support.plain_http import upstream
-from tests.support.processes import eventually, free_port, service
+from permafrost.emulator.agent import tool
+from tests.support import fuzz
+from tests.support.capped import ISSUED, TOKEN, TRIED, answer, capped_service, padded, status, tries
+from tests.support.processes import ROOT, eventually
 from tests.support.prompts import of_size
 from tests.support.rig import KEY, STREAM, ask, message
+from tests.support.talks import Talk
 
-CAP = 768 * MIB
 BUFFERED_MIB, CONNECTIONS = 160, 40
-ISSUED, TOKEN = "pf-a-key-for-the-limits", "pf-admin-for-the-limits"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory: run it on Linux")
 
 
 @pytest.fixture(scope="module")
 def capped(tmp_path_factory):
-    """Yields a function that opens a connection and writes to it."""
-    folder = tmp_path_factory.mktemp("limits")
-    config = {
-        "admin_token": TOKEN,
-        "limits": {"buffered_mib": BUFFERED_MIB, "connections": CONNECTIONS},
-        "upstreams": {"deepseek": {"api_key": "sk-dummy"}},
-        "keys": {"k": {"developer": "ana", "key": ISSUED}},
-    }
-    port = str(free_port())
-    (folder / "c.yaml").write_text(json.dumps(config))
-    with (
-        upstream(lambda handler: handler.wfile.write(STREAM)) as url,
-        service(folder, url, "--config", "c.yaml", "--metrics-port", port) as (process, base),
-    ):
-        resource.prlimit(process.pid, resource.RLIMIT_DATA, (CAP, CAP))
-
-        def connect(data=b""):
-            connection = socket.create_connection(("127.0.0.1", int(base.split(":")[2])), 120)
-            connection.sendall(data)
-            return connection
-
-        def buffered():
-            with urlopen(f"http://127.0.0.1:{port}/metrics") as response:
-                return float(re.search(rb"\npermafrost_buffered_bytes (\S+)", response.read())[1])
-
-        connect.buffered = buffered
-        yield connect
-        assert status(connect(message())) == 200
-        process.terminate()
-        assert "level=error" not in process.stdout.read()
-
-
-def status(connection):
-    with closing(connection), closing(HTTPResponse(connection)) as response:
-        response.begin()
-        response.read()
-        return response.status
+    limits = {"buffered_mib": BUFFERED_MIB, "connections": CONNECTIONS}
+    with capped_service(tmp_path_factory.mktemp("limits"), limits=limits) as service:
+        yield service
+        assert status(service(message())) == 200
+    assert not [line for line in service.log if "level=error" in line and "reload" not in line]
 
 
 def nested(depth):
@@ -89,6 +57,20 @@ def admin_body(size):
     return message(b"[]".ljust(size), "/permafrost/admin/import", key=TOKEN)
 
 
+def naming(count):
+    """None of them is the key's, so a request that is looked into gets 404."""
+    tool = {"type": "file_search", "vector_store_ids": [f"vs_{n}" for n in range(count)]}
+    return message(ask(tools=[tool]), key=ISSUED)
+
+
+def asking(route):
+    return lambda number: message(b"", f"/permafrost/{route}={number}", "GET", TOKEN)
+
+
+def named(length):
+    return message(b'{"developer":"%b"}' % (b"n" * length), "/permafrost/admin/keys", key=TOKEN)
+
+
 LIMITS = {
     "body": (lambda size: message(of_size(size)), 48 * MIB, 48 * MIB + 1, 413),
     "gzip": (lambda size: packed(size, "gzip", gzip.compress), 48 * MIB, 48 * MIB + 1, 413),
@@ -98,9 +80,14 @@ LIMITS = {
     "header": (lambda size: message(headers={"x-long": "x" * size}), 65_000, 65_537, 431),
     "headers": (header_lines, 500, 501, 400),
     "admin body": (admin_body, 2 * MIB, 2 * MIB + 1, 413),
+    "name": (named, 100, 101, 400),
+    "page of usage": (asking("usage?by=developer&limit"), 1000, 1001, 400),
+    "page of the export": (asking("admin/export?limit"), 10_000, 10_001, 400),
+    "days of the timeline": (asking("admin/timeline?days"), 92, 93, 400),
 }
 
 
+@tries("limits.body_mib", "Headers", "Nesting of JSON", "An admin request's body")
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_request_at_a_limit_is_served_and_one_beyond_it_is_refused(capped, name):
     make, inside, outside, refusal = LIMITS[name]
@@ -112,11 +99,109 @@ def test_a_small_body_that_unpacks_to_gigabytes_is_refused(capped):
     assert status(capped(message(data, headers={"content-encoding": "zstd"}))) == 413
 
 
-def test_the_most_objects_that_are_aligned_fit_too(capped):
-    turns = b'{"role":"assistant"},{"role":"user"},' * 99_990
-    assert status(capped(message(b'{"messages":[%b{}]}' % turns))) == 200
+def with_objects(count):
+    """The body and its last turn are two of them."""
+    turns = [{"role": "assistant"}, {"role": "user"}] * (count // 2 - 1) + [{}] * (count % 2)
+    return ask(messages=[*turns, {"role": "user", "content": "hi"}])
 
 
+def with_commas(count):
+    return ask(more=[0] * (count - ask(more=[0]).count(b",") + 1))
+
+
+def with_head(size):
+    return ask(system="x" * size)
+
+
+@tries("JSON objects in a body", "JSON values in a body", "A prompt's head")
+@pytest.mark.parametrize(
+    ("make", "inside", "outside"),
+    [
+        (with_objects, 200_000, 200_001),
+        (with_commas, 1_000_000, 1_000_001),
+        (with_head, 4 * MIB - 100, 4 * MIB + 1),
+    ],
+)
+def test_a_request_beyond_what_is_aligned_goes_as_it_came(capped, make, inside, outside):
+    for size in (inside, outside):
+        assert status(capped(message(body := make(size)))) == 200
+        assert (capped.upstream.last_body == body) == (size == outside)
+
+
+@tries("Ids of stored data that a request names")
+def test_only_so_many_stored_ids_are_looked_up(capped):
+    assert [status(capped(naming(count))) for count in (10_000, 10_001)] == [404, 400]
+
+
+@tries("One read of a compressed reply, once unpacked")
+def test_a_reply_may_unpack_to_so_much_at_once(capped):
+    for size, expected in ((16 * MIB, padded(16 * MIB)), (16 * MIB + 1, None)):
+        _, body = answer(capped(message(headers={"x-size": size, "x-packed": 1})))
+        assert (body == expected) is True  # so that a failure does not print them
+
+
+@tries("A config file")
+def test_a_config_has_a_largest_size_and_most_rules(capped):
+    assert [capped.reload(size) for size in (MIB, MIB + 1)] == [True, False]
+    for count in (64, 65):
+        rules = {f"own-{n}": {"starts": f"Line {n}"} for n in range(count)}
+        assert capped.reload(rules=rules) == (count == 64)
+    for count in (8, 9):
+        assert capped.reload(rules={"own": {"starts": "Line\n" * count}}) == (count == 8)
+    assert capped.reload()
+
+
+@tries("limits.count_tokens_per_minute")
+def test_tokens_are_counted_only_so_often(capped):
+    assert capped.reload(limits={"count_tokens_per_minute": 2})
+    counting = message(path="/v1/messages/count_tokens", key=ISSUED)
+    assert [status(capped(counting)) for _ in range(3)] == [200, 200, 429]
+    assert capped.reload()
+
+
+@tries("One developer's requests in the queue")
+def test_a_developer_has_only_so_many_requests_waiting(capped):
+    upstreams = {"deepseek": {"api_key": "sk-dummy", "concurrency": 1}}
+    assert capped.reload(upstreams=upstreams, limits={})
+    capped.upstream.gate.clear()
+    with ExitStack() as stack:
+        stack.callback(capped.upstream.gate.set)
+        sent = [stack.enter_context(capped(message(key=ISSUED))) for _ in range(1 + 256 + 1)]
+        assert select(sent, [], [], 120)[0]
+        capped.upstream.gate.set()
+        answers = Counter(map(answer, sent))
+    assert answers.pop((200, STREAM)) == 257, answers
+    assert [code for code, _ in answers.elements()] == [429]
+    assert capped.reload()
+
+
+def test_a_key_names_only_so_many_projects_in_a_day(capped):
+    key = json.loads(capped.admin("keys", {"developer": "bo"})[1])["key"]
+    for n in range(101):
+        assert status(capped(message(key=key, headers={"x-permafrost-project": f"p{n}"}))) == 200
+    rows = json.loads(capped.admin("report?by=project&developer=bo&since=2000-01-01")[1])
+    assert {row["project"] for row in rows} == {"(too many)", *(f"p{n}" for n in range(100))}
+
+
+def test_only_so_many_old_secrets_of_a_key_work(capped):
+    first = json.loads(capped.admin("keys", {"developer": "cy"})[1])
+    for expected in (200, 200, 200, 200, 401):
+        assert capped.admin(f"keys/{first['id']}/rotate", {})[0] == 200
+        assert status(capped(message(key=first["key"]))) == expected
+
+
+@tries("Saved positions in bodies that were already parsed")
+def test_a_key_has_only_so_many_saved_positions():
+    proxy = fuzz.memory()
+    for count in range(1, 34):
+        talk = Talk("messages", "deepseek-flash", "Be good.", f"Task {count}.", [tool("a", 9)])
+        for _ in range(3):
+            talk.advance(1)
+        fuzz.align(proxy, talk, talk.body())
+        assert len(proxy.parse_cache.of("k")) == min(count, 32)
+
+
+@tries("limits.buffered_mib")
 def test_bodies_fill_the_buffer_and_no_more(capped):
     data, other = (message(of_size(BUFFERED_MIB // 4 * MIB), key=key) for key in (KEY, ISSUED))
     with ExitStack() as stack:
@@ -137,6 +222,7 @@ def test_a_crowd_of_small_bodies_with_many_values_is_served_or_asked_to_wait(cap
         assert set(pool.map(lambda data: status(capped(data)), crowd)) == {200, 503}
 
 
+@tries("limits.connections")
 def test_connections_up_to_the_limit_are_served(capped):
     with ExitStack() as stack:
         # One key has seven eighths, another as much of the rest, and a stranger the last.
@@ -146,3 +232,13 @@ def test_connections_up_to_the_limit_are_served(capped):
         assert status(capped(message(key="sk-another"))) == 503
         last.sendall(b"}")
         assert status(last) == 200
+
+
+def test_every_limit_in_the_manual_is_tried():
+    """tests/memory/test_tables.py checks the rows under Memory."""
+    page = re.sub(r"(?ms)^## Memory$.*?(?=^## |\Z)", "", (ROOT / "docs/limits.md").read_text())
+    rows = re.findall(r"(?m)^\| (.+?) \|.*\n(?!\|-)", re.sub(r"\[(.*?)\]\(.*?\)", r"\1", page))
+    assert {name for row in rows for name in re.findall("`(.+?)`", row) or [row]} == TRIED
+    for test in slow.ELSEWHERE.values():
+        path, name = test.split("::")
+        assert f"def {name}(" in (ROOT / path).read_text()
