@@ -31,6 +31,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="caps memory: ru
 def capped(tmp_path_factory):
     limits = {"buffered_mib": BUFFERED_MIB, "connections": CONNECTIONS}
     with capped_service(tmp_path_factory.mktemp("limits"), limits=limits) as service:
+        assert status(service(message())) == 200  # a key that was never accepted has less room
         yield service
         assert status(service(message())) == 200
     assert not [line for line in service.log if "level=error" in line and "reload" not in line]
