@@ -63,7 +63,7 @@ def spend_in(news):
 
 def bills(stores, database):
     """By the rows, by the totals and by what is set against the provider's balance."""
-    rows = stores.reports.rows(EVER, {}, 10**6)
+    rows = list(stores.reports.rows(EVER, {}, 10**6))
     (totals,) = stores.reports.sums(["payer"], EVER, {})
     with psycopg.connect(database) as db:
         query = "SELECT sum(tokens_micro * 1000000 + tokens_pico) FROM booked"
@@ -210,7 +210,7 @@ def test_text_that_looks_like_sql_stays_text_and_a_bad_row_spoils_no_other(store
     for _ in range(2):
         bad = {"2": row(2, session="\0"), "3": row(3, cost=2**63)}
         assert stores.accounts.write({odd: good} | bad) == 2
-    assert stores.reports.rows(EVER, {}, 9) == [good]
+    assert list(stores.reports.rows(EVER, {}, 9)) == [good]
 
 
 def test_a_lookup_takes_two_round_trips_and_passes_over_a_snapshot_without_its_texts(
