@@ -127,13 +127,18 @@ def test_a_node_holds_no_lock_wherever_it_is_paused(node, relay, database):
     accounts, visit = stores.accounts, noted()[0].verdict.snapshot
     with psycopg.connect(database, autocommit=True) as db:
         relayed = "SELECT pid FROM pg_stat_activity WHERE application_name = 'relayed'"
-        working = f"{relayed} AND wait_event IS DISTINCT FROM 'ClientRead'"
-        locks = f"SELECT locktype FROM pg_locks WHERE pid IN ({relayed}) AND mode != %s"
+        locks = (
+            f"SELECT locktype FROM pg_locks WHERE pid IN ({relayed})"
+            " AND mode != 'AccessShareLock' AND locktype != 'virtualxid'"
+        )
 
         def look():
-            eventually(lambda: not db.execute(working).fetchall())
+            """The server may still be at work on what it has, but must need no more to let go."""
             pauses.append(True)
-            held.extend({*db.execute(locks, ["AccessShareLock"])} - {("virtualxid",)})
+            try:
+                eventually(lambda: held or not db.execute(locks).fetchall(), seconds=8)
+            except AssertionError:
+                held.append(db.execute(locks).fetchall())
 
         relay.at_a_pause = look
         version = accounts.open(NOW).registry.version  # which migrates
