@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.dialect import Dialect
-from permafrost.dialects.history import History, TurnIndex
+from permafrost.dialects.history import History, TurnIndex, Turns
 from permafrost.dialects.prompt import Prompt
 from permafrost.dialects.rawjson import Object
 from permafrost.dialects.refusal import Refusal
@@ -84,7 +84,7 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
     before, _, after = bytes(prompt.fields[dialect.turns_field]).partition(stand_in)
     turns = memoryview(data)[span.start - len(before) : span.stop + len(after)]
     fields = {**prompt.fields, dialect.turns_field: Raw(turns)}
-    history = History(prompt.history.recent[1:], indexed, data, dialect.turn)
+    history = History(Turns(prompt.history.recent[1:]), indexed, data, dialect.turn)
     return replace(
         body,
         original=original,
@@ -97,9 +97,9 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
 
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
-    commas = rawjson.most_separators(data) if len(data) > 3 * MAX_OBJECTS else 0
-    if commas > MAX_OBJECTS:
-        commas = rawjson.separators(data)
+    commas = count(data, b",") if len(data) > 3 * MAX_OBJECTS else 0
+    for closer in (rawjson.most_separators, rawjson.separators):
+        commas = closer(data) if commas > MAX_OBJECTS else commas
     if commas > MAX_COMMAS:
         named = {"model": msgspec.json.decode(data, type=_Envelope).model}
         model = target.model or rawjson.string_at(named, "model")

@@ -12,7 +12,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from permafrost.dialects import rawjson, stored_files
-from permafrost.dialects.history import History
+from permafrost.dialects.history import History, Turns
 from permafrost.dialects.names import DialectName
 from permafrost.dialects.parts import Block, Tools, Turn, parse_tools
 from permafrost.dialects.prompt import Prompt
@@ -100,7 +100,8 @@ class Dialect(ABC):
     ) -> Prompt:
         tools = self.tools(fields["tools"]) if rawjson.is_given(fields, "tools") else Tools()
         first = next((n for n, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        return Prompt(fields, system, tools, turns[:first], History(turns[first:]), self.name, lead)
+        history = History(Turns(turns[first:]))
+        return Prompt(fields, system, tools, turns[:first], history, self.name, lead)
 
     def turn(self, item: Raw) -> Turn:
         return Turn.parse(item)

@@ -7,6 +7,7 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING
 
@@ -57,13 +58,34 @@ class Spelt(Struct, frozen=True):
     growth: int
 
 
+class Turns(tuple[Turn, ...]):
+    """Several steps ask the same of them, so the answers are kept."""
+
+    @cached_property
+    def roles(self) -> bytes:
+        return b"".join([_ROLES.get(turn.role, b"-") for turn in self])
+
+    @cached_property
+    def readable(self) -> int:
+        return _readable(self)
+
+    @cached_property
+    def _hinted(self) -> dict[bytes, list[int]]:
+        return {}
+
+    def having(self, hint: bytes) -> list[int]:
+        if hint not in self._hinted:
+            self._hinted[hint] = [n for n, turn in enumerate(self) if contains(turn.json, hint)]
+        return self._hinted[hint]
+
+
 class History(Struct, frozen=True):
     """`body` holds the indexed turns, which `parse` reads if one is needed.
 
     `patched` is what stands for some of those, as bytes. An edit goes ahead of it.
     """
 
-    recent: list[Turn]
+    recent: Turns
     indexed: TurnIndex = NO_INDEX
     body: bytes = b""
     parse: Callable[[Raw], Turn] = Turn.parse
@@ -97,12 +119,12 @@ class History(Struct, frozen=True):
     @property
     def roles(self) -> bytes:
         """The first letter of the role of each of the client's turns, or else a hyphen."""
-        return self.indexed.roles + b"".join([_ROLES.get(t.role, b"-") for t in self.recent])
+        return self.indexed.roles + self.recent.roles
 
     def having(self, hint: bytes) -> list[int]:
         """The places in which there may be a turn with these bytes in it."""
         first = len(self.indexed.roles)
-        found = [n for n, turn in enumerate(self.recent, first) if contains(turn.json, hint)]
+        found = [first + n for n in self.recent.having(hint)]
         found += [n for n, turns in self.edits.items() for turn in turns if hint in turn.json]
         return sorted({*found, *(self._indexed_with(hint) if first else ())})
 
@@ -131,7 +153,7 @@ class History(Struct, frozen=True):
 
     def readable_bytes(self) -> int:
         """Of the client's turns."""
-        return self.indexed.readable + _readable(self.recent)
+        return self.indexed.readable + self.recent.readable
 
     def readable_growth(self) -> int:
         """By the edits."""
@@ -182,15 +204,15 @@ class History(Struct, frozen=True):
         added = memoryview(body)[starts[first] : starts[-1]]
 
         def with_hint(hint: bytes) -> list[int]:
-            searched = turns if contains(added, hint) else []
-            return [n for n, turn in enumerate(searched, first) if contains(turn.json, hint)]
+            found = self.recent.having(hint) if contains(added, hint) else []
+            return [first + n for n in found if n < len(turns)]
 
         return TurnIndex(
             starts,
             gap,
             self.roles[:upto],
             {hint: (*was.hinted.get(hint, ()), *with_hint(hint)) for hint in hints},
-            was.readable + _readable(turns),
+            self.readable_bytes() - _readable(self.recent[len(turns) :]),
             count(added, b",") + was.commas,
             mended,
         )
@@ -200,5 +222,5 @@ class History(Struct, frozen=True):
         return memoryview(self.body)[starts[first] : starts[end] - self.indexed.gap]
 
 
-def _readable(turns: list[Turn]) -> int:
+def _readable(turns: Iterable[Turn]) -> int:
     return readable_bytes([block for turn in turns for block in turn.blocks])

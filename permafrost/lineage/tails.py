@@ -15,7 +15,7 @@ from permafrost.align.head import JOINS, TASK_SLOT, Head
 from permafrost.align.state import Attached, How, Pins, Sighted, TailPart
 from permafrost.align.tail import Span, Text
 from permafrost.dialects import rawjson, texts
-from permafrost.dialects.history import History
+from permafrost.dialects.history import History, Turns
 from permafrost.dialects.parts import MARKER, Block, Turn, parse_turns, text_block, with_text
 from permafrost.lineage import ancestry, loose
 from permafrost.lineage.newest import OPENING, span
@@ -161,9 +161,9 @@ def _with_turns(request: ParsedRequest, start: int, count: int, turns: list[Turn
     """With these in place of `count` turns. What a bookmark covers is read only if need be."""
     history, trail = request.prompt.history, request.resumed
     if start < len(history.indexed.roles):
-        history, trail = History([history[n] for n in range(len(history))]), None
+        history, trail = History(Turns(turn for _, turn in history.since(0))), None
     at = start - len(history.indexed.roles)
-    recent = [*history.recent[:at], *turns, *history.recent[at + count :]]
+    recent = Turns([*history.recent[:at], *turns, *history.recent[at + count :]])
     prompt = replace(request.prompt, history=replace(history, recent=recent))
     line = ancestry.trace(prompt, request.head, request.client, trail)
     return replace(request, prompt=prompt, ancestry=line)
