@@ -155,8 +155,11 @@ class Request(http.Request):
             try:
                 self._check_size(self._held + len(data))
                 self.hold(len(data))
-                if len(data) >= LARGE_READ_BYTES or self._body.tell() >= PIECE_BYTES:
+                # All of a huge body's reads, kept apart, would leave the heap that much larger.
+                is_kept = len(data) >= LARGE_READ_BYTES and self._held <= PIECE_BYTES
+                if is_kept or self._body.tell() >= PIECE_BYTES:
                     self._pieces = self.take_pieces()
+                if is_kept:
                     self._pieces.append(data)
                 else:
                     self._body.write(data)
