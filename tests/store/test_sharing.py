@@ -127,9 +127,10 @@ def test_a_node_holds_no_lock_wherever_it_is_paused(node, relay, database):
     accounts, visit = stores.accounts, noted()[0].verdict.snapshot
     with psycopg.connect(database, autocommit=True) as db:
         relayed = "SELECT pid FROM pg_stat_activity WHERE application_name = 'relayed'"
+        # Those two are on a table, and stop only a migration. A written row shows as a transaction.
         locks = (
             f"SELECT locktype FROM pg_locks WHERE pid IN ({relayed})"
-            " AND mode != 'AccessShareLock' AND locktype != 'virtualxid'"
+            " AND mode NOT IN ('AccessShareLock', 'RowExclusiveLock') AND locktype != 'virtualxid'"
         )
 
         def look():
