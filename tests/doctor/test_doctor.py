@@ -204,7 +204,7 @@ def saved(records, **rule):
         Replay(plan_for(mode, late_tools="inline"), Provider(CacheRule(**rule)), SATURDAY)
         for mode in ("off", "aggressive")
     ]
-    verdicts = [[run.play(record).verdict for record in records] for run in runs]
+    verdicts = [[run.play(record)[1] for record in records] for run in runs]
     estimates = [float(sum(v.proxy_saved_usd for v in each if v)) for each in verdicts]
     assert estimates[0] == 0
     return estimates[1], float(runs[0].totals.cost - runs[1].totals.cost)
