@@ -147,12 +147,15 @@ def main():
             fill(folder / ".permafrost", options.rows, options.per_session, month.timestamp())
         print(f"a ledger of {(folder / '.permafrost/accounts.db').stat().st_size / 1e6:.0f} MB")
         began = time.perf_counter()
-        with service(folder, url, TZ="UTC") as (process, base):
+        (config := folder / "config.yaml").write_text("upstreams: {deepseek: {api_key: sk-dummy}}")
+        with service(folder, url, "--config", config, TZ="UTC") as (process, base):
             print(f"the service started in {time.perf_counter() - began:.2f} s")
             token = (folder / ".permafrost/admin.token").read_text().strip()
             time_views(base, process.pid, token, secret)
             count = json.loads(fetch(base, token, "usage"))["totals"]["requests"]
-            listener = threading.Thread(target=listen, args=[post(base).getresponse()])
+            stream = post(base, headers={"x-api-key": secret(0)}).getresponse()
+            assert stream.status == 200, stream.read()
+            listener = threading.Thread(target=listen, args=[stream])
             listener.start()
             print(f"{'by':10}{'route, s':>10}{'command, s':>12}{'rows':>8}")
             for by in BY:
