@@ -6,6 +6,7 @@ Each way gets an engine of its own, with an empty cache, and the same synthetic 
 import argparse
 import json
 import os
+import re
 import sys
 import time
 from collections import defaultdict
@@ -65,8 +66,13 @@ def timed(base, record):
             if waited is None and scanner.has_output:
                 waited = time.perf_counter() - began
     assert waited, f"the engine gave no token: {b''.join(lines)[-600:]}"
-    assert scanner.hit_given, "the engine gave no cached count"
-    return waited, scanner.usage.miss, scanner.usage.prompt
+    return waited
+
+
+def prefilled(engine_url):
+    """So far. A reply lacks its counts if the first token is only part of a character."""
+    metrics = urlopen(f"{engine_url}/metrics").read().decode()
+    return round(float(re.search(r"(?m)^llamacpp:prompt_tokens_total (\S+)", metrics)[1]))
 
 
 @contextmanager
@@ -74,7 +80,7 @@ def engine(weights, folder, threads):
     (folder / "chat.jinja").write_text(model.TEMPLATE)
     port = free_port()
     command = [need("llama-server", "llama.cpp"), "--model", weights, "--port", str(port)]
-    command += ["--jinja", "--chat-template-file", "chat.jinja", "--alias", "smollm2"]
+    command += ["--jinja", "--chat-template-file", "chat.jinja", "--alias", "smollm2", "--metrics"]
     command += ["--ignore-eos"]  # so that there is always a first token
     command += ["--ctx-size", str(model.CONTEXT), "--parallel", "1", "--threads", str(threads)]
     with started(["/bin/sh", "-c", 'echo; exec "$@" >log 2>&1', "-", *command], folder):
@@ -86,12 +92,13 @@ def measure(way, weights, options):
     found = defaultdict(list)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        base = stack.enter_context(engine(weights, folder, options.threads))
+        base = engine_url = stack.enter_context(engine(weights, folder, options.threads))
         if way == "proxied":
             _, base = stack.enter_context(service(folder, base, PERMAFROST_PROVIDER="llamacpp"))
         for case, record in requests(options.scale, options.repeats):
-            found[case].append(result := timed(base, record))
-            print(f"{way}, {case or 'setting up'}: {result[0]:.2f} s", file=sys.stderr)
+            before, waited = prefilled(engine_url), timed(base, record)
+            found[case].append((waited, prefilled(engine_url) - before))
+            print(f"{way}, {case or 'setting up'}: {waited:.2f} s", file=sys.stderr)
     del found[None]
     return found
 
@@ -103,13 +110,13 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     options, weights = parser.parse_args(), model.fetched()
     namespace.enter()
-    found, rows = {way: measure(way, weights, options) for way in ("direct", "proxied")}, []
+    found, rows = {way: measure(way, weights, options) for way in ("proxied", "direct")}, []
     for case in found["direct"]:
         for way, cases in found.items():
-            waits, *counts = zip(*cases[case], strict=True)
+            waits, counts = zip(*cases[case], strict=True)
             spread = f"{median(waits):.2f} ({min(waits):.2f} to {max(waits):.2f})"
-            rows.append([case, way, spread, *(round(median(each)) for each in counts)])
-    headings = ["Case", "Way", "First token, s", "Tokens prefilled", "Prompt tokens"]
+            rows.append([case, way, spread, round(median(counts))])
+    headings = ["Case", "Way", "First token, s", "Tokens prefilled"]
     print(f"{model.NAME} at Q8_0, --threads {options.threads}; medians, with the range\n")
     print(tabulate(rows, headings, "github", intfmt=","))
 
