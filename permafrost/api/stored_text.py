@@ -69,8 +69,9 @@ class StoredText:
         for erase in self.erasers:
             erase(key)
         count = self.lineages.forget_in_memory(key)
-        await self.recorder.forget(key)
-        return max(count, await self.lineages.forget(key))
+        with self.lineages.erasing(key):
+            await self.recorder.forget(key)
+            return max(count, await self.lineages.forget(key))
 
     async def start_recording(self, request: Request) -> None:
         if not self.accounts.config.recording:

@@ -1,7 +1,8 @@
 """Keeps snapshots in memory and in the store. A store that fails or hangs holds up no request."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -51,6 +52,7 @@ class Lineages:
         self._finished = 0  # calls, counted in their thread, since the reactor may lag
         self._stored_bytes = 0
         self._unsaved: dict[tuple[str, bytes], Snapshot] = {}
+        self._erasing: list[str] = []  # keys
         self._timer: Timer | None = None
         watch = self.metrics.watch
         watch("lineage_memory_bytes", "Lineages held in memory.", lambda: self.table.size)
@@ -73,6 +75,8 @@ class Lineages:
         family = relatives.find(request, under)
         if not relatives.is_complete(line, family.parent):
             return None
+        if key in self._erasing:
+            return family
         if relatives.follows_compaction(request, family.parent) and not family.summed_up:
             for snapshot in await self.attempt("find", partial(self.store.latest, key, OPEN)) or ():
                 stored.add(snapshot)
@@ -114,6 +118,15 @@ class Lineages:
         )
         newest = {snapshot.lineage: snapshot for snapshot in snapshots}
         return sorted(newest.values(), key=lambda snapshot: -snapshot.at)[:limit]
+
+    @contextmanager
+    def erasing(self, key: str) -> Iterator[None]:
+        """Meanwhile no request takes from the store, or it would save the old text again."""
+        self._erasing.append(key)
+        try:
+            yield
+        finally:
+            self._erasing.remove(key)
 
     def forget_in_memory(self, key: str) -> int:
         self._unsaved = {

@@ -7,10 +7,12 @@ from contextlib import closing
 
 import pytest
 from pytest_twisted import ensureDeferred
+from twisted.internet.defer import Deferred
 
 from permafrost.config.schema import Lineages
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.base import Rejected
+from permafrost.state.recorder import Recorder
 from tests.support.offline import session
 from tests.support.prompts import NUDGE
 from tests.support.rig import START, STREAM, ask, key_of, until
@@ -55,6 +57,22 @@ async def test_a_lineage_that_has_left_memory_is_found_on_disk(rig):
         await rig.play(session(name=f"other{number}", instructions=f"{number} " * 20_000).step(0))
     assert await rig.metric("lineage_memory_bytes") <= 2**20
     assert (await rig.play(agent.step(0))).prompt.startswith(before.prompt)
+
+
+@pytest.mark.sqlite_only
+@ensureDeferred
+async def test_a_request_that_comes_during_an_erasure_brings_none_of_it_back(rig, monkeypatch):
+    begun, go_on = [], Deferred()
+    monkeypatch.setattr(Recorder, "forget", lambda *_: begun.append(1) or go_on)
+    rig.emulate()
+    agent, before = await with_a_note(rig.start())
+    await rig.restart()
+    erasing = await rig.send(b"", path="/permafrost/forget", key=key_of(agent))
+    await until(lambda: begun)
+    during = await rig.play(agent.step(0))
+    go_on.callback(None)
+    assert (await erasing.reply()).status == 200
+    assert not during.prompt.startswith(before.prompt)
 
 
 @pytest.mark.sqlite_only
