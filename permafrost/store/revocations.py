@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from permafrost.store.database import Sqlite, records
-from permafrost.store.interface import StoreError
+from permafrost.store.interface import Replaced, StoreError
 from permafrost.store.migrations import REVOCATIONS
 from permafrost.tenants.records import Key, Member
 from permafrost.tenants.revocations import stops_to_keep, to_keep
@@ -36,6 +36,7 @@ class Revocations:
         """The salt tells installations apart, so an empty store takes in none of another's keys."""
         self._installation, found, stops = hashlib.sha256(salt).hexdigest(), [], []
         query = "SELECT record FROM {} WHERE installation = ?"
+        self.close()  # a damaged file may have been deleted or put right since the last try
         try:
             if self._database.path.exists():
                 with self._database.transaction() as db:
@@ -58,6 +59,14 @@ class Revocations:
             self.save()
 
     def save(self) -> None:
+        try:
+            self._save()
+        except Replaced:  # what the file held has gone with it
+            self.close()
+            self._new_keys, self._new_stops = dict(self.kept), dict(self.stops)
+            self._save()
+
+    def _save(self) -> None:
         if self.unsaved:
             with self._database.transaction() as db:
                 for table, new in (("revocations", self._new_keys), ("stops", self._new_stops)):

@@ -88,6 +88,18 @@ async def test_a_file_that_cannot_be_written_stops_no_revocation_and_is_tried_ag
 
 
 @ensureDeferred
+async def test_a_file_that_is_deleted_while_it_is_open_is_made_again_whole(rig):
+    made = [await rig.start_for_org().admin("keys", {"developer": "ana"})]
+    made.append(await rig.admin("keys", {"developer": "bo"}))
+    back_up(rig.folder / "state", rig.folder / "backup")
+    await rig.admin(f"keys/{made[0]['id']}/revoke", {})
+    (rig.folder / "state/revocations.db").unlink()
+    await rig.admin(f"keys/{made[1]['id']}/revoke", {})
+    await restore(rig)
+    assert [await status(rig, one["key"]) for one in made] == [401, 401]
+
+
+@ensureDeferred
 async def test_no_key_works_while_the_file_is_damaged(rig):
     _, key = await backed_up_with_a_key(rig)
     await rig.stop()
