@@ -11,6 +11,7 @@ from permafrost.ledger.rows import dollars, pico
 from permafrost.providers.bill import bill_for
 from permafrost.providers.prices import FREE
 from permafrost.tenants.in_flight import Amount, Reservation
+from permafrost.transport.clocks import steady
 from permafrost.upstream import charges
 from permafrost.upstream.booking import Bookkeeper
 from permafrost.upstream.call import Result
@@ -30,7 +31,7 @@ class Meter:
     def read(self, scanner: Scanner) -> int:
         """Gives the bytes until the next reading. It may stop any stream, this one included."""
         if usage := self._count(scanner):
-            reservation, now = self.reservation, self.clock.seconds()
+            reservation, now = self.reservation, steady(self.clock).seconds()
             if self.bookkeeper.writer.store.shared and now - self._shared_at >= SHARE_S:
                 self._shared_at = now
                 row = charges.row_for(self.result, "open", usage, None)

@@ -502,6 +502,21 @@ async def test_a_budget_in_tokens_counts_what_streams_on_another_node_have_used(
 
 
 @ensureDeferred
+async def test_a_stream_goes_on_telling_other_nodes_its_cost_when_the_clock_steps_back(rig):
+    key = await administered(rig.start_for_org().issue(daily_usd="10"), rig)
+    streams, told = await burst([(rig, key)], 6000), set()
+    rig.step_s = -4000
+
+    async def look():
+        await wait(rig)
+        with psycopg.connect(rig.database) as db:
+            told.update(db.execute("SELECT output FROM ledger WHERE state = 'open'"))
+
+    await flow(streams, 6000, look)
+    assert len(told) > 1
+
+
+@ensureDeferred
 async def test_a_rolling_restart_reuses_a_cache_object_and_books_its_rent_once(rig, twin):
     gemini = serve(rig, "gemini", "cache_objects: always", implicit=False)
     twin.upstream, twin.url = rig.upstream, rig.url
