@@ -46,7 +46,7 @@ def count_afresh(spending: Spending, standing: Standing) -> None:
     for at, rows in standing.replayed.items():
         for row in rows:
             spending.add_replay(row["developer"], dollars(row["cost"]), at)
-    for row in standing.sessions:
+    for row in reversed(standing.sessions):  # so a full table drops the cheapest first
         spending.add_to_session(row["key"], row["session"], dollars(row["cost"]))
 
 

@@ -13,6 +13,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import count, pairwise
+from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -157,20 +158,22 @@ def exercise(folder, postgres, outage_s):
         # The killed node's open rows become estimates once it is taken for dead.
         eventually(lambda: all(row["state"] != "open" for row in admin("ledger?limit=100000")))
         rows, books = admin("ledger?limit=100000"), call(f"{upstream}/emulator/books", "k", 30)[1]
-        booked = sum(row["output"] for row in rows if row["state"] == "final")
+        counts = itemgetter("hit", "miss", "output")
+        as_replied = itemgetter("cache_read_input_tokens", "input_tokens", "output_tokens")
+        booked = Counter(counts(row) for row in rows if row["state"] == "final")
+        billed = Counter(map(counts, json.loads(books)))
+        replied = Counter(as_replied(usage) for _, usage in load.answered)
         assert sum(row["requests"] for row in admin("report")) == len(rows)
         return (
             seen
             | _shared_budget(base, admin, nodes)
             | {
                 "replies": len(load.answered),
-                "billed": len(json.loads(books)),
+                "billed": billed.total(),
                 "rows": len(rows),
                 "estimates": sum(row["state"] == "estimate" for row in rows),
-                "output tokens not booked": sum(
-                    usage["output_tokens"] for _, usage in load.answered
-                )
-                - booked,
+                "replies not booked": (replied - booked).total(),
+                "final rows not billed": (booked - billed).total(),
                 "prefixes broken": broken_prefixes(load.answered),
             }
         )

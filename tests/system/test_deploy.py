@@ -189,8 +189,9 @@ def test_three_nodes_behind_haproxy_outlast_restarts_a_kill_and_an_outage(tmp_pa
     assert seen["failed in the rolling restart"] == seen["failed in the outage"] == 0
     assert seen["failed after the kill"] <= seen["streams on the killed node"]
     assert seen["prefixes broken"] == 0
-    assert seen["rows"] - seen["estimates"] == seen["replies"] <= seen["billed"] <= seen["rows"]
-    assert seen["estimates"] <= seen["failed after the kill"]
-    assert seen["output tokens not booked"] == 0
+    assert seen["replies not booked"] == seen["final rows not billed"] == 0
+    assert seen["billed"] <= seen["rows"]
+    # A killed stream has an estimate, or a final row if only its last chunk was still to go.
+    assert seen["rows"] - seen["replies"] <= seen["failed after the kill"]
     assert 0 <= seen["overspent, in requests"] <= 1
     assert seen["nodes per key"] == 1 < seen["nodes used"]
