@@ -91,6 +91,7 @@ async def soak(folder, upstream, provider, requests):
     }
     log = service.log.read_text()
     events = Counter(re.findall(r"event=(\w+)", log))
+    unwanted = re.findall(rf"event=(?:{'|'.join(_NEVER_LOGGED)})\b.*", log)
     faults = seen.faults + check_books(rows, books, drops, seen) + check_levels(samples)
     faults += receiver.check(notices, service.expiring, service.kills)
     faults += Counter(f"there were no {name}" for name, count in features.items() if not count)
@@ -117,6 +118,7 @@ async def soak(folder, upstream, provider, requests):
         "interrupted": seen.interrupted.total(),
         "MB and descriptors, at each tenth": samples[9::10] + samples[-1:],
         "logged": events,
+        "logged, and should not be": unwanted[:20],
         "faults": faults,
         "seconds of CPU": {"service": round(service.cpu_s), "agents": round(time.process_time())},
     }
