@@ -44,6 +44,11 @@ class _Expiry:
 
 
 @dataclass(frozen=True)
+class _Stop(people.Person):
+    allow_own_token: bool = False
+
+
+@dataclass(frozen=True)
 class _Move(people.Person):
     team: MemberName | None = None
     allow_close_teams: bool = False
@@ -122,8 +127,11 @@ class KeyViews:
         await self._issue(request, bring_in, is_long=True)
 
     async def _stop(self, request: Request) -> None:
-        person = parse(people.Person, body_of(request))
-        await self._change(request, lambda a: people.stop(a, people.find(a, person.developer)))
+        given = parse(_Stop, body_of(request))
+        await self._change(
+            request,
+            lambda a: people.stop(a, people.find(a, given.developer), given.allow_own_token),
+        )
 
     async def _resume(self, request: Request) -> None:
         person = parse(people.Person, body_of(request))

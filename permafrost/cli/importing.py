@@ -9,7 +9,7 @@ import click
 from permafrost.cli.credentials import admin
 from permafrost.cli.output import print_rows, printable, rows_format_option
 from permafrost.settings.reader import suggestion
-from permafrost.tenants import roster
+from permafrost.tenants import roster, wording
 
 _SHOWN = ("developer", "team", "id", "kind", "status", "action", "key")
 
@@ -95,14 +95,7 @@ def _remarks(result: dict[str, Any]) -> list[str]:
         remarks.append(
             "has left, so is stopped." if is_new else "stays stopped. See `keys resume`."
         )
-    return remarks + ([still_working(result["issued"])] if result["issued"] else [])
-
-
-def still_working(issued: list[str]) -> str:
-    return (
-        "They have seen the secrets of these, which they issued to others and which still work: "
-        f"{', '.join(issued)}. Rotate each key, and replace each token."
-    )
+    return remarks + wording.left_behind(result)
 
 
 def _note(text: str) -> None:

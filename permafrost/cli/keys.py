@@ -7,7 +7,7 @@ import click
 
 from permafrost.cli.budgets import close_teams_option
 from permafrost.cli.credentials import admin
-from permafrost.cli.importing import import_, still_working
+from permafrost.cli.importing import import_
 from permafrost.cli.output import (
     format_option,
     print_rows,
@@ -144,18 +144,22 @@ def forget(key_id: str, form: str) -> None:
 
 @keys.command()
 @click.argument("name")
+@click.option("--allow-own-token", is_flag=True, help="Go ahead even if your token stops too.")
 @format_option
-def stop(name: str, form: str) -> None:
-    """Stop all the keys and tokens of a person, by NAME or address, and let them get no other."""
-    result = admin("POST", "stop", {"developer": name})
+def stop(name: str, allow_own_token: bool, form: str) -> None:
+    """Stop all the keys and tokens of a person, by NAME or address, and let them get no other.
+
+    The tokens that they issued to others stop too, since they have seen the secrets.
+    """
+    result = admin("POST", "stop", {"developer": name, "allow_own_token": allow_own_token})
     tokens = sum(each.startswith(TOKEN_PREFIX) for each in result["keys"])
     stopped = counted(len(result["keys"]) - tokens, "key")
     stopped += f" and {counted(tokens, 'token')}" if tokens else ""
     show(
         form, result, f"Stopped {result['developer']}, who has {stopped}. `keys resume` undoes it."
     )
-    if result["issued"] and form != "json":
-        say(still_working(result["issued"]))
+    for line in wording.left_behind(result) if form != "json" else ():
+        say(line)
 
 
 @keys.command()
@@ -164,7 +168,7 @@ def stop(name: str, form: str) -> None:
 def resume(name: str, form: str) -> None:
     """Undo `stop`. The developer's keys work again, unless they are revoked or have expired."""
     result = admin("POST", "resume", {"developer": name})
-    show(form, result, f"Resumed {result['developer']}.")
+    show(form, result, wording.resumption(result))
 
 
 keys.add_command(import_)

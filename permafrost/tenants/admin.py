@@ -93,7 +93,9 @@ class Admin:
     def _attributed(self, key: Key) -> Key:
         old = self.directory.registry.keys.get(key.id)
         is_shown = key.hashes[-1:] != old.hashes[-1:] if old else key.hashes and not key.is_foreign
-        return replace(key, issued_by=self.actor.who) if is_shown and not key.person else key
+        if key.person or not is_shown:
+            return key
+        return replace(key, issued_by=self.actor.who, issued_with=self.actor.credential)
 
     def named(self, given: str) -> str:
         """The name of the developer who has that address, if the actor may know it."""
@@ -201,7 +203,7 @@ class Admin:
         self.change = Change()
 
     def check_not_stopped(self, name: str) -> None:
-        if self.directory.is_stopped(name):
+        if self.directory.holders.is_stopped(name):
             raise Refusal(409, f"{name} is stopped. An admin must resume them first.")
 
     def _check_not_revoked(self, key_id: str) -> None:

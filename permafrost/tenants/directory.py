@@ -4,10 +4,11 @@ Where both give a setting, the config wins. Names are matched without regard to 
 """
 
 import hmac
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property
+from math import inf
 from typing import Literal, get_args
 
 import msgspec
@@ -16,9 +17,11 @@ from msgspec import Struct
 from permafrost.dialects.refusal import KeyWanted, Lapsed, Refusal
 from permafrost.providers.settings import Upstream
 from permafrost.tenants import keys, periods
+from permafrost.tenants.holders import Holders, by_name
 from permafrost.tenants.periods import Period
 from permafrost.tenants.records import BUDGETS, Hash, Key, Member, Registry, Scope, Unit
 from permafrost.tenants.roles import Actor
+from permafrost.tenants.rotation import end_of
 from permafrost.tenants.settings import Developer, Group, KeySetting, Policy, Tenancy, merged
 from permafrost.tenants.vendors import checks_keys
 
@@ -26,6 +29,7 @@ Payer = Literal["org", "own"]
 Status = Literal["active", "expired", "revoked", "stopped", "suspended"]
 
 _CALLERS_KEPT = 4096
+_UNKNOWN = None, -inf
 # The settings that hold a key back, and that its holder would be rid of with another key.
 _LIMITS = (
     *(*BUDGETS, "session_usd", "concurrency", "requests_per_minute"),
@@ -98,11 +102,17 @@ class Directory:
         self.keys = {name: key for name, key in stored if name not in self.tokens}
         self._tokens_by_hash = {h.sha256: t for t in self.tokens.values() for h in t.hashes}
         self._key_policies: dict[str, Policy] = {}
-        self._callers: dict[str, Caller] = {}
+        self._callers: dict[str, tuple[Caller, float]] = {}  # and when each key expires
+        self._unchecked: dict[str, Caller] = {}  # own keys, as they spend where nobody checks them
         self._declare_keys()
         # Stored keys come last, so that declaring a secret again cannot undo its revocation.
         ordered = sorted(self.keys.values(), key=lambda key: key.id in self.registry.keys)
         self._by_hash = {h.sha256: (key, h) for key in ordered for h in key.hashes}
+        self.holders = Holders(
+            [*self.keys.values(), *self.tokens.values()],
+            self.registry.members.values(),
+            frozenset(config.sign_in.subjects.values() if config.sign_in else ()),
+        )
 
     def is_admin(self, presented: Sequence[bytes]) -> bool:
         return any(hmac.compare_digest(key, self._admin_token) for key in presented)
@@ -142,27 +152,6 @@ class Directory:
         found = self._people.get(name.casefold())
         return None if found is None else self.member("developer", found)
 
-    def is_stopped(self, name: str) -> bool:
-        """By name or by address."""
-        return name.casefold() in self._stopped
-
-    def held_by(self, person: Member) -> list[Key]:
-        """The keys and tokens that stop with them."""
-        names = (name.casefold() for name in (person.name, person.email) if name)
-        return [*{key.id: key for name in names for key in self._held.get(name, ())}.values()]
-
-    def issued_by(self, person: Member) -> list[Key]:
-        """The keys and tokens whose latest secret they were shown."""
-        names = {name.casefold() for name in (person.name, person.email) if name}
-        return [key for name in names for key in self._issued.get(name, ())]
-
-    def _holders(self, key: Key) -> tuple[str, ...]:
-        """The operator's word on who somebody is counts for more than their address."""
-        named = self.config.sign_in.subjects.values() if self.config.sign_in else ()
-        if key.person and key.person.subject not in named:
-            return key.developer, *key.person.addresses
-        return (key.developer,)
-
     def keys_of(self, developer: str) -> list[Key]:
         return self._keys_by_developer.get(developer.casefold(), [])
 
@@ -172,26 +161,13 @@ class Directory:
         return {name.casefold(): name for name in self.names("developer")} | addresses
 
     @cached_property
-    def _stopped(self) -> frozenset[str]:
-        stopped = (m for m in self.registry.members.values() if m.stopped_at is not None)
-        return frozenset(name.casefold() for m in stopped for name in (m.name, m.email) if name)
-
-    @cached_property
     def _keys_by_developer(self) -> dict[str, list[Key]]:
-        return _by_name(self.keys.values(), lambda key: [key.developer])
-
-    @cached_property
-    def _held(self) -> dict[str, list[Key]]:
-        return _by_name([*self.keys.values(), *self.tokens.values()], self._holders)
-
-    @cached_property
-    def _issued(self) -> dict[str, list[Key]]:
-        return _by_name(self.registry.keys.values(), lambda key: [key.issued_by])
+        return by_name(self.keys.values(), lambda key: [key.developer])
 
     @property
     def aliases(self) -> set[str]:
         """Every name and address that means somebody, with its case folded."""
-        return self._people.keys() | self._held.keys()
+        return {*self._people, *self.holders.names}
 
     def idle_entries(self) -> list[str]:
         """Entries under `keys` in the config that do not do what they say."""
@@ -238,6 +214,11 @@ class Directory:
 
     def caller(self, key_id: str, now: float) -> Caller:
         """Raises Refusal for a key that no longer works."""
+        # A directory never changes, so only time can end a key that it has admitted.
+        caller, until = self._callers.get(key_id, _UNKNOWN)
+        return caller if caller is not None and now < until else self._admit(key_id, now)
+
+    def _admit(self, key_id: str, now: float) -> Caller:
         self._need_keys()
         own = keys.is_fingerprint(key_id)
         key = self.keys.get(key_id)
@@ -247,11 +228,12 @@ class Directory:
             raise Refusal(401, f"Key {key_id} was removed.")
         if key and (status := self.status(key, now)) != "active":
             raise Refusal(401, f"Key {key_id} is {status}. Ask the operator for another.")
-        if key_id not in self._callers:
-            if len(self._callers) >= _CALLERS_KEPT:
-                self._callers.clear()
-            self._callers[key_id] = self._describe(key_id)
-        return self._callers[key_id]
+        if len(self._callers) >= _CALLERS_KEPT:
+            self._callers.clear()
+            self._unchecked.clear()
+        caller = self._describe(key_id)
+        self._callers[key_id] = caller, self._expiry(key) if key else inf
+        return caller
 
     def _need_keys(self) -> None:
         if not self.complete:
@@ -284,6 +266,8 @@ class Directory:
         caller = self.caller(key_id, now)
         if caller.payer == "org" or checks_keys(upstream):
             return caller
+        if known := self._unchecked.get(key_id):
+            return known
         if self._has_personal_limits and not (key_id in self.keys or key_id in self._key_policies):
             raise Refusal(
                 401,
@@ -291,7 +275,9 @@ class Directory:
                 "limits, so only issued and named keys work there. Ask the operator for a pf- "
                 "key, or to set `checks_keys: true` if the upstream refuses made-up keys.",
             )
-        return msgspec.structs.replace(caller, budgets=budgets_of(*self._members(key_id)))
+        caller = msgspec.structs.replace(caller, budgets=budgets_of(*self._members(key_id)))
+        self._unchecked[key_id] = caller
+        return caller
 
     @cached_property
     def _has_personal_limits(self) -> bool:
@@ -332,20 +318,23 @@ class Directory:
     def status(self, key: Key, now: float) -> Status:
         if key.revoked_at is not None:
             return "revoked"
-        if self._stopped and any(map(self.is_stopped, self._holders(key))):
+        if self.holders.stops(key):
             return "stopped"
         if key.sealed:  # or the lead who issued it could spend another team's budget
             team = self.member("developer", key.developer).team
             if (team or "").casefold() != (key.team or "").casefold():
                 return "suspended"
-        is_unrenewed = key.person and all(now >= (h.until or 0) for h in key.hashes)
-        return "expired" if is_unrenewed or self.has_ended(key, now) else "active"
+        return "active" if now < self._expiry(key) else "expired"
+
+    def _expiry(self, key: Key) -> float:
+        """A sign-in also expires with the last of its secrets, until it is renewed."""
+        renewed = max((h.until or 0 for h in key.hashes), default=-inf) if key.person else inf
+        return min(renewed, end_of(key.expires, self.config.time_zone))
 
     def has_ended(self, key: Key, now: float) -> bool:
         """By an operator's doing, so that no sign-in brings it back."""
-        over = key.expires and periods.day_of(now, self.config.time_zone) > key.expires
-        is_stopped = bool(self._stopped) and any(map(self.is_stopped, self._holders(key)))
-        return key.revoked_at is not None or bool(over) or is_stopped
+        is_over = now >= end_of(key.expires, self.config.time_zone)
+        return key.revoked_at is not None or is_over or self.holders.stops(key)
 
     def member(self, scope: Scope, name: str) -> Member:
         """With the name as it was first spelt, and the settings that are in force."""
@@ -416,14 +405,6 @@ class Directory:
                     developer=setting.developer or key.developer,
                     expires=setting.expires or key.expires,
                 )
-
-
-def _by_name(found: Iterable[Key], names: Callable[[Key], Iterable[str]]) -> dict[str, list[Key]]:
-    filed: dict[str, list[Key]] = {}
-    for key in found:
-        for name in names(key):
-            filed.setdefault(name.casefold(), []).append(key)
-    return filed
 
 
 def _digest(setting: KeySetting) -> str:

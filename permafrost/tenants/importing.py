@@ -159,7 +159,7 @@ class Import:
         changes = self._change_key(row, key, result, is_added)
         self._remember(given, before)
         if row.status == "left":
-            result["issued"] = people.stop(admin, admin.developer(row.developer))["issued"]
+            result |= self._stop(admin.developer(row.developer))
         after = admin.developer(row.developer)
         for name in ("team", "email", *BUDGETS):
             if not _same(old := getattr(before, name), new := getattr(after, name)):
@@ -238,9 +238,13 @@ class Import:
         for key in missing:
             result = self._result(persons[key.id], key)
             if key.id in stops:
-                result["issued"] = people.stop(self._admin, persons[key.id])["issued"]
-                result["status"] = "stopped"
+                result |= self._stop(persons[key.id]) | {"status": "stopped"}
             yield result | {"action": "missing"}
+
+    def _stop(self, person: Member) -> Result:
+        """Even if the importer's own token stops too, since nobody may be there to be asked."""
+        stopped = people.stop(self._admin, person)
+        return {name: stopped[name] for name in ("tokens", "issued")}
 
     def _check_stops(self, names: list[str], working: int, missing: int) -> None:
         if missing == working:
@@ -257,7 +261,7 @@ class Import:
         blank = {"id": None, "developer": person.name, "team": person.team} | _NO_KEY
         shown = describe(self._directory, key, self._admin.now) if key else {}
         rest: Result = {"key": None, "added": False, "action": "", "changes": {}, "kept": {}}
-        return blank | {"project": None} | shown | rest | {"issued": []}
+        return blank | {"project": None} | shown | rest | {"tokens": [], "issued": []}
 
 
 def _check_agreement(rows: Sequence[Listed]) -> None:

@@ -46,6 +46,7 @@ class Key(msgspec.Struct, frozen=True):
     project: str | None = None  # of a request that names none
     is_foreign: bool = False  # its first secret is another gateway's, known only by its hash
     issued_by: str = ""  # who was shown its latest secret
+    issued_with: str = ""  # the id of the token or key that they used
 
 
 class Member(msgspec.Struct, frozen=True):

@@ -89,7 +89,7 @@ def admit(
     # An address that is not verified gives nothing, but is enough to be kept out.
     others = () if who.subject in settings.subjects.values() else who.addresses
     is_stopped = (
-        directory.has_ended(key, now) or any(map(directory.is_stopped, others))
+        directory.has_ended(key, now) or any(map(directory.holders.is_stopped, others))
         if key
         else any(_is_stopped(directory, each) for each in (name, *others))
     )
@@ -144,7 +144,7 @@ def _is_stopped(directory: Directory, name: str) -> bool:
     theirs = [k for k in directory.keys.values() if k.developer.casefold() == name.casefold()]
     left = [key.created_at or 0 for key in theirs if key.revoked_at is None]
     ends = [k.revoked_at for k in theirs if k.revoked_at is not None and (k.person or not left)]
-    return directory.is_stopped(name) or (bool(ends) and max(ends) >= max(left, default=0))
+    return directory.holders.is_stopped(name) or (bool(ends) and max(ends) >= max(left, default=0))
 
 
 def _name_for(directory: Directory, settings: SignIn, who: Identity) -> str:

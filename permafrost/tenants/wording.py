@@ -1,6 +1,6 @@
 """What people call the fields of keys and budgets, and how a change to them is confirmed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from permafrost.settings.spelling import counted
@@ -51,6 +51,36 @@ def move(result: Mapping[str, Any]) -> str:
     if suspended := result["suspended"]:
         told += f" That suspends {counted(len(suspended), 'key')} from another team's lead."
     return told
+
+
+def left_behind(result: Mapping[str, Any]) -> list[str]:
+    """What a leaver had issued to others, and what to do about it."""
+    told = []
+    if tokens := result["tokens"]:
+        told.append(
+            f"Also stopped {counted(len(tokens), 'token')} that they may have seen: "
+            f"{_tokens(tokens)}. Replace each with `tokens add`, and revoke the old one."
+        )
+    if any(token["is_yours"] for token in tokens):
+        told.append("That includes the token that you used. Go on with the service's admin token.")
+    if keys := result["issued"]:
+        told.append(
+            f"They may have seen the secrets of these keys, which still work: {', '.join(keys)}. "
+            "Rotate each with `keys rotate`."
+        )
+    return told
+
+
+def resumption(result: Mapping[str, Any]) -> str:
+    told = f"Resumed {result['developer']}."
+    if tokens := result["tokens"]:
+        told += f" That also lifts their stop from {_tokens(tokens)}."
+    return told
+
+
+def _tokens(tokens: Iterable[Mapping[str, Any]]) -> str:
+    roles = ((t, f"lead of {t['team']}" if t["team"] else t["role"]) for t in tokens)
+    return ", ".join(f"{token['id']} ({token['name']}, {role})" for token, role in roles)
 
 
 def whose(scope: str, name: str) -> str:

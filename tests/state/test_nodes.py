@@ -94,9 +94,14 @@ async def test_a_key_its_spend_and_its_revocation_reach_the_other_node(rig, twin
 async def test_a_stop_and_its_undoing_reach_the_other_node(rig, twin):
     both(rig, twin)
     key = await administered(rig.issue(), rig, twin)
-    for route, expected in (("stop", 401), ("resume", 200)):
+    hers = await administered(rig.admin("tokens", {"name": "ana", "role": "admin"}), rig, twin)
+    new = b'{"name": "script", "role": "admin"}'
+    sent = await rig.send(new, "/permafrost/admin/tokens", key=hers["token"])
+    seen = (await administered(sent.reply(), rig, twin)).json()["token"]
+    for route, expected in (("stop", [401, 403]), ("resume", [200, 200])):
         await administered(twin.admin(route, {"developer": "ana"}), rig, twin)
-        assert (await rig.view("stats", key)).status == expected
+        asked = ("stats", key), ("admin/keys", seen)
+        assert [(await rig.view(*each)).status for each in asked] == expected
 
 
 @ensureDeferred

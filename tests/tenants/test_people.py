@@ -17,10 +17,12 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.dialects.targets import TO_MESSAGES
 from permafrost.providers.settings import Upstream
 from permafrost.store.stores import stores_for
-from permafrost.tenants import roster, sign_in
+from permafrost.tenants import roster, sign_in, wording
 from permafrost.tenants.admin import Admin
+from permafrost.tenants.holders import Holders
 from permafrost.tenants.importing import Import
-from permafrost.tenants.records import Change, Hash, Member
+from permafrost.tenants.keys import TOKEN_PREFIX
+from permafrost.tenants.records import Change, Hash, Key, Member, Person
 from permafrost.tenants.roles import the_service
 from permafrost.tenants.routing import upstream_for
 from permafrost.tenants.settings import Policy
@@ -76,31 +78,97 @@ async def test_one_command_stops_every_kind_of_key_and_another_undoes_it(rig):
     ]
 
 
+async def post(rig, token, route, body):
+    path = f"/permafrost/admin/{route}"
+    return await (await rig.send(json.dumps(body).encode(), path, key=token["token"])).reply()
+
+
+async def token_from(rig, issuer, name, role="admin", **more):
+    return (await post(rig, issuer, "tokens", {"name": name, "role": role, **more})).json()
+
+
+async def working(rig, *tokens):
+    return [(await rig.view("admin/keys", token["token"])).status == 200 for token in tokens]
+
+
 @pytest.mark.parametrize("how", ["stop", "import"])
 @ensureDeferred
-async def test_a_leavers_tokens_stop_and_what_they_issued_to_others_is_listed(rig, how):
+async def test_every_token_that_a_leaver_may_have_seen_stops_and_no_key_of_another(rig, how):
     rig.start_for_org()
     kim = await rig.admin("tokens", {"name": "kim@x.org", "role": "admin"})
-
-    async def as_kim(route, body):
-        sent = await rig.send(
-            json.dumps(body).encode(), f"/permafrost/admin/{route}", key=kim["token"]
-        )
-        return await sent.reply()
-
-    script = (await as_kim("tokens", {"name": "script", "role": "viewer"})).json()
-    bo, cy = [(await as_kim("keys", {"developer": name})).json() for name in ("bo", "cy")]
+    lee = await token_from(rig, kim, "lee")
+    script = await token_from(rig, lee, "script", "viewer")
+    await rig.admin(f"tokens/{(await token_from(rig, kim, 'old'))['id']}/revoke", {})
+    other_lee = await rig.admin("tokens", {"name": "lee", "role": "admin"})
+    unseen = other_lee, await token_from(rig, other_lee, "script", "viewer")
+    bo, cy = [(await post(rig, kim, "keys", {"developer": name})).json() for name in ("bo", "cy")]
     await rig.admin(f"keys/{cy['id']}/rotate", {"overlap_hours": 0})
-    assert (await as_kim("stop", {"developer": "kim@x.org"})).status == 409
-    if how == "stop":
-        result = await rig.admin("stop", {"developer": "KIM@x.org"})
-    else:
-        (result,) = await bring(rig, HR + "Kim Lee,kim@x.org,Ops,Terminated,")
-    assert result["issued"] == [bo["id"], script["id"]]
-    assert (await as_kim("resume", {"developer": "kim@x.org"})).status == 403
+    assert (await post(rig, kim, "stop", {"developer": "kim@x.org"})).status == 409
+    for _ in range(2):  # the first answer may have been lost
+        if how == "stop":
+            result = await rig.admin("stop", {"developer": "KIM@x.org"})
+        else:
+            (result,) = await bring(rig, HR + "Kim Lee,kim@x.org,Ops,Terminated,")
+        assert [token["id"] for token in result["tokens"]] == [lee["id"], script["id"]]
+        assert result["issued"] == [bo["id"]]
+        assert await working(rig, kim, lee, script, *unseen) == [False] * 3 + [True] * 2
+        assert await answers(rig, bo["key"]) == [200]
+    (event,) = (e for e in await rig.admin("audit") if e["action"] == "developer_stopped")
+    assert event["details"]["tokens"] == [lee["id"], script["id"]]
     assert "is stopped" in await rig.admin("tokens", {"name": "kim@x.org", "role": "viewer"}, 409)
-    await rig.admin("resume", {"developer": "kim@x.org"})
-    assert [token["status"] for token in await rig.admin("tokens")] == ["active"] * 2
+    await rig.admin(f"tokens/{script['id']}/revoke", {})
+    resumed = await rig.admin("resume", {"developer": "kim@x.org"})
+    assert [token["id"] for token in resumed["tokens"]] == [lee["id"]]
+    assert await working(rig, kim, lee, script) == [True, True, False]
+
+
+@pytest.mark.parametrize("how", ["stop", "import"])
+@ensureDeferred
+async def test_a_stop_ends_the_callers_own_token_only_if_told_or_unattended(rig, how):
+    rig.start_for_org()
+    lee = await token_from(rig, await rig.admin("tokens", {"name": "kim", "role": "admin"}), "lee")
+    refused = await post(rig, lee, "stop", {"developer": "kim"})
+    assert (refused.status, await working(rig, lee)) == (409, [True])
+    if how == "stop":
+        told = (await post(rig, lee, "stop", {"developer": "kim", "allow_own_token": True})).json()
+    else:
+        (told,) = (await post(rig, lee, "import", [{"developer": "kim", "status": "left"}])).json()
+    ended, mine = wording.left_behind(told)
+    assert (f"{lee['id']} (lee, admin)" in ended, "the token that you used" in mine) == (True, True)
+    assert await working(rig, lee) == [False]
+
+
+@ensureDeferred
+async def test_a_lead_cannot_end_an_admins_token_by_stopping_its_issuer(rig):
+    await rig.start_for_org().admin("keys", {"developer": "kim", "team": "web"})
+    kim = await rig.admin("tokens", {"name": "kim", "role": "admin"})
+    lee = await token_from(rig, kim, "lee")
+    await rig.admin(f"tokens/{kim['id']}/revoke", {})
+    lead = await rig.admin("tokens", {"name": "lena", "role": "lead", "team": "web"})
+    assert (await post(rig, lead, "stop", {"developer": "kim"})).status == 403
+    assert await working(rig, lee) == [True]
+
+
+@ensureDeferred
+async def test_a_token_stays_stopped_with_its_issuer_after_a_restore(rig):
+    rig.start_for_org()
+    lee = await token_from(rig, await rig.admin("tokens", {"name": "kim", "role": "admin"}), "lee")
+    await rig.stop()
+    backup = (store := rig.folder / "state/accounts.db").read_bytes()
+    assert await working(rig.start_for_org(), lee) == [True]
+    await rig.admin("stop", {"developer": "kim"})
+    await rig.stop()
+    store.write_bytes(backup)
+    assert await working(rig.start_for_org(), lee) == [False]
+
+
+def test_a_token_that_was_issued_from_a_sign_in_stops_with_its_address():
+    person = Person("issuer", "1", addresses=("Kim@x.org",))
+    signed_in = Key("key-1", "Kim Lee", role="admin", person=person)
+    token = Key(f"{TOKEN_PREFIX}1", "script", issued_by="Kim Lee", issued_with=signed_in.id)
+    for name, stops in (("kim@x.org", True), ("kim lee", True), ("kim", False)):
+        holders = Holders([token, signed_in], [Member("developer", name, stopped_at=1)], ())
+        assert holders.stops(token) == stops
 
 
 @ensureDeferred

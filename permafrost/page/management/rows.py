@@ -46,7 +46,7 @@ def person(directory: Directory, member: Member, now: float) -> Row:
         "developer": member.name,
         "email": member.email,
         "team": member.team,
-        "status": "stopped" if directory.is_stopped(member.name) else "active",
+        "status": "stopped" if directory.holders.is_stopped(member.name) else "active",
         "working_keys": statuses.count("active"),
     }
 
