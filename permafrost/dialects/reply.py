@@ -60,10 +60,6 @@ class Scanner(Progress):
     def has_output(self) -> bool:
         return self._output > 0
 
-    def skim(self, data: bytes) -> bool:
-        """Takes a read that tells of nothing but more output. Any other is left for `feed`."""
-        return False
-
     def feed(self, data: bytes) -> None:
         raise NotImplementedError
 
@@ -89,19 +85,7 @@ class StreamScanner(Scanner):
     def begun(self) -> bool:
         return self._output > 0 or self.usage.prompt > 0
 
-    def skim(self, data: bytes) -> bool:
-        dialect = self._dialect
-        if len(data) > _SHORT or data[-1:] != b"\n" or self._partial.size:
-            return False
-        if dialect.telling.search(data):
-            return False
-        self._output += data.count(dialect.delta)
-        self._text.add(data)
-        return True
-
     def feed(self, data: bytes) -> None:
-        if self.skim(data):
-            return
         end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if end and self._partial.size:
             first = min(at for at in (data.find(b"\n"), data.find(b"\r")) if at >= 0)

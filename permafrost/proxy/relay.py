@@ -4,7 +4,6 @@ The bytes that would tell the client that the reply is complete are held back un
 """
 
 import re
-from collections.abc import Callable
 
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred
@@ -13,13 +12,15 @@ from twisted.python.failure import Failure
 
 from permafrost.dialects.chat import UsageHider
 from permafrost.dialects.refusal import Refusal
-from permafrost.dialects.reply import scanner_for
+from permafrost.dialects.reply import Scanner, scanner_for
 from permafrost.proxy.send import Answered
+from permafrost.transport.bypass import Bypass
 from permafrost.transport.clocks import steady
 from permafrost.transport.listener import Request
 from permafrost.transport.relay import BodyEnd, Relay, encoding_of, is_stream
 from permafrost.upstream import blame, headers
 from permafrost.upstream.call import Ending, ending_for
+from permafrost.upstream.meter import MAX_STEP
 
 MAX_HELD_BYTES = 256 * 1024  # after the closing event
 
@@ -37,7 +38,6 @@ class Delivery:
         self._capture = answered.capture
         self._on_begun = answered.on_begun
         self._meter = answered.meter
-        self._skim: Callable[[bytes], bool] | None = None
         self._until_reading = 0  # bytes
         self._over_budget: Refusal | None = None
         waited_s = answered.result.first_byte_s or 0
@@ -124,7 +124,8 @@ class Delivery:
         """The stream ends between two events, where the client can be told why."""
         refusal = self._meter.reservation.refusal if self._meter else None
         if refusal and not self._decided.called:
-            self._over_budget, self._skim = refusal, None
+            self._over_budget = refusal
+            self._catch_up()
             # A reply whose model has stopped costs no more.
             has_stopped = self._scanner and (self._scanner.finished or self._scanner.final)
             if not has_stopped and (self._is_between_events() or not self._streamed):
@@ -135,32 +136,45 @@ class Delivery:
 
     def _close_scanner(self) -> None:
         if self._scanner:
+            self._catch_up()
             self._scanner.close()
             self._note_begun()
 
     def _deliver(self, data: bytes) -> None:
-        if self._skim and len(data) > 3 and self._skim(data):  # as nearly every read of a stream is
-            self._tail = data[-4:]
-            self._http.write_on(data)
-        else:
-            if self._over_budget and (found := _EVENT_END.search(self._tail[-2:] + data)):
-                end = max(0, found.end() - 2)
-                self._pass_on(data[:end])
-                self._stop_for_budget()
-                if self._relay.ended.called:
-                    return
-                data = data[end:]
-            self._pass_on(data)
-            self._skim = self._scanner.skim if self._scanner and self._only_flows() else None
+        self._catch_up()
+        if self._over_budget and (found := _EVENT_END.search(self._tail[-2:] + data)):
+            end = max(0, found.end() - 2)
+            self._pass_on(data[:end])
+            self._stop_for_budget()
+            if self._relay.ended.called:
+                return
+            data = data[end:]
+        self._pass_on(data)
         self._until_reading -= len(data)
-        if self._until_reading < 0 and self._meter and self._scanner and not self._decided.called:
-            self._until_reading = self._meter.read(self._scanner)
+        if self._scanner and not self._decided.called:
+            if self._until_reading < 0:
+                self._until_reading = self._meter.read(self._scanner) if self._meter else MAX_STEP
+            if self._only_flows(self._scanner):
+                self._open_bypass()
 
-    def _only_flows(self) -> bool:
+    def _only_flows(self, scanner: Scanner) -> bool:
         """Whether more output would only have to be measured and passed on."""
-        is_edited = self._hider or (self._scanner and self._scanner.failed)
+        is_edited = self._hider or self._relay.decode or scanner.failed or not self._http.chunked
         is_watched = self._capture or self._on_begun or self._first_token_s is None
-        return not (is_edited or is_watched or self._over_budget or self._decided.called)
+        is_ending = self._over_budget or self._decided.called
+        return not (is_edited or is_watched or is_ending) and self._is_between_events()
+
+    def _open_bypass(self) -> None:
+        if self._relay.bypass is None:
+            telling, now = self._result.call.target.dialect.telling, steady(self._clock).seconds
+            self._relay.bypass = Bypass(self._http.write_chunks, telling.search, now)
+        self._relay.bypass.room = self._until_reading
+
+    def _catch_up(self) -> None:
+        """With the events that have gone by the bypass, which is left shut."""
+        if self._scanner and self._relay.bypass and (passed := self._relay.bypass.shut()):
+            self._scanner.feed(passed)
+            self._until_reading -= len(passed)
 
     def _pass_on(self, data: bytes) -> None:
         scanner = self._scanner

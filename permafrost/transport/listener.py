@@ -114,6 +114,11 @@ class Request(http.Request):
         elif data and not self.gone:
             self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))  # type: ignore[union-attr]
 
+    @property
+    def write_chunks(self) -> Callable[[bytes], object]:
+        """For more of a chunked reply, already framed."""
+        return self.transport.write  # type: ignore[union-attr]
+
     def answer(self, status: int, body: bytes, content_type: str = "application/json") -> None:
         if not self.gone:
             self.setResponseCode(status)

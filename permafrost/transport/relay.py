@@ -14,6 +14,7 @@ from zope.interface import implementer
 from permafrost.config.schema import Timeouts
 from permafrost.dialects import scanning
 from permafrost.transport import encodings
+from permafrost.transport.bypass import Bypass
 from permafrost.transport.clocks import steady
 
 BodyEnd = Literal["ended", "closed", "cut", "silent", "stalled", "no_event"]
@@ -36,6 +37,7 @@ class Relay(Protocol):
         """`waited_s` is how much of the time for a stream's first event the headers took."""
         self.ended: Deferred[BodyEnd] = Deferred(lambda _: self._stop())
         self.decode = encodings.reply_decoder(encoding_of(response))
+        self.bypass: Bypass | None = None  # what it takes is not delivered
         self._response = response
         self._deliver = deliver
         self._clock = steady(clock)
@@ -108,6 +110,8 @@ class Relay(Protocol):
 
     def _stop(self) -> None:
         self._stopped = True
+        if self.bypass:
+            self.bypass.room = 0
         if self._timer and self._timer.active():
             self._timer.cancel()
         if self.transport:
@@ -122,6 +126,8 @@ class Relay(Protocol):
         """One timer for the whole stream, moved on when it fires: a chunk only notes the time."""
         if self._timer and self._timer.active():
             self._timer.cancel()
+        if self.bypass and not self._paused:
+            self._active_at = max(self._active_at, self.bypass.used_at)
         allowed = self._timeouts.stalled_client_s if self._paused else self._timeouts.silence_s
         left = self._active_at + allowed - self._clock.seconds()
         for_event = left if self._event_due is None else self._event_due - self._clock.seconds()

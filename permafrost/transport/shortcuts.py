@@ -17,32 +17,25 @@ from twisted.web.client import HTTPConnectionPool, _HTTP11ClientFactory
 from twisted.web.http import _ChunkedTransferDecoder
 from twisted.web.iweb import IResponse
 
+from permafrost.transport.bypass import Bypass, whole_chunks
+
 READ_BYTES = 256 * 1024  # `bufferSize` is also how much may wait to be sent, so that stays
 
 _EVENTS_AT_ONCE = 32  # epoll gives the rest their turn next
 _LONGEST_POLL_S = 3600
 _SCRATCH = memoryview(bytearray(64 * 1024))
-_HEX = {size: b"%x" % size for size in range(1, 4096)}
-
-
-def _whole_chunks(data: bytes) -> tuple[bytes, bytes]:
-    """What the chunks at the start of a read hold, and the rest of the read."""
-    parts = data.split(b"\r\n")
-    whole = (len(parts) - 1) // 2 * 2
-    if whole and not parts[whole - 1]:  # the last chunk, which is empty
-        whole -= 2
-    pieces = parts[1:whole:2]
-    if pieces and [*map(_HEX.get, map(len, pieces))] == parts[:whole:2]:
-        return b"".join(pieces), b"\r\n".join(parts[whole:])
-    return b"", data
 
 
 class WholeChunks(_ChunkedTransferDecoder):
     """Hands on the whole chunks of one read together."""
 
+    @property
+    def is_between_chunks(self) -> bool:
+        return self.state == "CHUNK_LENGTH" and not self._buffer
+
     def dataReceived(self, data: bytes) -> None:
-        if self.state == "CHUNK_LENGTH" and not self._buffer:
-            content, data = _whole_chunks(data)
+        if self.is_between_chunks:
+            content, data = whole_chunks(data)
             if content:
                 self.dataCallback(content)
         if data:
@@ -50,6 +43,10 @@ class WholeChunks(_ChunkedTransferDecoder):
 
 
 class ClientProtocol(HTTP11ClientProtocol):
+    """Offers each read that begins with a chunk to the `bypass` of whoever reads the reply."""
+
+    _bypass: Bypass | None = None
+
     def request(self, request: Request) -> Deferred[IResponse]:
         response = super().request(request)
         parser: Any = self._parser
@@ -58,24 +55,13 @@ class ClientProtocol(HTTP11ClientProtocol):
         return response
 
     def dataReceived(self, bytes: bytes) -> None:
-        """Takes a read that is all whole chunks straight to the reply."""
-        parser: Any = self._parser
-        decoder = parser and parser.bodyDecoder
-        if (
-            type(decoder) is WholeChunks
-            and decoder.state == "CHUNK_LENGTH"
-            and not decoder._buffer
-            and parser.response._state == "CONNECTED"
-            and bytes[-2:] == b"\r\n"
-        ):
-            size, _, content = bytes[:-2].partition(b"\r\n")
-            rest = b""
-            if _HEX.get(len(content)) != size:
-                content, rest = _whole_chunks(bytes)
-            if not rest:
-                parser.response._bodyProtocol.dataReceived(content)
-                return
+        if self._bypass is not None and self._bypass.take(bytes):
+            return
         super().dataReceived(bytes)
+        parser: Any = self._parser
+        decoder, self._bypass = parser and parser.bodyDecoder, None
+        if type(decoder) is WholeChunks and decoder.is_between_chunks:
+            self._bypass = getattr(parser.response._bodyProtocol, "bypass", None)
 
 
 class _ClientFactory(_HTTP11ClientFactory):
@@ -120,8 +106,10 @@ class EagerServer(tcp.Server):
 
     def write(self, data: bytes) -> None:
         if self.connected and not (self._waiting or self.disconnecting or self._aborting):
-            try:  # noqa: SIM105 (`suppress` costs as much as the rest of this)
-                data = data[self.socket.send(data) :]
+            try:
+                if (sent := self.socket.send(data)) == len(data):
+                    return
+                data = data[sent:]
             except OSError:
                 pass  # it is full, or the fault will come again the long way
         if data:
@@ -136,7 +124,8 @@ def shorten_reads(transport: Any) -> None:
     connection: Any = getattr(transport, "transport", transport)  # what lies under TLS
     if type(connection) is not tcp.Client or connection._aborting:
         return
-    read_into = connection.socket.recv_into
+    read_into, protocol = connection.socket.recv_into, connection.protocol
+    receive = getattr(protocol, "_wrappedProtocol", protocol).dataReceived  # an endpoint's wrapper
 
     def read() -> Any:
         try:
@@ -147,7 +136,7 @@ def shorten_reads(transport: Any) -> None:
             return CONNECTION_LOST
         if not size:
             return CONNECTION_DONE
-        connection.protocol.dataReceived(_SCRATCH[:size].tobytes())
+        receive(_SCRATCH[:size].tobytes())
         return None
 
     connection.doRead = read  # type: ignore[method-assign]
