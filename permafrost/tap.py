@@ -146,6 +146,7 @@ def makeService(options: Options) -> Permafrost:
 
 def _tune_process() -> None:
     allocator.share_one_heap()
+    allocator.reuse_pages()
     gc.freeze()  # the modules live for good, and a full collection stops every stream
     # At the usual 700, it searches what a request is about to free. Full collections are as often.
     gc.set_threshold(5000, 2, 2)

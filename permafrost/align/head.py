@@ -4,7 +4,7 @@ The task, which is whatever the user wrote in the opening, is a turn like any ot
 only a slot for each of its blocks, so that it is never stored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -111,22 +111,34 @@ def _opening_of(prompt: Prompt) -> tuple[bytes, list[tuple[int, int]]]:
             opening.append({"role": turn.role, "content": blocks, **turn.extras})
         return memo.shared(rawjson.encode(opening)), slots
 
-    name = _opening_of, prompt.dialect, *[(turn.json, turn.foreign) for turn in turns]
+    name = _opening_of, *_name_of_the_opening(prompt)
     return memo.recall(name, lambda: memo.parsed_size(*(turn.json for turn in turns)), work_out)
 
 
-def with_head(prompt: Prompt, head: Head) -> Prompt:
-    """The prompt under another head. Parts that are already the same keep their bytes."""
-    own = head_of(prompt)
+def with_head(prompt: Prompt, own: Head, head: Head) -> Prompt:
+    """The prompt under another head than its `own`. Parts that are the same keep their bytes."""
     if head.system != own.system:
         prompt = replace(prompt, system=billing_blocks(prompt) + rawjson.split_objects(head.system))
     if head.tools != own.tools:
         prompt = replace(prompt, tools=parse_tools(head.tools))
     if head.opening != own.opening:
-        task = task_of(prompt)
-        opening = [turn.with_blocks(_filled(turn, task)) for turn in parse_turns(head.opening)]
-        prompt = replace(prompt, opening=opening)
+        prompt = replace(prompt, opening=[*_with_the_task(head.opening, prompt)])
     return prompt
+
+
+def _with_the_task(opening: bytes, prompt: Prompt) -> list[Turn]:
+    def work_out() -> list[Turn]:
+        task = (rawjson.split_object(rawjson.encode(block)) for block in task_of(prompt))  # copies
+        return [turn.with_blocks(_filled(turn, task)) for turn in parse_turns(opening)]
+
+    def size() -> int:
+        return 2 * memo.parsed_size(opening, *(turn.json for turn in prompt.opening))
+
+    return memo.recall((_with_the_task, opening, *_name_of_the_opening(prompt)), size, work_out)
+
+
+def _name_of_the_opening(prompt: Prompt) -> list[Hashable]:
+    return [prompt.dialect, *[(turn.json, turn.foreign) for turn in prompt.opening]]
 
 
 def _filled(turn: Turn, task: Iterator[Block]) -> list[Block]:

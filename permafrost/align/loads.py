@@ -27,6 +27,7 @@ from permafrost.dialects.scanning import contains
 REMOVED = "[Tool references removed - tools no longer available]"
 _LOADED = re.compile(r"Tool loaded\.\n{0,2}")  # follows for as long as a reference is left
 _REMOVED_HINT = REMOVED.encode()
+BLIND_HINT = b"reference"  # is in both of those hints
 
 
 def blind(turn: Turn) -> list[Block | None] | None:

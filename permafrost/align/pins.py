@@ -124,7 +124,7 @@ def carry(prompt: Prompt, told: Head, parent: Pins, context: Context) -> Carried
     history = notes.inserted(history, context.places, added)
     noted = credit.of_rules(change.rule for change in changed if not change.revalued)
     noted |= {credit.CHANGED_VALUE for change in changed if change.revalued}
-    prompt = replace(with_head(prompt, sent), history=history)
+    prompt = replace(with_head(prompt, told, sent), history=history)
     return Carried(
         prompt, sent, added, context.places, sent_loads, calls, frozenset(by), lines, noted
     )

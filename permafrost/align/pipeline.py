@@ -31,6 +31,7 @@ from permafrost.providers import Model
 from permafrost.providers.steps import StepName
 
 Step = Callable[[Draft, Context], Draft]
+Steps = tuple[tuple[StepName, Step], ...]
 
 
 def _on_the_prompt(step: Callable[[Prompt, Model], Prompt]) -> Step:
@@ -38,7 +39,7 @@ def _on_the_prompt(step: Callable[[Prompt, Model], Prompt]) -> Step:
 
 
 # These run on every request, before its head is compared with the parent's.
-HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
+HEAD_STEPS: Steps = (
     ("lift_lifetime", lifetime.lift),
     ("cache_control", cache_control.strip),
     ("billing_block", billing_block.pin),
@@ -47,13 +48,13 @@ HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
     ("sticky_beta", sticky_beta.stick),
 )
 # These run only when a head is made, since a pinned head has been through them.
-NEW_HEAD_STEPS: tuple[tuple[StepName, Step], ...] = (
+NEW_HEAD_STEPS: Steps = (
     ("late_tools", late_tools.keep_passing),
     ("shared_head", shared_head.share),
     ("private", private.mark),
 )
 # These run on the prompt as it will be sent.
-LAST_STEPS: tuple[tuple[StepName, Step], ...] = (
+LAST_STEPS: Steps = (
     ("todo_reminder", todo_reminder.drop),
     *((name, _on_the_prompt(step)) for name, step in for_templates.STEPS.items()),
     ("cache_key", cache_key.name),
@@ -79,9 +80,7 @@ class Aligned(Struct, frozen=True):
 
 def align(prompt: Prompt, head: Head, context: Context, broke: Break | None = None) -> Aligned:
     """`head` is the prompt's own. `broke` is why the parent's cannot be kept, if that is known."""
-    draft = Draft(prompt, context.client.betas)
-    for name, step in HEAD_STEPS:
-        draft = _run(name, step, draft, context)
+    draft = _run(HEAD_STEPS, Draft(prompt, context.client.betas), context)
     told = replace(head, tools=draft.prompt.tools.unmarked().json)
 
     parent = context.parent
@@ -113,15 +112,13 @@ def align(prompt: Prompt, head: Head, context: Context, broke: Break | None = No
         )
     else:
         if not (parent and isinstance(outcome, pins.Carried)) or parent.marked:
-            for name, step in NEW_HEAD_STEPS:
-                draft = _run(name, step, draft, context)
+            draft = _run(NEW_HEAD_STEPS, draft, context)
         suspects = draft.applied
         sent, marked, reordered = head_of(draft.prompt), "private" in draft.applied, ()
         additions, sent_loads = draft.added.encode(), loads.found_in(prompt.history, places)
         draft = draft.edited(history=notes.inserted(draft.prompt.history, places, draft.added))
     before = draft.applied
-    for name, step in LAST_STEPS:
-        draft = _run(name, step, draft, context)
+    draft = _run(LAST_STEPS, draft, context)
     suspects |= draft.applied - before - {"todo_reminder"}
 
     loaded = prompt.references()
@@ -152,14 +149,18 @@ def as_the_client_sent(state: Pins, head: Head, suspend: Collection[StepName]) -
     return replace(state, additions=NO_ADDITIONS, loads=None, reordered=())
 
 
-def _run(name: StepName, step: Step, draft: Draft, context: Context) -> Draft:
-    """A step that fails is reported and skipped."""
-    if name not in context.plan.steps:
-        return draft
-    try:
-        result = step(draft, context)
-    except Exception as error:
-        return replace(draft, failed={**draft.failed, name: Fault.of(error)})
-    if (result.prompt, result.betas) == (draft.prompt, draft.betas):
-        return replace(draft, shared_blocks=result.shared_blocks)
-    return replace(result, applied=draft.applied | {name})
+def _run(steps: Steps, draft: Draft, context: Context) -> Draft:
+    """Those that the plan has. A step that fails is reported and skipped."""
+    for name, step in steps:
+        try:
+            result = step(draft, context) if name in context.plan.steps else draft
+        except Exception as error:
+            draft = replace(draft, failed={**draft.failed, name: Fault.of(error)})
+            continue
+        if result is draft:
+            continue
+        if (result.prompt, result.betas) == (draft.prompt, draft.betas):
+            draft = replace(draft, shared_blocks=result.shared_blocks)
+        else:
+            draft = replace(result, applied=draft.applied | {name})
+    return draft

@@ -200,7 +200,7 @@ class Pins(msgspec.Struct, frozen=True):
         return *astuple(self.told), *astuple(self.sent), self.additions, *filter(None, [self.rules])
 
     def map_texts(self, change: Callable[[bytes], bytes]) -> "Pins":
-        texts = [change(text) for text in self.texts()]
+        texts = [*map(change, self.texts())]
         told, sent, rules = Head(*texts[:3]), Head(*texts[3:6]), texts[7] if self.rules else b""
         return replace(self, told=told, sent=sent, additions=texts[6], rules=rules)
 

@@ -98,8 +98,10 @@ def skim(original: bytes, target: Target, indexed: TurnIndex) -> Body | None:
 def _read(original: bytes, data: bytes, target: Target) -> Body:
     dialect = target.dialect
     commas = count(data, b",") if len(data) > 3 * MAX_OBJECTS else 0
+    crowded = commas > MAX_OBJECTS and count(data, b"{") > MAX_OBJECTS
+    most = MAX_OBJECTS if crowded else MAX_COMMAS
     for closer in (rawjson.most_separators, rawjson.separators):
-        commas = closer(data) if commas > MAX_OBJECTS else commas
+        commas = closer(data) if commas > most else commas
     if commas > MAX_COMMAS:
         named = {"model": msgspec.json.decode(data, type=_Envelope).model}
         model = target.model or rawjson.string_at(named, "model")
@@ -107,8 +109,7 @@ def _read(original: bytes, data: bytes, target: Target) -> Body:
     fields = rawjson.split_object(data)
     limit = dialect.max_tokens(fields)
     try:
-        crowded = commas > MAX_OBJECTS and count(data, b"{") > MAX_OBJECTS
-        prompt = None if crowded or dialect.is_stateful(fields) else dialect.split(fields)
+        prompt = None if commas > most or dialect.is_stateful(fields) else dialect.split(fields)
     except msgspec.ValidationError:
         prompt = None
     return Body(
@@ -128,7 +129,7 @@ def _read(original: bytes, data: bytes, target: Target) -> Body:
 
 def _repeats(data: bytes, fields: Object) -> bool:
     """Whether there is more in the body than its fields, once each, and white space."""
-    if len(data) == 1 + sum([len(name) + len(value) + 4 for name, value in fields.items()]):
+    if len(data) == 1 + 4 * len(fields) + sum(map(len, fields)) + sum(map(len, fields.values())):
         return False
     at = 0
     for name, value in fields.items():

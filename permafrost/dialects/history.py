@@ -7,8 +7,8 @@ import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain, compress, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import Raw, Struct
@@ -25,6 +25,7 @@ else:
 
 _COMMA = re.compile(rb"\s*,\s*")
 _TELLING_BYTES = 4096
+_BLOCKS = attrgetter("blocks")
 _ROLES = {"user": b"u", "assistant": b"a", "system": b"s", "tool": b"t"}
 
 
@@ -61,22 +62,17 @@ class Spelt(Struct, frozen=True):
 class Turns(tuple[Turn, ...]):
     """Several steps ask the same of them, so the answers are kept."""
 
-    @cached_property
-    def roles(self) -> bytes:
-        return b"".join([_ROLES.get(turn.role, b"-") for turn in self])
-
-    @cached_property
-    def readable(self) -> int:
-        return _readable(self)
-
-    @cached_property
-    def _hinted(self) -> dict[bytes, list[int]]:
-        return {}
+    def __init__(self, turns: Iterable[Turn] = ()) -> None:
+        self.spellings = [turn.json for turn in self]
+        self.roles = b"".join([_ROLES.get(turn.role, b"-") for turn in self])
+        self.readable = _readable(self)
+        self._hinted: dict[bytes, list[int]] = {}
 
     def having(self, hint: bytes) -> list[int]:
-        if hint not in self._hinted:
-            self._hinted[hint] = [n for n, turn in enumerate(self) if contains(turn.json, hint)]
-        return self._hinted[hint]
+        if (found := self._hinted.get(hint)) is None:
+            has_it = map(contains, self.spellings, repeat(hint))
+            found = self._hinted[hint] = [*compress(range(len(self)), has_it)]
+        return found
 
 
 class History(Struct, frozen=True):
@@ -121,18 +117,21 @@ class History(Struct, frozen=True):
         """The first letter of the role of each of the client's turns, or else a hyphen."""
         return self.indexed.roles + self.recent.roles
 
-    def having(self, hint: bytes) -> list[int]:
-        """The places in which there may be a turn with these bytes in it."""
+    def having(self, hint: bytes, since: int = 0) -> list[int]:
+        """The places in which there may be a turn with these bytes. Any before `since` may lack."""
         first = len(self.indexed.roles)
-        found = [first + n for n in self.recent.having(hint)]
-        found += [n for n, turns in self.edits.items() for turn in turns if hint in turn.json]
-        return sorted({*found, *(self._indexed_with(hint) if first else ())})
+        found = {*map(first.__add__, self.recent.having(hint))}
+        for number, turns in self.edits.items():
+            for turn in turns:
+                if contains(turn.json, hint):
+                    found.add(number)
+        if since < first:
+            known = self.indexed.hinted.get(hint)
+            found.update(self._indexed_with(hint, since) if known is None else known)
+        return sorted(found)
 
-    def _indexed_with(self, hint: bytes) -> Iterator[int]:
-        if hint in self.indexed.hinted:
-            yield from self.indexed.hinted[hint]
-            return
-        starts, turn = self.indexed.starts, 0
+    def _indexed_with(self, hint: bytes, turn: int) -> Iterator[int]:
+        starts = self.indexed.starts
         while (at := self.body.find(hint, starts[turn], starts[-1])) >= 0:
             turn = bisect_right(starts, at)
             yield turn - 1
@@ -149,7 +148,7 @@ class History(Struct, frozen=True):
         """The bytes of the client's turns."""
         starts, first = self.indexed.starts, len(self.indexed.roles)
         indexed = starts[-1] - starts[0] - first * self.indexed.gap if first else 0
-        return indexed + sum([len(turn.json) for turn in self.recent])
+        return indexed + sum(map(len, self.recent.spellings))
 
     def readable_bytes(self) -> int:
         """Of the client's turns."""
@@ -157,6 +156,8 @@ class History(Struct, frozen=True):
 
     def readable_growth(self) -> int:
         """By the edits."""
+        if not (self.edits or self.patched):
+            return 0
         now = [turn for turns in self.edits.values() for turn in turns]
         rest = sum([spelt.growth for n, spelt in self.patched.items() if n not in self.edits])
         return rest + _readable(now) - _readable([self[number] for number in self.edits])
@@ -187,32 +188,36 @@ class History(Struct, frozen=True):
     def index(self, upto: int, hints: Iterable[bytes], mended: bool) -> TurnIndex | None:
         """An index of the turns before `upto`. None unless they lie evenly in the body."""
         was, body = self.indexed, self.body
-        first, turns = len(was.roles), self.recent[: upto - len(was.roles)]
+        first, spellings = len(was.roles), self.recent.spellings[: upto - len(was.roles)]
         if upto <= first:
             return was if first else None
         starts, gap = was.starts[:], was.gap
         if not first:
-            starts.append(max(0, body.find(turns[0].json[:_TELLING_BYTES])))
-            end = starts[0] + len(turns[0].json)
+            starts.append(max(0, body.find(spellings[0][:_TELLING_BYTES])))
+            end = starts[0] + len(spellings[0])
             gap = body.find(b"{", end) - end
-        start = starts[-1]
-        for turn in turns:
-            comma = _COMMA.match(body, end := start + len(turn.json))
-            if not (comma and comma.end() == end + gap and body.startswith(turn.json, start)):
-                return None
-            starts.append(start := end + gap)
-        added = memoryview(body)[starts[first] : starts[-1]]
+        own = [*accumulate([len(json) + gap for json in spellings], initial=starts.pop())]
+        if not (
+            all(map(body.startswith, spellings, own))
+            and all(map(_COMMA.fullmatch, {body[start - gap : start] for start in own[1:]}))
+            and body.startswith(b"{", own[-1])
+        ):
+            return None
+        starts.extend(own)
+        added = memoryview(body)[own[0] : own[-1]]
 
-        def with_hint(hint: bytes) -> list[int]:
-            found = self.recent.having(hint) if contains(added, hint) else []
-            return [first + n for n in found if n < len(turns)]
+        def with_hint(hint: bytes) -> tuple[int, ...]:
+            earlier = was.hinted.get(hint, ())
+            if not contains(added, hint):
+                return earlier
+            return *earlier, *[first + n for n in self.recent.having(hint) if first + n < upto]
 
         return TurnIndex(
             starts,
             gap,
             self.roles[:upto],
-            {hint: (*was.hinted.get(hint, ()), *with_hint(hint)) for hint in hints},
-            self.readable_bytes() - _readable(self.recent[len(turns) :]),
+            {hint: with_hint(hint) for hint in hints},
+            self.readable_bytes() - _readable(self.recent[len(spellings) :]),
             count(added, b",") + was.commas,
             mended,
         )
@@ -223,4 +228,4 @@ class History(Struct, frozen=True):
 
 
 def _readable(turns: Iterable[Turn]) -> int:
-    return readable_bytes([block for turn in turns for block in turn.blocks])
+    return readable_bytes(chain.from_iterable(map(_BLOCKS, turns)))

@@ -6,8 +6,10 @@ a turn that holds only results.
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Literal
 
 from msgspec import DecodeError, Raw, Struct
+from msgspec.json import Decoder
 
 from permafrost.dialects import rawjson
 from permafrost.dialects.memo import memoised, parsed_size, shared
@@ -25,12 +27,10 @@ _READ_BY_THE_MODEL = frozenset(
 )
 _TEXT = Raw(b'"text"')
 _TOOL_RESULT = Raw(b'"tool_result"')
-# How clients begin a turn that has only its role and its blocks, by the first bytes of that.
-_ROLE_BYTES = len('{"role":"u')
-_USUAL_STARTS = {
-    start[:_ROLE_BYTES]: (start, role, rawjson.raw(role))
-    for role in ("user", "assistant")
-    for start in [b'{"role":"%b","content":[' % role.encode()]
+# How clients begin a turn that has only its role and its blocks.
+_USUAL_STARTS = b'{"role":"user","content":[', b'{"role":"assistant","content":['
+_USUAL_FIELDS = {
+    role: {"role": rawjson.raw(role), "content": rawjson.NULL} for role in ("user", "assistant")
 }
 _SCHEMAS = ("input_schema", "parameters", "parametersJsonSchema", "parameters_json_schema")
 
@@ -82,8 +82,19 @@ def readable_bytes(blocks: Iterable[Block]) -> int:
     return sum([len(v) for block in blocks for k, v in block.items() if k in _READ_BY_THE_MODEL])
 
 
+class _Usual(Struct, forbid_unknown_fields=True, gc=False):
+    role: Literal["user", "assistant"]
+    content: list[Block]
+
+
+_split_usual = Decoder(_Usual).decode
+
+
 class Turn(Struct, frozen=True, gc=False):
-    """If it is `foreign`, `json` is as another dialect spells it. An edited turn never is."""
+    """If it is `foreign`, `json` is as another dialect spells it. An edited turn never is.
+
+    In `fields`, the content only keeps its place, and is null.
+    """
 
     role: str
     blocks: list[Block]
@@ -94,19 +105,17 @@ class Turn(Struct, frozen=True, gc=False):
     @classmethod
     def parse(cls, value: bytes | Raw) -> "Turn":
         json = rawjson.copy(value)
-        if (usual := _USUAL_STARTS.get(json[:_ROLE_BYTES])) and json.startswith(usual[0]):
-            start, role, spelt = usual
-            listed = Raw(memoryview(json)[len(start) - 1 : -1])
+        if json.startswith(_USUAL_STARTS):
             try:  # this saves a pass over the turn
-                blocks = rawjson.split_objects(listed)
+                usual = _split_usual(json)
             except DecodeError:
                 pass  # it has more fields
             else:
-                if json.endswith(b"]}"):
-                    return cls(role, blocks, {"role": spelt, "content": listed}, json)
+                return cls(usual.role, usual.content, _USUAL_FIELDS[usual.role], json)
         fields = rawjson.split_object(json)
-        content = fields.get("content")
-        blocks = [] if content is None else blocks_of(content)
+        blocks = []
+        if "content" in fields:
+            blocks, fields["content"] = blocks_of(fields["content"]), rawjson.NULL
         return cls(rawjson.string_at(fields, "role"), blocks, fields, json)
 
     @classmethod
@@ -126,8 +135,8 @@ class Turn(Struct, frozen=True, gc=False):
     def with_blocks(self, blocks: list[Block]) -> "Turn":
         if blocks == self.blocks:
             return self
-        fields = {**self.fields, "content": rawjson.array_of(blocks)}
-        return Turn(self.role, blocks, fields, rawjson.join_object(fields))
+        json = rawjson.join_object({**self.fields, "content": rawjson.array_of(blocks)})
+        return Turn(self.role, blocks, {**self.fields, "content": rawjson.NULL}, json)
 
 
 class Tool(Struct, frozen=True, dict=True):
@@ -216,7 +225,7 @@ class Tools(tuple[Tool, ...]):
 
 
 def parse_turns(array: bytes | Raw) -> list[Turn]:
-    return [Turn.parse(item) for item in rawjson.split_array(array)]
+    return [*map(Turn.parse, rawjson.split_array(array))]
 
 
 def parse_tools(array: bytes | Raw) -> Tools:

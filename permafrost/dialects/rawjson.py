@@ -28,6 +28,7 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 _SMALL = 64 * 1024  # the encoder copies all that it has each time that its buffer grows
 _AT_ONCE = 12 * 1024 * 1024
 _WINDOW = 64 * 1024
+_SPARSE = 32  # bytes for each comma
 _QUOTE, _BRACKET, _BRACE = b'"[{'
 # What cannot follow a comma outside a string becomes an x, and so does what cannot precede one.
 _AFTER, _BEFORE = (
@@ -45,7 +46,8 @@ def raw(value: object) -> Raw:
 
 
 def join_object(fields: Mapping[str, Raw | list[Piece]]) -> bytes:
-    if not any(isinstance(value, list) or len(value) > _SMALL for value in fields.values()):
+    values = fields.values()
+    if list not in map(type, values) and sum(map(len, values)) <= _SMALL:
         return encode(fields)
     pieces: list[Piece] = [b"{"]
     for name, value in fields.items():
@@ -84,13 +86,13 @@ def joined(pieces: Sequence[Piece]) -> bytes:
 
 
 def most_separators(data: bytes | memoryview) -> int:
-    """A quick upper bound. It leaves out the commas that no value of JSON could touch."""
-    found = 0
+    """A quick upper bound. If commas are dense, it leaves out those that no value could touch."""
+    if (found := count(data, b",")) * _SPARSE <= len(data):
+        return found
     for at in range(0, len(data), _WINDOW):
         window = memoryview(data)[at : at + _WINDOW]
         after, before = translate(window, _AFTER), translate(window, _BEFORE)
-        in_text = max(count(after, b",x") + count(after, b", x"), count(before, b"x,"))
-        found += count(window, b",") - in_text
+        found -= max(count(after, b",x") + count(after, b", x"), count(before, b"x,"))
     return found
 
 

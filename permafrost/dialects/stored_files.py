@@ -7,7 +7,7 @@ name, in every dialect, anywhere but in the parts that are the user's own data.
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import repeat
+from functools import partial
 from urllib.parse import unquote
 
 from msgspec import Raw
@@ -43,12 +43,16 @@ _REPORT_TYPES = ("code_execution_output", "bash_code_execution_output")
 _HINT = re.compile(
     rb'"(?:%b)"|"\w*+\\u00[4-7]' % "|".join(_NAMING).replace("_", "_?").encode(), re.IGNORECASE
 )
-# Each match begins with one of these or has the last, and they are far quicker to look for.
+# Each match has one of these, and one of its longer forms. They are far quicker to look for.
 _CLUES = {
-    f'"{first}{gap}{rest[:2]}'.encode()
-    for first, _, rest in (name.partition("_") for name in _NAMING)
-    for gap in ("", "_" * bool(rest))
-} | {rb"\u00"}
+    f'"{first}'.encode(): {
+        f'"{first}{gap}{rest[:2]}'.encode()
+        for word, _, rest in (name.partition("_") for name in _NAMING)
+        for gap in ("", "_" * bool(rest))
+        if word == first
+    }
+    for first in {name.partition("_")[0] for name in _NAMING}
+} | {rb"\u00": {rb"\u00"}}
 _STEP, _LONGEST_HINT = 32 * 1024, 64
 _PUBLIC_URL = re.compile(r"https?://(?!.*(?:googleapis|cloud\.google|/v1\w*/files/))", re.I | re.S)
 
@@ -75,7 +79,8 @@ def _may_name_any(value: Raw) -> bool:
         return bool(_HINT.search(value))
     for at in range(0, len(value), _STEP):
         part = scanning.lower(memoryview(value)[at : at + _STEP + _LONGEST_HINT])
-        if any(map(scanning.contains, repeat(part), _CLUES)) and _HINT.search(part):
+        has = partial(scanning.contains, part)
+        if any([any(map(has, _CLUES[clue])) for clue in filter(has, _CLUES)]) and _HINT.search(part):
             return True
     return False
 

@@ -31,7 +31,6 @@ from permafrost.dialects.history import Numbers
 from permafrost.dialects.memo import memoised
 from permafrost.dialects.parts import MARKER, Block, is_text, results_of, text_of, unmarked
 from permafrost.dialects.prompt import Prompt
-from permafrost.dialects.scanning import contains
 
 # How many of the newest links are searched. The first request is always looked for as well.
 MAX_LINKS = 4096
@@ -138,8 +137,9 @@ def trace(
             return tuple(digest(chain.digest(), s) for s in scopes)
         return (chain.digest(), blind.digest()) if blind else (chain.digest(),)
 
-    first, links = len(places), [handles()]
-    for number, turn in prompt.history.since(len(turns)):
+    first, links, history = len(places), [handles()], prompt.history
+    loading, nudged = (set(history.having(h, len(turns))) for h in (loads.BLIND_HINT, NUDGE_HINT))
+    for number, turn in history.since(len(turns)):
         if number == pause_at:
             copy = blind and blind.copy()
             left = Trail(root, chain.copy(), not scopes, Places(places), turns[:], copy)
@@ -147,25 +147,24 @@ def trace(
         if len(turn.fields) > 2:
             speaker += rawjson.join_sorted(turn.extras)
         spellings = lasting = [*map(spelling, turn.blocks)]
-        if unloaded := loads.blind(turn):
+        if number in loading and (unloaded := loads.blind(turn)):
             blind = blind or chain.copy()
             lasting = [spelling(block) if block else b"" for block in unloaded]
         turns.append(xxh32_intdigest(b"\0".join([speaker, *filter(None, lasting)])))
-        nudged = contains(turn.json, NUDGE_HINT)
+        lead = b"\1%b\0" % speaker
         for place, block in enumerate(turn.blocks):
-            if nudged and without_nudge(turn, block, _SKIPPED) is None:
+            if number in nudged and without_nudge(turn, block, _SKIPPED) is None:
                 continue
             if scopes and rawjson.string_at(block, "type").endswith("tool_use") and "id" in block:
                 scopes = []
-            chain.update(b"\1%b\0" % speaker)
+            chain.update(lead)
             chain.update(spellings[place])
             if blind and lasting[place]:
-                blind.update(b"\1%b\0%b" % (speaker, lasting[place]))
-            links.append(handles())
+                blind.update(lead + lasting[place])
+            links.append(handles() if scopes or blind else (chain.digest(),))
             places.add(number, place)
     compacted = client.compacted or any(text_of(b).startswith(wording.COMPACTED) for b in task)
-    roles = prompt.history.roles
-    return Ancestry(root, thread, first, links, places, turns, roles, compacted, left)
+    return Ancestry(root, thread, first, links, places, turns, history.roles, compacted, left)
 
 
 @memoised(lambda system, opening: len(system) + len(opening))

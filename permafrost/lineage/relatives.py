@@ -43,14 +43,13 @@ def find(request: ParsedRequest, under: Callable[[bytes], list[Snapshot]]) -> Re
 
     # A side request or a fork may have been first to send the newest turn, under a head of its own.
     candidates: list[Snapshot] = []
-    last_reply_at = ancestry.last_reply_at
-    for position, handles in ancestry.handles_after(-1):
+    last_reply_at, same_task = ancestry.last_reply_at, under(ancestry.root)
+    for position, handles in ancestry.handles_after(-1) if same_task else ():  # as any ancestor has
         if candidates and position < last_reply_at:
             break
         for handle in handles:
             candidates += under(handle)
     parent = candidates[0] if len(candidates) == 1 else max(candidates, key=fitness, default=None)
-    same_task = under(ancestry.root)
     latest = next((v for v in same_task if parent and v.lineage == parent.lineage), None)
     latest = None if latest is parent else latest
     equipped = None if parent and ancestry.turns else next(iter(under(kit_of(head.tools)[0])), None)

@@ -31,6 +31,7 @@ from permafrost.upstream import headers
 T = TypeVar("T")
 
 CROWDED_BYTES = 16 * MIB  # of other bodies in memory, beyond which a new one is kept small
+MANY_TURNS = 400  # for which splitting the head again is quicker than planning over them all
 _BYTES_PER_VALUE = 150  # a body of tiny values takes far more than its size once it is split
 _SLACK = 5  # the values are counted only if they might take this many times its size
 
@@ -125,8 +126,7 @@ class Reader:
             if not (intake := split(start)):
                 return None
             placed = _place(intake, data, sender, start)
-            is_crowded = admitted.incoming.http.site.buffered - len(data) > CROWDED_BYTES
-            if placed.bookmark and is_crowded and not start:
+            if placed.bookmark and not start and _is_worth_folding(placed.bookmark, admitted, data):
                 return _folded(placed, split(placed.bookmark))
             return placed
 
@@ -160,6 +160,11 @@ def _place(intake: Intake, data: bytes, sender: Client, earlier: Bookmark | None
         return _Placed(intake, sender)
     except Exception as error:
         return _Placed(intake, sender, fault=Fault.of(error))
+
+
+def _is_worth_folding(bookmark: Bookmark, admitted: Admitted, data: bytes) -> bool:
+    is_crowded = admitted.incoming.http.site.buffered - len(data) > CROWDED_BYTES
+    return is_crowded or len(bookmark.indexed.roles) > MANY_TURNS
 
 
 def _folded(placed: _Placed, skimmed: Intake | None) -> _Placed:

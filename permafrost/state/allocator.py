@@ -3,7 +3,8 @@
 import ctypes
 import platform
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_KEPT_FREE, _LARGEST_IN_THE_HEAP = 64 * 1024 * 1024, 16 * 1024 * 1024
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -11,6 +12,13 @@ def share_one_heap() -> None:
     """By default each thread has a heap, whose free space is of no use to the others."""
     if _GLIBC:
         _GLIBC.mallopt(_M_ARENA_MAX, 1)
+
+
+def reuse_pages() -> None:
+    """By default a large body's pages go back at once, and the kernel clears new ones for the next."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_THE_HEAP)
 
 
 def give_back() -> None:

@@ -51,7 +51,8 @@ def test_a_stored_file_is_found_wherever_a_step_of_the_search_ends(name):
 )
 def test_a_turn_that_begins_as_usual_is_read_like_any_other(spelt):
     turn, fields = Turn.parse(spelt), rawjson.split_object(spelt)
-    assert turn == Turn(json.loads(spelt)["role"], blocks_of(fields["content"]), fields, spelt)
+    blocks, fields["content"] = blocks_of(fields["content"]), rawjson.NULL
+    assert turn == Turn(json.loads(spelt)["role"], blocks, fields, spelt)
 
 
 def test_a_turn_whose_content_is_not_blocks_is_still_unreadable():
