@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from urllib.parse import unquote
 
 from msgspec import Raw
@@ -80,7 +81,8 @@ def _may_name_any(value: Raw) -> bool:
     for at in range(0, len(value), _STEP):
         part = scanning.lower(memoryview(value)[at : at + _STEP + _LONGEST_HINT])
         has = partial(scanning.contains, part)
-        if any([any(map(has, _CLUES[clue])) for clue in filter(has, _CLUES)]) and _HINT.search(part):
+        longer = chain.from_iterable(map(_CLUES.__getitem__, filter(has, _CLUES)))
+        if any(map(has, longer)) and _HINT.search(part):
             return True
     return False
 

@@ -123,7 +123,10 @@ class PeakHours:
         return _public_holidays(self.country) if self.country else frozenset()
 
     def include(self, at: float) -> bool:
-        if not self.hours or (local := datetime.fromtimestamp(at, self.zone)).hour not in self.hours:
+        if (
+            not self.hours
+            or (local := datetime.fromtimestamp(at, self.zone)).hour not in self.hours
+        ):
             return False
         day = local.date()
         return not (day.weekday() >= 5 or day in self.holidays or day in self.public_holidays())

@@ -15,7 +15,7 @@ def share_one_heap() -> None:
 
 
 def reuse_pages() -> None:
-    """By default a large body's pages go back at once, and the kernel clears new ones for the next."""
+    """By default a large body's pages go back at once, and the next one needs cleared pages."""
     if _GLIBC:
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, _KEPT_FREE)
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_THE_HEAP)

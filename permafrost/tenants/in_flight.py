@@ -1,7 +1,7 @@
 """What the open requests hold of each budget, and what they have run up so far."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 
 from msgspec import Struct
@@ -56,11 +56,10 @@ class Reservation:
         return unit == "tokens" or not self.is_free
 
 
-@dataclass
-class Share:
-    held: Amount = NOTHING
-    owed: Amount = NOTHING
-    requests: dict[Reservation, None] = field(default_factory=dict)  # the oldest first
+class Share(Struct):
+    held: Amount
+    owed: Amount
+    requests: dict[Reservation, None]  # the oldest first
 
 
 class InFlight:
@@ -68,14 +67,16 @@ class InFlight:
         self.shares: dict[Holder, Share] = {}
 
     def of(self, holder: Holder) -> Share:
-        return self.shares.get(holder) or Share()
+        return self.shares.get(holder) or Share(NOTHING, NOTHING, {})
 
     def add(self, reservation: Reservation) -> None:
         for holder in reservation.holders:
-            share = self.shares[holder] = self.of(holder)
-            share.requests[reservation] = None
-            share.held += reservation.held
-            share.owed += reservation.owed
+            if share := self.shares.get(holder):
+                share.requests[reservation] = None
+                share.held += reservation.held
+                share.owed += reservation.owed
+            else:
+                self.shares[holder] = Share(reservation.held, reservation.owed, {reservation: None})
 
     def change(self, reservation: Reservation, held: Amount, owed: Amount) -> None:
         more_held, more_owed = held - reservation.held, owed - reservation.owed
@@ -86,10 +87,13 @@ class InFlight:
             share.owed += more_owed
 
     def remove(self, reservation: Reservation) -> None:
-        self.change(reservation, NOTHING, NOTHING)
-        reservation.on_refusal = None
         for holder in reservation.holders:
-            del self.shares[holder].requests[reservation]
-            if not self.shares[holder].requests:
+            share = self.shares[holder]
+            del share.requests[reservation]
+            if share.requests:
+                share.held -= reservation.held
+                share.owed -= reservation.owed
+            else:
                 del self.shares[holder]
-        reservation.holders = ()
+        reservation.held = reservation.owed = NOTHING
+        reservation.holders, reservation.on_refusal = (), None

@@ -57,9 +57,10 @@ class ClientProtocol(HTTP11ClientProtocol):
     def dataReceived(self, bytes: bytes) -> None:
         if self._bypass is not None and self._bypass.take(bytes):
             return
+        self._bypass = None
         super().dataReceived(bytes)
         parser: Any = self._parser
-        decoder, self._bypass = parser and parser.bodyDecoder, None
+        decoder = parser and parser.bodyDecoder
         if type(decoder) is WholeChunks and decoder.is_between_chunks:
             self._bypass = getattr(parser.response._bodyProtocol, "bypass", None)
 

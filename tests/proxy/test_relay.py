@@ -13,6 +13,7 @@ from twisted.internet import reactor
 from twisted.internet.protocol import Factory, Protocol
 
 from permafrost.config.schema import Timeouts
+from permafrost.transport.bypass import Bypass
 from tests.support.replies import JSON, WHOLE
 from tests.support.rig import DELTA, END, KEY, START, STREAM, ask, event, message, until
 from tests.support.stored import states
@@ -85,6 +86,34 @@ async def test_each_ping_is_passed_on_at_once_and_keeps_the_stream_alive(rig):
     call.answer()
     assert (await wire.reply()).body.endswith(STREAM)
     assert (await rig.settled())["outcome"] == "ok"
+
+
+async def trickle(wire, call, *pieces):
+    """Each is a read of its own."""
+    for piece in pieces:
+        size = len(wire.data)
+        call.request.write(piece)
+        await until(lambda size=size, piece=piece: piece in wire.data[size:])
+
+
+@ensureDeferred
+async def test_events_that_take_the_bypass_are_relayed_measured_and_keep_the_stream_alive(
+    rig, monkeypatch
+):
+    taken, take = [], Bypass.take
+    monkeypatch.setattr(Bypass, "take", lambda *given: taken.append(take(*given)) or taken[-1])
+    rig.start(timeouts=Timeouts(silence_s=10))
+    wire, call = await begun(rig, START + DELTA)
+    words = event("content_block_delta", delta={"type": "text_delta", "text": "four" * 25})
+    for _ in range(6):
+        rig.clock.advance(9)
+        await trickle(wire, call, words)
+    await trickle(wire, call, words[:60], words[60:], words)
+    assert taken == [True] * 6 + [False, False, True]
+    rig.clock.advance(10)
+    assert (await partial(wire)).startswith(START + DELTA + words * 8 + b"event: error")
+    line = await rig.settled()
+    assert (line["outcome"], line["output"]) == ("upstream_timeout", 8 * 25)
 
 
 @ensureDeferred

@@ -31,6 +31,7 @@ from permafrost.lineage.planner import PlanSettings, as_it_came, plan_request
 from permafrost.lineage.request import parse
 from permafrost.lineage.table import Table
 from permafrost.providers import DEEPSEEK, OTHER, PROFILES
+from permafrost.transport.bypass import Bypass
 from permafrost.transport.shortcuts import ClientProtocol, WholeChunks
 from tests.support import fuzz_files, fuzz_routes
 from tests.support.fuzz_files import reading, ruling
@@ -195,12 +196,26 @@ def scanning(data):
 
 
 def dechunking(data):
-    """The shortcuts give the body, the end and the errors that Twisted's own decoder does."""
+    """The shortcuts give the body, the end and the errors that Twisted's own decoder does.
+
+    What the bypass sends on is whole chunks that hold just what it says has passed.
+    """
 
     def decode(kind, pieces):
-        got, ends, protocol = bytearray(), [], ClientProtocol()
-        decoder = kind(got.extend, ends.append)
-        protocol._parser = _Parser(decoder)
+        got, ends, protocol, sent = bytearray(), [], ClientProtocol(), []
+        bypass = Bypass(sent.append, lambda events: b"usage" in events, float)
+
+        def catch_up(more=b""):
+            relayed, passed = bytearray(), bypass.shut()
+            (plain := _ChunkedTransferDecoder(relayed.extend, None)).dataReceived(b"".join(sent))
+            assert (relayed, plain.state, plain._buffer) == (passed, "CHUNK_LENGTH", b"")
+            assert b"usage" not in passed
+            got.extend(passed + more)
+            sent.clear()
+            bypass.room = 200
+
+        decoder = kind(catch_up, ends.append)
+        protocol._parser = _Parser(decoder, bypass)
         feed = decoder.dataReceived if kind is _ChunkedTransferDecoder else protocol.dataReceived
         protocol._giveUp = lambda failure: failure.raiseException()
         try:
@@ -209,6 +224,7 @@ def dechunking(data):
                     feed(piece)
         except (_MalformedChunkedDataError, RuntimeError):
             ends.append("malformed")
+        catch_up()
         return bytes(got), ends, decoder.state
 
     for pieces in (_cut(data[2:], data[:2]), data[2:].split(b"|")):
@@ -216,10 +232,9 @@ def dechunking(data):
 
 
 class _Parser:
-    def __init__(self, decoder):
+    def __init__(self, decoder, bypass):
         self.bodyDecoder, self.dataReceived = decoder, decoder.dataReceived
-        reader = SimpleNamespace(dataReceived=decoder.dataCallback)
-        self.response = SimpleNamespace(_state="CONNECTED", _bodyProtocol=reader)
+        self.response = SimpleNamespace(_bodyProtocol=SimpleNamespace(bypass=bypass))
 
 
 def _bodies():
@@ -248,7 +263,9 @@ SEEDS = {
     scanning: list(_replies()),
     dechunking: [
         b"\x07\x20"
-        + b"3\r\nabc\r\n|A\r\n0123\r\n6789\r\n|1\r\nx\r\n2;e\r\nyz\r\n|1\r\nq\r\n0\r\n\r\n"
+        + b"3\r\nabc\r\n|A\r\n0123\r\n6789\r\n|1\r\nx\r\n2;e\r\nyz\r\n|1\r\nq\r\n0\r\n\r\n",
+        b"\x08\x10"
+        + b"3\r\na\n\n\r\n|3\r\nb\n\n\r\n|1\r\nc\r\n2\r\n\n\n\r\n|7\r\nusage\n\n\r\n|0\r\n\r\n",
     ],
     ruling: fuzz_files.RULES,
     reading: fuzz_files.FILES,
