@@ -66,12 +66,13 @@ from permafrost.proxy.tracing import Tracing
 from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state import allocator
-from permafrost.state.accounts import LISTEN_S, Accounts
+from permafrost.state.accounts import Accounts
 from permafrost.state.executors import THREADS, Executor, Executors
 from permafrost.state.findings import StoredFindings
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
 from permafrost.state.live_config import LiveConfig
+from permafrost.state.nodes import LISTEN_S
 from permafrost.state.ownership import Ownership
 from permafrost.state.recorder import MAX_WAITING, Recorder
 from permafrost.state.spooler import Spooler

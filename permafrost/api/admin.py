@@ -48,7 +48,7 @@ class AdminViews:
         unused = self.accounts.directory.idle_entries()
         result = {"reloaded": True, "needs_restart": waiting, "unused_keys": unused}
         try:
-            if behind := await self.accounts.await_nodes(reloaded=True):
+            if behind := await self.accounts.nodes.behind(reloaded=True):
                 result["unconfirmed"] = reload_complaint(behind)
         except Refusal as refusal:
             result["unconfirmed"] = f"Only this node is known to have reloaded. {refusal.message}"

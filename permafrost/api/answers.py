@@ -27,7 +27,7 @@ async def answer_read(request: Request, accounts: Accounts, job: Callable[[], ob
 
 
 async def answer_json(request: Request, accounts: Accounts, parts: Iterator[bytes]) -> None:
-    await answer_in_pieces(request, parts, accounts.read, "application/json")
+    await answer_in_pieces(request, parts, accounts.readers.read, "application/json")
 
 
 async def answer_csv(
@@ -42,7 +42,7 @@ async def answer_csv(
             some = [{name: row.get(name) for name in columns} for row in rows[at : at + _AT_ONCE]]
             yield as_csv(some, columns, first=not at, more=not is_plain)
 
-    await answer_in_pieces(request, parts(), accounts.read, "text/csv; charset=utf-8")
+    await answer_in_pieces(request, parts(), accounts.readers.read, "text/csv; charset=utf-8")
 
 
 def json_list(items: Iterable[object]) -> Iterator[bytes]:

@@ -58,9 +58,9 @@ class Health:
         accounts, last_resort = self.accounts, request.arguments.get("last_resort") == "1"
         serves = accounts.directory.complete and not request.site.leaving
         ready = serves and (
-            last_resort or not (accounts.is_cut_off or accounts.ledger_writer.is_full("org"))
+            last_resort or not (accounts.health.is_cut_off or accounts.ledger_writer.is_full("org"))
         )
-        store = "ok" if self.lineages.healthy and accounts.healthy else "failing"
+        store = "ok" if self.lineages.healthy and accounts.health.is_up else "failing"
         request.answer_json(
             {"ready": ready, "store": store, **store_fault(accounts)}, 200 if ready else 503
         )
@@ -77,7 +77,7 @@ class Health:
 
 
 def store_fault(accounts: Accounts) -> dict[str, str]:
-    return {"store_fault": fault} if (fault := accounts.fault) else {}
+    return {"store_fault": fault} if (fault := accounts.health.fault) else {}
 
 
 def setting(config: Config, policy: Policy, upstream: Upstream) -> dict[str, object]:

@@ -18,8 +18,9 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.settings.values import Dollars, Id, MemberName, Tokens
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import keys, people, tokens
-from permafrost.tenants.admin import Admin, NewKey, Rotation, describe
+from permafrost.tenants.admin import Admin
 from permafrost.tenants.importing import Import, Listed, Terms
+from permafrost.tenants.key_admin import KeyAdmin, NewKey, Rotation, describe
 from permafrost.tenants.leases import complaint
 from permafrost.tenants.records import BUDGETS, Scope
 from permafrost.transport.listener import Handler, Request
@@ -116,7 +117,7 @@ class KeyViews:
     async def _add_key(self, request: Request) -> None:
         new = parse(_Issue, body := body_of(request))
         seed = self._seed(request, body)
-        await self._issue(request, lambda admin: _with_team(admin, new).add(new, seed))
+        await self._issue(request, lambda admin: KeyAdmin(_with_team(admin, new)).add(new, seed))
 
     async def _import_keys(self, request: Request) -> None:
         body, terms = body_of(request), query_of(Terms, request)
@@ -140,16 +141,20 @@ class KeyViews:
     async def _rotate_key(self, request: Request) -> None:
         terms = parse(_Rotation, body := body_of(request))
         seed = self._seed(request, body)
-        await self._issue(request, lambda admin: admin.rotate(key_id_in(request), terms, seed))
+        await self._issue(
+            request, lambda admin: KeyAdmin(admin).rotate(key_id_in(request), terms, seed)
+        )
 
     async def _end_overlap(self, request: Request) -> None:
-        await self._change(request, lambda admin: admin.end_overlap(key_id_in(request)))
+        await self._change(request, lambda admin: KeyAdmin(admin).end_overlap(key_id_in(request)))
 
     async def _set_expiry(self, request: Request) -> None:
         expires = parse(_Expiry, body := body_of(request)).expires
         if "expires" not in body:
             raise Refusal(400, "The last day is missing. A null takes it away.", field="expires")
-        await self._change(request, lambda admin: admin.set_expiry(key_id_in(request), expires))
+        await self._change(
+            request, lambda admin: KeyAdmin(admin).set_expiry(key_id_in(request), expires)
+        )
 
     async def _move(self, request: Request) -> None:
         to = parse(_Move, body := body_of(request))
@@ -160,11 +165,13 @@ class KeyViews:
         )
 
     async def _revoke_key(self, request: Request) -> None:
-        await self._change(request, lambda admin: admin.revoke(key_id_in(request)))
+        await self._change(request, lambda admin: KeyAdmin(admin).revoke(key_id_in(request)))
 
     async def _name_key(self, request: Request) -> None:
         new, key_id = parse(_Issue, body_of(request)), key_id_in(request)
-        await self._change(request, lambda admin: _with_team(admin, new).name(key_id, new))
+        await self._change(
+            request, lambda admin: KeyAdmin(_with_team(admin, new)).name(key_id, new)
+        )
 
     async def _list_budgets(self, request: Request) -> None:
         directory, now = self.accounts.directory, self.seconds()
@@ -218,7 +225,7 @@ class KeyViews:
     async def _unconfirmed(self) -> str:
         """What to tell the admin, unless every node has the change in force."""
         try:
-            behind = await self.accounts.await_nodes()
+            behind = await self.accounts.nodes.behind()
         except Refusal as refusal:
             return f"The change is stored, but no other node has confirmed it. {refusal.message}"
         return complaint(behind, self.seconds()) if behind else ""

@@ -23,10 +23,10 @@ async def missing_findings(findings: StoredFindings, caller: Caller) -> list[dic
     """The dearest first. There are none while the ledger cannot be read."""
     accounts, now = findings.accounts, findings.clock.seconds()
     config, sums = accounts.config, list[dict[str, Any]]()
-    if config.late_tools == "auto" and caller.policy.mode == "aggressive" and accounts.healthy:
+    if config.late_tools == "auto" and caller.policy.mode == "aggressive" and accounts.health.is_up:
         span, filters = (now - FRESH_S, now + BUCKET_S), {"key": caller.key, "cause": "tool_added"}
         with suppress(Refusal):
-            sums = await accounts.glance(
+            sums = await accounts.readers.glance(
                 lambda ledger: rows.sums(ledger.db, ("upstream", "model"), span, filters, 100),
                 _PATIENT_S,
             )

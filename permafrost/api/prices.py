@@ -122,7 +122,9 @@ class PriceViews:
             )
         if span[1] > self.seconds():
             await self.balances.read(name)
-        readings = await self.accounts.read(lambda: self.accounts.reports.readings(name, span))
+        readings = await self.accounts.readers.read(
+            lambda: self.accounts.reports.readings(name, span)
+        )
         if len(readings) < 2:
             raise Refusal(409, "That period has fewer than two readings of the balance.")
         since, until = (periods.spelt(readings[i].at, config.time_zone) for i in (0, -1))

@@ -45,7 +45,7 @@ class Sessions:
             named = sorted((s for s in found if s["name"]), key=lambda sums: -sums["last"])
             return as_json([*map(_session, named[:MAX_SESSIONS])])
 
-        request.answer(200, await accounts.read(read))
+        request.answer(200, await accounts.readers.read(read))
 
     async def turns(self, request: Request) -> None:
         key, accounts, session = request.label.key, self.accounts, request.arguments.get("session")
@@ -69,7 +69,7 @@ class Sessions:
                 turns = turns or ledger.turns(newest(""), span, name, numbered_only=True)[1]
             return as_json([_turn(t, findings.get(t.row.id, {}), adviser) for t in reversed(turns)])
 
-        request.answer(200, await accounts.read(read))
+        request.answer(200, await accounts.readers.read(read))
 
 
 def _session(sums: dict[str, Any]) -> dict[str, Any]:

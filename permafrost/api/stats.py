@@ -60,7 +60,9 @@ class Stats:
         span, recent = period.span(now, config.time_zone), self.totals.of(key).recent
         standing, error = own.Standing(), None
         try:
-            standing = await accounts.glance(partial(store.standing, key=key, span=span), PATIENT_S)
+            standing = await accounts.readers.glance(
+                partial(store.standing, key=key, span=span), PATIENT_S
+            )
         except Refusal as refusal:
             error = refusal.message
         is_known = standing.is_booked or self.totals.accepted(key) or key in accounts.directory.keys
@@ -68,7 +70,7 @@ class Stats:
         figures = own.figures(standing, recent.anchors, self._started)
         if error:
             figures = dict.fromkeys(figures) | {"remarks": [], "sessions": {}, "lineages": {}}
-        elif not accounts.healthy:
+        elif not accounts.health.is_up:
             figures["remarks"].append(
                 "The store is failing, so the latest requests may be missing."
             )
@@ -104,7 +106,9 @@ class Stats:
         key, now, zone = caller.key, self.clock.seconds(), self.accounts.config.time_zone
         span, counts, notes = period.span(now, zone), None, []
         try:
-            found = await self.accounts.glance(partial(store.causes, key=key, span=span), PATIENT_S)
+            found = await self.accounts.readers.glance(
+                partial(store.causes, key=key, span=span), PATIENT_S
+            )
             adviser = Adviser(caller.policy.mode, self.accounts.config.upstreams)
             counts = own.counts(*found, span, adviser)
         except Refusal as refusal:

@@ -54,7 +54,7 @@ class StatusLines:
         spending, now = accounts.spending, accounts.clock.seconds()
         budgets = spending.report(caller.budgets, accounts.config.budget_warning, now)
         ceiling = caller.policy.session_usd if spending.ceiling_reached(caller, session) else None
-        line = status_line(glance, is_current and accounts.healthy, budgets, ceiling)
+        line = status_line(glance, is_current and accounts.health.is_up, budgets, ceiling)
         request.answer(200, line.encode(), "text/plain; charset=utf-8")
 
     async def _glance(
@@ -75,7 +75,7 @@ class StatusLines:
             return Glance(figures(ledger.whole(span, place)), causes, named)
 
         with suppress(Refusal):
-            glance = await self.accounts.glance(read, PATIENT_S)
+            glance = await self.accounts.readers.glance(read, PATIENT_S)
             self._kept.put(key, name, _Kept(glance, now, change))
             return glance, True
         return kept.glance if kept else None, False

@@ -13,6 +13,7 @@ from permafrost.state.accounts import Accounts
 from permafrost.state.executors import Executor
 from permafrost.state.lineages import Lineages
 from permafrost.state.recorder import Recorder
+from permafrost.tenants.key_admin import KeyAdmin
 from permafrost.transport.listener import Handler, Request
 from permafrost.transport.pieces import answer_in_pieces
 
@@ -53,7 +54,7 @@ class StoredText:
 
     async def forget_for_admin(self, request: Request) -> None:
         key = key_id_in(request)
-        await self.accounts.administer(request.actor, lambda admin: admin.forget(key))
+        await self.accounts.administer(request.actor, lambda admin: KeyAdmin(admin).forget(key))
         await self._forget(request, key)
 
     async def _forget(self, request: Request, key: str) -> None:

@@ -129,7 +129,7 @@ class UsageViews:
             with accounts.reports.reading():
                 return job(view)
 
-        return await accounts.read(at_one_moment)
+        return await accounts.readers.read(at_one_moment)
 
     async def _usage(self, request: Request) -> None:
         reader, arguments = reader_of(request, self.accounts), request.arguments

@@ -151,7 +151,7 @@ class Flows:
         actor = Actor("(sign-in)", "admin", address=address)
         result = await self._accounts.administer(actor, operation)
         with suppress(Refusal):
-            await self._accounts.await_nodes()
+            await self._accounts.nodes.behind()
         return result
 
     def _settings(self) -> SignIn:

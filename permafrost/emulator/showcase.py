@@ -17,7 +17,8 @@ from permafrost.emulator import stage
 from permafrost.emulator.cache import CacheRule
 from permafrost.emulator.day import team_day
 from permafrost.providers.settings import Upstream
-from permafrost.tenants.admin import Admin, NewKey
+from permafrost.tenants.admin import Admin
+from permafrost.tenants.key_admin import KeyAdmin, NewKey
 from permafrost.tenants.roles import the_service
 
 DAYS = 7
@@ -94,5 +95,6 @@ def _enrol(admin: Admin, scale: int) -> dict[str, str]:
     """The budgets are small enough for the traffic to show against them."""
     daily, monthly = Decimal("0.05") * scale, Decimal("0.25") * scale
     return {
-        name: admin.add(NewKey(name, team, daily, monthly))["key"] for name, team in _TEAMS.items()
+        name: KeyAdmin(admin).add(NewKey(name, team, daily, monthly))["key"]
+        for name, team in _TEAMS.items()
     }

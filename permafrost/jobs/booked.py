@@ -66,7 +66,7 @@ class Booked:
         config, now = self._accounts.config, self._clock.seconds()
         try:
             read = partial(self._read, config, now)
-            self._series, self.versions = await self._accounts.survey(read)
+            self._series, self.versions = await self._accounts.readers.survey(read)
         except Exception:
             self._series = {}
             raise

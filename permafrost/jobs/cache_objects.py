@@ -70,7 +70,7 @@ class CacheObjects:
     async def _adopt(self) -> None:
         """Takes over from this node's last run and from dead nodes, and yields to living ones."""
         with suppress(Refusal):
-            stored, elsewhere = await self.accounts.write(self.accounts.store.adopt_objects)
+            stored, elsewhere = await self.accounts.write(self.accounts.stores.cache_objects.adopt)
             for head, cached in list(self._objects.items()):
                 if cached.name in elsewhere and head not in self._busy:
                     del self._objects[head]
@@ -238,7 +238,7 @@ class CacheObjects:
             is_plan=True,
             project=call.project,
         )
-        await self.accounts.write(partial(self.accounts.store.keep_object, cached))
+        await self.accounts.write(partial(self.accounts.stores.cache_objects.keep, cached))
         self._objects[head] = cached
         if caller.payer == "own":
             self._own_keys[head] = call.envelope
@@ -254,7 +254,7 @@ class CacheObjects:
 
     async def _take(self, head: str) -> None:
         """From whichever node has it, so that it is not made twice."""
-        cached = await self.accounts.write(partial(self.accounts.store.take_object, head))
+        cached = await self.accounts.write(partial(self.accounts.stores.cache_objects.take, head))
         if cached and cached.name not in self._deleted:
             cached.used_at = cached.used_at and self.clock.seconds()
             self._objects.setdefault(head, cached)
@@ -287,7 +287,9 @@ class CacheObjects:
         self._deleted.append(plan.name)
         self.metrics.cache_object_events.labels("created").inc()
         self._book(cached, Usage(write=cached.tokens), 0)
-        await self.accounts.write(partial(self.accounts.store.keep_object, cached, plan.name))
+        await self.accounts.write(
+            partial(self.accounts.stores.cache_objects.keep, cached, plan.name)
+        )
 
     async def _renew(self, cached: CacheObject, idle_s: float) -> None:
         asked = self.clock.seconds()
@@ -311,7 +313,7 @@ class CacheObjects:
         del self._objects[cached.head]
         self._deleted.append(cached.name)
         self._own_keys.pop(cached.head, None)
-        await self.accounts.write(lambda: self.accounts.store.drop_object(cached.name))
+        await self.accounts.write(lambda: self.accounts.stores.cache_objects.drop(cached.name))
 
     def _access(self, cached: CacheObject) -> Envelope:
         return self._own_keys.get(cached.head, AS_THE_SERVICE)
@@ -341,7 +343,7 @@ class CacheObjects:
 
         def save() -> None:
             if self._objects.get(cached.head) is cached:
-                self.accounts.store.keep_object(cached)
+                self.accounts.stores.cache_objects.keep(cached)
 
         with suppress(Refusal):  # which has been counted
             await self.accounts.write(save)

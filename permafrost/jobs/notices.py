@@ -119,7 +119,7 @@ class Notices:
 
     async def recent(self) -> list[Entry]:
         """The newest first."""
-        stored = await self.accounts.read(self.accounts.stores.notices.read)
+        stored = await self.accounts.readers.read(self.accounts.stores.notices.read)
         entries = stored | await self.worker.run(self._file.read)
         return sorted(entries.values(), key=lambda entry: -entry.notice.at)
 
@@ -150,13 +150,15 @@ class Notices:
     def _signs_of_store(self) -> list[Sign]:
         now = self.clock.seconds()
         steady_now = steady(self.clock).seconds()
-        self._failing_since = None if self.accounts.healthy else self._failing_since or steady_now
+        self._failing_since = (
+            None if self.accounts.health.is_up else self._failing_since or steady_now
+        )
         since = self._failing_since and now - (steady_now - self._failing_since)
-        fault = self.accounts.fault or ""
+        fault = self.accounts.health.fault or ""
         return due.of_store(self._host, fault, since, self._is_speaker, now)
 
     async def _play_in_store(self, turn: Round) -> list[Message]:
-        if not self.accounts.healthy:
+        if not self.accounts.health.is_up:
             raise Refusal(503, "The store is failing.")
         node = f"{self._host}:{self.accounts.config.state_dir}"
         play = partial(self.accounts.stores.notices.play, turn, node)

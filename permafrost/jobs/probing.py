@@ -44,11 +44,13 @@ class Probing:
     async def look(self) -> None:
         """Makes at most one run. Raises Refusal if the store fails."""
         accounts, now = self.findings.accounts, self.clock.seconds()
-        if self.live.config.probe != "auto" or not accounts.healthy:
+        if self.live.config.probe != "auto" or not accounts.health.is_up:
             return
         span, columns = (now - IN_USE_S, now + BUCKET_S), ("upstream", "model")
         read = partial(accounts.reports.sums, columns, span, {"kind": "request"}, MAX_MODELS)
-        in_use = [(r["upstream"], r["model"]) for r in await accounts.read(read) if r["requests"]]
+        in_use = [
+            (r["upstream"], r["model"]) for r in await accounts.readers.read(read) if r["requests"]
+        ]
         for run, rates in self._due(in_use):
             line = BookedLine(self.live, accounts, self.dispatcher, self.clock, run)
             cap = self.live.config.probe_monthly_usd

@@ -26,9 +26,9 @@ class Repricing:
 
     async def run(self, book: bool) -> dict[str, Any]:
         accounts, place = self.accounts, None
-        totals = await accounts.read(lambda: accounts.reports.sums(["kind"], self.span, {}))
+        totals = await accounts.readers.read(lambda: accounts.reports.sums(["kind"], self.span, {}))
         while True:
-            changes, place = await accounts.read(partial(self._changes_after, place))
+            changes, place = await accounts.readers.read(partial(self._changes_after, place))
             for was, row in await accounts.adjust(changes) if book and changes else changes:
                 self.summary.changed(was, row)
             if place is None:

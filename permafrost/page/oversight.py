@@ -66,7 +66,7 @@ class Oversight:
 
     async def _export(self, request: Request) -> None:
         rows, place = await self._rows(request.actor), request.arguments
-        body = await self.accounts.read(
+        body = await self.accounts.readers.read(
             lambda: as_csv(_listed(rows, place, _MOST_NOTICES).rows, _COLUMNS)
         )
         request.answer(200, body, "text/csv; charset=utf-8")

@@ -66,7 +66,7 @@ class Page:
             if view is None:
                 raise Refusal(404, "There is no such view, or it is not for your role.")
             read = await view.prepare(visit)
-            page = await self.accounts.read(
+            page = await self.accounts.readers.read(
                 lambda: render(view.name, {**frame, "view": view, **read()})
             )
         except Refusal as refusal:

@@ -32,12 +32,12 @@ class StoredFindings:
     async def refresh(self) -> None:
         """Answers lapse on time even if the store is away."""
         self.apply(self.accounts.config)
-        if self.accounts.healthy and (self.accounts.store.shared or not self._is_current):
+        if self.accounts.health.is_up and (self.accounts.store.shared or not self._is_current):
             await self.read()
 
     async def read(self) -> None:
         self._is_current = False
-        self._adopt(*await self.accounts.read(self.store.read))
+        self._adopt(*await self.accounts.readers.read(self.store.read))
 
     def apply(self, config: Config) -> None:
         now = self.clock.seconds()

@@ -26,6 +26,7 @@ MAX_NAMED = 10_000
 class Ownership:
     def __init__(self, accounts: Accounts, clock: IReactorTime) -> None:
         self._accounts = accounts
+        self._store = accounts.stores.claims
         self._clock = clock
         self._recent: FairCache[tuple[str, str], str] = FairCache(room.STORED_IDS)
 
@@ -37,7 +38,7 @@ class Ownership:
             raise Refusal(400, f"The request names more than {MAX_NAMED:,} stored items.")
         found = {name: where for name in ids if (where := self._recent.get((key, name)))}
         if others := {name for name in ids if name not in found and is_id(name)}:
-            found |= await self._accounts.write(lambda: self._accounts.store.claimed(key, others))
+            found |= await self._accounts.write(lambda: self._store.held(key, others))
             for name, where in found.items():
                 self._recent.put(key, (key, name), where)
         if not found.keys() >= set(ids):
@@ -53,12 +54,12 @@ class Ownership:
         """If the store is failing, the claim lasts only as long as the process."""
         for name in ids:
             self._recent.put(key, (key, name), served_by)
-        store, now = self._accounts.store, self._clock.seconds()
+        now = self._clock.seconds()
         if self._accounts.ledger_writer.healthy:
-            writing = self._accounts.write(lambda: store.claim(key, ids, served_by, now))
+            writing = self._accounts.write(lambda: self._store.add(key, ids, served_by, now))
             with suppress(Refusal, defer.TimeoutError):
                 await Deferred.fromCoroutine(writing).addTimeout(WAIT_S, self._clock)
 
     async def sweep(self) -> None:
         before = self._clock.seconds() - KEPT_S
-        await self._accounts.write(lambda: self._accounts.store.expire_claims(before))
+        await self._accounts.write(lambda: self._store.expire(before))

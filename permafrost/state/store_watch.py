@@ -23,7 +23,7 @@ _MISSED_TO_FAIL = 4  # pulses in a row. Time alone does not tell, since the cloc
 
 @dataclass(eq=False)
 class StoreWatch:
-    """It keeps `accounts.faults`. `worker` is for the long work, which must hold up no row."""
+    """It keeps `StoreHealth.faults`. `worker` is for the long work, which must hold up no row."""
 
     accounts: Accounts
     worker: Worker
@@ -39,8 +39,10 @@ class StoreWatch:
         if not self.worker.pending:
             tidying = self.worker.run(partial(self._tidy, self.clock.seconds()))
             tidying.addErrback(log_failure, "tidying_failed")
-            rest_s = RESCAN_S if "scan" in accounts.faults else SCAN_S
-            if accounts.is_loaded and (not self._scanned_at or now - self._scanned_at >= rest_s):
+            rest_s = RESCAN_S if "scan" in accounts.health.faults else SCAN_S
+            if accounts.health.is_loaded and (
+                not self._scanned_at or now - self._scanned_at >= rest_s
+            ):
                 self._scanned_at = now
                 scan = self.worker.run(accounts.stores.checks.scan)
                 scan.addBoth(self._scanned).addErrback(log_failure, "background_error")
@@ -48,7 +50,7 @@ class StoreWatch:
             self._waited += 1
             if self._waited > _MISSED_TO_FAIL:
                 self._note("pulse", StoreError("it does not answer"))
-        elif accounts.is_loaded:
+        elif accounts.health.is_loaded:
             self._waited = 1
             pulse = accounts.writer.run(partial(accounts.stores.checks.pulse, accounts.store.node))
             pulse.addBoth(self._pulsed).addErrback(log_failure, "background_error")
@@ -72,7 +74,7 @@ class StoreWatch:
             self._note("scan", failure.value)
 
     def _note(self, source: str, error: BaseException | None) -> None:
-        faults = self.accounts.faults
+        faults = self.accounts.health.faults
         if error is None:
             if faults.pop(source, None) and not faults:
                 log("accounts_recovered")

@@ -1,4 +1,4 @@
-"""Keys, budgets, the ledger and the audit trail. Nothing here is prompt text.
+"""Writes the ledger and the admin's changes, and hears those of other nodes. It has no prompt text.
 
 Nodes that share the database learn of each other's spend from `feed`. It is written only in
 exclusive transactions, so its order is the order of the commits, and a reader misses nothing.
@@ -6,7 +6,7 @@ exclusive transactions, so its order is the order of the commits, and a reader m
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -17,16 +17,14 @@ from msgspec.structs import replace
 from permafrost.config.history import Snapshot
 from permafrost.ledger.reconcile import Balance, Reading
 from permafrost.ledger.rows import BUCKET_S, Row
-from permafrost.store import audit, money, rows
+from permafrost.store import audit, money, registry, rows
 from permafrost.store.database import (
     Connection,
     Database,
     Optimistic,
     batches,
     expiry,
-    marks,
     named,
-    records,
     retried,
     upsert,
 )
@@ -35,16 +33,14 @@ from permafrost.store.interface import (
     Conflict,
     News,
     Notice,
-    Outdated,
     Spend,
     Standing,
     StoreError,
 )
+from permafrost.store.leases import end_lease
 from permafrost.store.revocations import Revocations
-from permafrost.tenants.leases import Lease
-from permafrost.tenants.records import Change, Event, Key, Member, Registry
+from permafrost.tenants.records import Change, Event, Registry
 from permafrost.tenants.revocations import stops_undone, undone
-from permafrost.warmth.cache_objects import CacheObject
 from permafrost.warmth.endings import End
 
 DEAD_S = 30  # a node that has not been seen for this long is taken for dead
@@ -52,14 +48,8 @@ FEED_S = 2 * 86_400
 
 _DELETED_AT_ONCE = 5000
 _CLOSED_REMEMBERED = 2000
-_PUT_SETTING = upsert("settings", ["name"], ["value"])
-_PUT_KEY = upsert("keys", ["id"], ["record"])
-_PUT_MEMBER = upsert("members", ["scope", "name"], ["record"])
 _PUT_NODE = upsert("nodes", ["id"], ["seen_at"])
 _REPLAYS = {"kind": "keepalive"}
-_OF_NO_NODE = "node NOT IN (SELECT id FROM nodes)"
-
-_LEASE = "lease "  # and a node's id, as the name of a setting
 
 _encode = msgspec.json.encode
 
@@ -92,14 +82,13 @@ class AccountStore:
         self._beat(now)
         with self._database.snapshot() as db:
             (heard,) = db.execute("SELECT coalesce(max(id), 0) FROM feed").fetchone()
-            version, salt = _setting(db, "registry"), _setting(db, "salt")
+            salt, stored = registry.salt(db), registry.read(db)
             spent = {s[0]: rows.sums(db, ("developer", "team"), s, {"payer": "org"}) for s in spans}
             replayed = {s[0]: rows.sums(db, ["developer"], s, _REPLAYS) for s in spans[-1:]}
-            registry = _registry(db, version)
         self.revocations.open(salt)
-        registry = self._upheld(registry)
-        self._heard, self._version = heard, registry.version
-        return Standing(salt, registry, spent, replayed=replayed)
+        stored = self._upheld(stored)
+        self._heard, self._version = heard, stored.version
+        return Standing(salt, stored, spent, replayed=replayed)
 
     def news(self) -> News:
         with self._database.transaction() as db:
@@ -109,36 +98,13 @@ class AccountStore:
     def beat(self, now: float) -> None:
         self._beat(now)
 
-    def renew(self, lease: Lease, now: float, first: bool = False) -> None:
-        """The first lease of a process ends those of the same node's earlier processes."""
-        with self._database.transaction() as db:
-            over = [
-                (name, record)
-                for name, (other, record) in _leases(db).items()
-                if other.until <= now or (first and other.name == lease.name)
-            ]
-            db.execute(_PUT_SETTING, (_LEASE + self.node, _encode(lease)))
-            # One that has been renewed since it was read stays.
-            db.executemany("DELETE FROM settings WHERE name = ? AND value = ?", over)
-
-    def leases(self) -> tuple[list[Lease], bytes]:
-        """Those of the other nodes, and the registry's version."""
-        with self._database.transaction() as db:
-            others = [one for name, (one, _) in _leases(db).items() if name != _LEASE + self.node]
-            return others, _setting(db, "registry")
-
     @retried
     def apply(self, change: Change, based_on: bytes) -> bytes:
         """Returns the registry's new version. Raises Outdated if it is no longer `based_on`."""
         version = secrets.token_bytes(8) if change.keys or change.members else based_on
         with self._database.transaction(exclusive=True) as db:
             if version != based_on:
-                if _setting(db, "registry") != based_on:
-                    raise Outdated("another node changed the keys at the same moment")
-                db.execute(_PUT_SETTING, ("registry", version))
-            db.executemany(_PUT_KEY, [(key.id, _encode(key)) for key in change.keys])
-            members = [(m.scope, m.name.casefold(), _encode(m)) for m in change.members]
-            db.executemany(_PUT_MEMBER, members)
+                registry.put(db, change, based_on, version)
             audit.append(db, change.events)
         self.revocations.note(change.keys, change.members)
         return version
@@ -221,79 +187,25 @@ class AccountStore:
             reading = Reading(at, balances, rows.booked(db, upstream))
             db.execute("INSERT INTO balances VALUES (?, ?, ?)", (upstream, at, _encode(reading)))
 
-    def claim(self, key: str, ids: Collection[str], served_by: str, at: float) -> None:
-        """Notes that the provider keeps these for the key."""
-        with self._database.transaction() as db:
-            db.executemany(
-                "INSERT INTO stored_ids VALUES (?, ?, ?, ?)"
-                " ON CONFLICT (key, id) DO UPDATE SET at = excluded.at",
-                [(key, name, served_by, at) for name in sorted(ids)],
-            )
-
-    def claimed(self, key: str, ids: Collection[str]) -> dict[str, str]:
-        """Those of the ids that are the key's, with the upstream and credential of each."""
-        query = "SELECT id, served_by FROM stored_ids WHERE key = ? AND id IN ({})"
-        with self._database.transaction() as db:
-            found = (db.execute(query.format(marks(len(b))), (key, *b)) for b in batches(list(ids)))
-            return {name: where for cursor in found for name, where in cursor}
-
-    def expire_claims(self, before: float) -> None:
-        with self._database.transaction() as db:
-            db.execute(expiry(self._database, "stored_ids", "at < ?"), (before,))
-
-    def adopt_objects(self) -> tuple[list[CacheObject], set[str]]:
-        """Takes the cache objects of dead nodes. Gives this node's, and the names of the rest."""
-        with self._database.transaction(exclusive=True) as db:
-            db.execute(f"UPDATE cache_objects SET node = ? WHERE {_OF_NO_NODE}", (self.node,))
-        with self._database.transaction() as db:
-            ours = "SELECT record FROM cache_objects WHERE node = ?"
-            theirs = db.execute("SELECT name FROM cache_objects WHERE node != ?", (self.node,))
-            names = {name for (name,) in theirs}
-            return records(db, CacheObject, ours, self.node), names
-
-    def take_object(self, head: str) -> CacheObject | None:
-        """The latest for this head becomes this node's. Only a shared database is asked."""
-        query = "SELECT record FROM cache_objects WHERE record LIKE ?"
-        with self._database.transaction() as db:
-            found = records(db, CacheObject, query, b'%%"head":"%s"%%' % head.encode())
-            if cached := max(found, key=lambda cached: cached.expires_at, default=None):
-                move = "UPDATE cache_objects SET node = ? WHERE name = ?"
-                db.execute(move, (self.node, cached.name))
-            return cached
-
-    def keep_object(self, cached: CacheObject, in_place_of: str = "") -> None:
-        """One that another node has taken is left as it is."""
-        with self._database.transaction(exclusive=True) as db:
-            db.execute("DELETE FROM cache_objects WHERE name = ?", (in_place_of,))
-            db.execute(
-                "INSERT INTO cache_objects VALUES (?, ?, ?) ON CONFLICT (name)"
-                " DO UPDATE SET record = excluded.record WHERE cache_objects.node = excluded.node",
-                (cached.name, _encode(cached), self.node),
-            )
-
-    def drop_object(self, name: str) -> None:
-        with self._database.transaction() as db:
-            db.execute("DELETE FROM cache_objects WHERE name = ?", (name,))
-
     def leave(self) -> None:
         with self._database.transaction() as db:
             db.execute("DELETE FROM nodes WHERE id = ?", (self.node,))
-            db.execute("DELETE FROM settings WHERE name = ?", (_LEASE + self.node,))
+            end_lease(db, self.node)
 
     def close(self) -> None:
         self._database.close()
         self.revocations.close()
 
-    def _upheld(self, registry: Registry) -> Registry:
+    def _upheld(self, stored: Registry) -> Registry:
         """With the revocations, rotations and stops that a restore has undone, stored again."""
         for change in (
-            undone(registry, self.revocations.kept, self._seen_at),
-            stops_undone(registry, self.revocations.stops, self._seen_at),
+            undone(stored, self.revocations.kept, self._seen_at),
+            stops_undone(stored, self.revocations.stops, self._seen_at),
         ):
             if change.keys or change.members:
-                registry = registry.after(change, self.apply(change, registry.version))
-        self.revocations.note(registry.keys.values(), registry.members.values())
-        return registry
+                stored = stored.after(change, self.apply(change, stored.version))
+        self.revocations.note(stored.keys.values(), stored.members.values())
+        return stored
 
     def _ask_for_news(self, db: Connection) -> Callable[[], News]:
         """The function looks at the answers, and from then on they count as heard."""
@@ -313,7 +225,7 @@ class AccountStore:
                 (r["developer"], r["team"], money.joined(r)["reserved"], int(r["tokens"]))
                 for r in named(held)
             ]
-            entries, registry = feed.fetchall(), None
+            entries, changed = feed.fetchall(), None
             try:
                 notices = [msgspec.json.decode(record, type=Notice) for _, record in entries]
             except msgspec.DecodeError as error:
@@ -321,11 +233,11 @@ class AccountStore:
             (version,) = versions.fetchone() or (b"",)
             if version != self._version:
                 with self._database.snapshot() as latest:
-                    registry = _registry(latest, _setting(latest, "registry"))
-                registry = self._upheld(registry)
-                version = registry.version
+                    changed = registry.read(latest)
+                changed = self._upheld(changed)
+                version = changed.version
             self._heard, self._version = entries[-1][0] if entries else self._heard, version
-            return News([n for n in notices if n.known_to != self.node], reserved, registry)
+            return News([n for n in notices if n.known_to != self.node], reserved, changed)
 
         return news
 
@@ -394,19 +306,3 @@ def _closed(row: Row | None) -> Row | None:
 
 def _announce(db: Connection, at: float, notice: Notice) -> None:
     db.executemany("INSERT INTO feed (at, record) VALUES (?, ?)", [(at, _encode(notice))])
-
-
-def _setting(db: Connection, name: str) -> bytes:
-    found = db.execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
-    return bytes(found[0]) if found else b""
-
-
-def _leases(db: Connection) -> dict[str, tuple[Lease, bytes]]:
-    found = db.execute("SELECT name, value FROM settings WHERE name LIKE ?", (f"{_LEASE}%",))
-    return {name: (msgspec.json.decode(value, type=Lease), value) for name, value in found}
-
-
-def _registry(db: Connection, version: bytes) -> Registry:
-    keys = records(db, Key, "SELECT record FROM keys ORDER BY rowid")
-    members = records(db, Member, "SELECT record FROM members ORDER BY rowid")
-    return Registry().after(Change(keys, members), version)

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from permafrost.config.schema import MIB, Config
 from permafrost.store.accounts import AccountStore
 from permafrost.store.cache_file import CacheFile
+from permafrost.store.cache_objects import CacheObjectStore
 from permafrost.store.checks import Checks
+from permafrost.store.claims import ClaimStore
 from permafrost.store.database import Database, Sqlite
 from permafrost.store.findings import FindingStore
 from permafrost.store.installation import INSTALLATION_FILE, Installation
+from permafrost.store.leases import LeaseStore
 from permafrost.store.lineages import LineageStore
 from permafrost.store.migrations import ACCOUNTS, LINEAGES
 from permafrost.store.notices import NoticeStore
@@ -31,6 +34,9 @@ class Stores:
     glances: Reports  # for short reads, which must not wait for a report
     surveys: Reports  # for the long reads of the metrics, for which no report must wait
     checks: Checks
+    leases: LeaseStore
+    claims: ClaimStore
+    cache_objects: CacheObjectStore
 
     def close(self) -> None:
         readers = self.reports, self.glances, self.surveys
@@ -62,8 +68,9 @@ def stores_for(config: Config, alone: bool = False) -> Stores:
     installation = Installation(config.state_dir, where)
     writer, reader, glancer, surveyor = (_accounts(config, installation, alone) for _ in range(4))
     kept = config.lineages
+    accounts = AccountStore(writer, Revocations(config.state_dir / REVOCATIONS_FILE))
     return Stores(
-        AccountStore(writer, Revocations(config.state_dir / REVOCATIONS_FILE)),
+        accounts,
         Reports(reader),
         LineageStore(_lineages(config, installation), kept.disk_mib * MIB, kept.retention_s),
         Spool(config.state_dir / SPOOL_FILE),
@@ -72,6 +79,9 @@ def stores_for(config: Config, alone: bool = False) -> Stores:
         Reports(glancer),
         Reports(surveyor),
         Checks(writer, installation),
+        LeaseStore(writer, accounts.node),
+        ClaimStore(writer),
+        CacheObjectStore(writer, accounts.node),
     )
 
 

@@ -12,8 +12,9 @@ from permafrost.providers import PROFILES
 from permafrost.settings.spelling import counted
 from permafrost.settings.values import MemberName, between
 from permafrost.tenants import keys, people, periods
-from permafrost.tenants.admin import Admin, NewKey, Result, describe
+from permafrost.tenants.admin import Admin, Result
 from permafrost.tenants.cells import Standing
+from permafrost.tenants.key_admin import KeyAdmin, NewKey, describe
 from permafrost.tenants.records import BUDGETS, Key, Member
 
 _MISSING_SHARE = 10  # one in this many may be stopped for being missing, unless the caller says
@@ -51,6 +52,7 @@ class Import:
 
     def __init__(self, admin: Admin, terms: Terms) -> None:
         self._admin, self._directory, self._terms = admin, admin.directory, terms
+        self._keys = KeyAdmin(admin)
         self._today = periods.day_of(admin.now, admin.directory.config.time_zone)
         # A key that is issued by hand would outlive its holder's place at the identity provider.
         self._issues = terms.issue_keys or not admin.directory.config.sign_in
@@ -153,7 +155,7 @@ class Import:
         result = self._result(before, key)
         # A key that is brought in is stored even if it cannot work, or it would be forwarded.
         if is_added := key is None and (brings or (self._issues and not gets_none)):
-            result |= admin.take_in(given)
+            result |= self._keys.take_in(given)
         else:
             admin.set_up(given)
         changes = self._change_key(row, key, result, is_added)
@@ -207,10 +209,10 @@ class Import:
                 if value and value != getattr(key, name):
                     changes[name] = {"old": getattr(key, name), "new": value}
             if changes:
-                result |= self._admin.amend(key.id, **{n: c["new"] for n, c in changes.items()})
+                result |= self._keys.amend(key.id, **{n: c["new"] for n, c in changes.items()})
         if row.blocked and row.digest and result["status"] != "revoked":
             changes |= {} if is_added else {"status": {"old": result["status"], "new": "revoked"}}
-            result |= self._admin.amend(result["id"], revoked_at=self._admin.now)
+            result |= self._keys.amend(result["id"], revoked_at=self._admin.now)
         return changes
 
     def _missing(self, rows: Sequence[Listed]) -> Iterator[Result]:

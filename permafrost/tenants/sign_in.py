@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.reader import convert
 from permafrost.settings.values import MemberName, invisible_in
-from permafrost.tenants.admin import MAX_KEYS, Admin
+from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
+from permafrost.tenants.key_admin import MAX_KEYS
 from permafrost.tenants.records import Hash, Key, Person, Role
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.sign_in_settings import Membership, SignIn

@@ -64,7 +64,7 @@ class Limiter:
 
     def check_money(self, caller: Caller) -> None:
         accounts, now = self._accounts, self._clock.seconds()
-        if accounts.is_stale and caller.is_capped:
+        if accounts.health.is_stale and caller.is_capped:
             raise Refusal(
                 503, "The database is away, so budgets cannot be checked.", retry_after=10
             )

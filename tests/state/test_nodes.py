@@ -17,8 +17,9 @@ from twisted.internet.defer import Deferred
 from permafrost.cli.main import main
 from permafrost.config.schema import Config
 from permafrost.emulator.agent import tool
-from permafrost.state.accounts import CONFIRM_S, GRACE_S, LISTEN_S
 from permafrost.state.lineages import WAIT_S
+from permafrost.state.nodes import CONFIRM_S, LISTEN_S
+from permafrost.state.store_health import GRACE_S
 from permafrost.store.interface import Outdated, UnknownSchema
 from permafrost.store.spool import Spool
 from permafrost.store.stores import stores_for
@@ -382,9 +383,12 @@ def test_a_start_on_the_wrong_side_of_a_move_is_refused(tmp_path, database):
     assert "has moved to PostgreSQL" in start()
 
 
+CALLS = ("accounts", "beat"), ("leases", "renew"), ("accounts", "news"), ("accounts", "write")
+
+
 def cut_off(node):
-    for call in ("beat", "renew", "news", "write"):
-        node.spoil("accounts", call)
+    for call in CALLS:
+        node.spoil(*call)
 
 
 async def readiness(node):
@@ -410,8 +414,8 @@ async def test_a_node_that_is_cut_off_is_named_leaves_the_balancer_and_then_stop
     await wait(rig, twin, seconds=30)
     await rig.admin(revoke, {})
 
-    for call in ("beat", "renew", "news", "write"):
-        twin.mend("accounts", call)
+    for call in CALLS:
+        twin.mend(*call)
     await wait(rig, twin)
     assert (await status(twin, key), await readiness(twin)) == (401, [200, 200])
 

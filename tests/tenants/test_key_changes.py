@@ -6,7 +6,7 @@ from pytest_twisted import ensureDeferred
 from permafrost.dialects.refusal import Refusal
 from permafrost.settings.values import invisible_in
 from permafrost.tenants import people, wording
-from permafrost.tenants.admin import NewKey
+from permafrost.tenants.key_admin import KeyAdmin, NewKey
 from permafrost.tenants.records import Key, Member, Person
 from tests.support.actors import admin_of, call, token
 
@@ -118,7 +118,7 @@ def test_a_move_that_the_next_sign_in_would_undo_is_refused():
 
 def test_a_stored_name_with_an_invisible_character_still_works():
     admin = admin_of(Member("developer", "a\u200bna"), Member("team", "w\u200beb"))
-    assert admin.add(NewKey("a\u200bna", "w\u200beb"))["team"] == "w\u200beb"
+    assert KeyAdmin(admin).add(NewKey("a\u200bna", "w\u200beb"))["team"] == "w\u200beb"
     assert people.stop(admin, people.find(admin, "a\u200bna"))["status"] == "stopped"
 
 

@@ -11,8 +11,9 @@ from permafrost.dialects.refusal import Refusal
 from permafrost.ledger.report import BY
 from permafrost.store.copies import back_up
 from permafrost.tenants import roles
-from permafrost.tenants.admin import Admin, NewKey, Rotation
+from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
+from permafrost.tenants.key_admin import KeyAdmin, NewKey, Rotation
 from permafrost.tenants.records import Change, Hash, Key, Member, Registry
 from permafrost.tenants.roles import ACCESS, Actor
 from permafrost.tenants.settings import Developer, Tenancy
@@ -175,7 +176,7 @@ def as_lead(operation):
 
 
 def add(name, **settings):
-    return lambda admin: admin.add(NewKey(name, **settings))
+    return lambda admin: KeyAdmin(admin).add(NewKey(name, **settings))
 
 
 def set_(scope, name, **settings):
@@ -204,11 +205,11 @@ def set_(scope, name, **settings):
         *((add(name), "taken outside") for name in ("own-0123456789abcdef", "(probe)", "\u3164")),
         (add("ana", key="sk-" + "a" * 32), "Only an admin"),
         (add("filer"), "opens the files"),
-        (lambda admin: admin.rotate("key-ana", Rotation()), "owner's prompts"),
-        (lambda admin: admin.rotate("key-boss", Rotation()), "with the role admin"),
-        (lambda admin: admin.revoke("key-boss"), "with the role admin"),
-        (lambda admin: admin.revoke("key-zed"), "no key with that id"),
-        (lambda admin: admin.revoke("own-0123456789abcdef"), "no key with that id"),
+        (lambda admin: KeyAdmin(admin).rotate("key-ana", Rotation()), "owner's prompts"),
+        (lambda admin: KeyAdmin(admin).rotate("key-boss", Rotation()), "with the role admin"),
+        (lambda admin: KeyAdmin(admin).revoke("key-boss"), "with the role admin"),
+        (lambda admin: KeyAdmin(admin).revoke("key-zed"), "no key with that id"),
+        (lambda admin: KeyAdmin(admin).revoke("own-0123456789abcdef"), "no key with that id"),
     ],
 )
 def test_what_a_lead_cannot_do(operation, message):
@@ -224,8 +225,8 @@ def test_what_a_lead_cannot_do(operation, message):
         set_("developer", "ANA", daily_usd=10),
         add("new", daily_usd=10),
         add("boss"),
-        lambda admin: admin.revoke("key-ana"),
-        lambda admin: admin.rotate("key-sealed", Rotation()),
+        lambda admin: KeyAdmin(admin).revoke("key-ana"),
+        lambda admin: KeyAdmin(admin).rotate("key-sealed", Rotation()),
     ],
 )
 def test_what_a_lead_can_do(operation):

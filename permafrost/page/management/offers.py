@@ -7,8 +7,9 @@ from functools import partial
 
 from permafrost.dialects.refusal import Refusal
 from permafrost.tenants import people, periods
-from permafrost.tenants.admin import Admin, Rotation
+from permafrost.tenants.admin import Admin
 from permafrost.tenants.directory import Directory
+from permafrost.tenants.key_admin import KeyAdmin, Rotation
 from permafrost.tenants.records import BUDGETS, Key, Member
 from permafrost.tenants.roles import ACCESS, Actor
 
@@ -31,10 +32,10 @@ class Offers:
             return {}
         terms = Rotation(expires=self.today if key.expires and key.expires < self.today else None)
         operations: dict[str, Operation] = {
-            "rotate": lambda admin: admin.rotate(key.id, terms),
-            "end-overlap": lambda admin: admin.end_overlap(key.id),
-            "expiry": lambda admin: admin.set_expiry(key.id, None),
-            "revoke": lambda admin: admin.revoke(key.id),
+            "rotate": lambda admin: KeyAdmin(admin).rotate(key.id, terms),
+            "end-overlap": lambda admin: KeyAdmin(admin).end_overlap(key.id),
+            "expiry": lambda admin: KeyAdmin(admin).set_expiry(key.id, None),
+            "revoke": lambda admin: KeyAdmin(admin).revoke(key.id),
         }
         return {n: bool(self._tried(f"keys/*/{n}", each)) for n, each in operations.items()}
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from permafrost.ledger import shown
 from permafrost.tenants import periods
-from permafrost.tenants.admin import describe
 from permafrost.tenants.directory import Budget, Directory, budgets_of
+from permafrost.tenants.key_admin import describe
 from permafrost.tenants.records import Event, Member, Scope
 from permafrost.tenants.roles import Actor
 from permafrost.tenants.wording import FIELDS

@@ -43,7 +43,7 @@ class Table:
         def whole() -> Sequence[Mapping[str, Any]]:
             return listing(read(), place, self.searched, self.sort, self.order, _MOST_ROWS).rows
 
-        await answer_csv(request, accounts, await accounts.read(whole), self.columns)
+        await answer_csv(request, accounts, await accounts.readers.read(whole), self.columns)
 
 
 async def _keys(accounts: Accounts, actor: Actor) -> Rows:
@@ -63,7 +63,7 @@ async def _budgets(accounts: Accounts, actor: Actor) -> Rows:
         holders = list(rows.members(directory, actor))
         return holders, budgets_of(*holders)
 
-    holders, budgets = await accounts.read(find)
+    holders, budgets = await accounts.readers.read(find)
     return partial(rows.budgets, holders, spent_of(accounts, budgets))
 
 

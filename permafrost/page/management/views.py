@@ -11,8 +11,8 @@ from permafrost.page.management.offers import Offers
 from permafrost.page.views import Reading, Values, View, Viewer, Visit
 from permafrost.state.accounts import Accounts
 from permafrost.tenants import wording
-from permafrost.tenants.admin import describe
 from permafrost.tenants.directory import budgets_of
+from permafrost.tenants.key_admin import describe
 from permafrost.tenants.records import Member
 
 # Gives the reading of the row that the place names, or None if it names none.
