@@ -73,11 +73,17 @@ def folders_in(texts: Iterable[str]) -> tuple[Folder, ...]:
 def _in_a_text(text: str) -> tuple[tuple[str, Kind], ...]:
     found: dict[str, Kind] = {}
     for line in text.split("\n"):
-        if ("/" in line or "\\" in line) and _has_a_path(line):
-            for path, kind in _folders(line):
-                if len(found) < MAX_FOLDERS and not _SYSTEM_FOLDER.fullmatch(path):
-                    found.setdefault(path, kind)
+        for path, kind in _in_a_line(line) if "/" in line or "\\" in line else ():
+            if len(found) < MAX_FOLDERS:
+                found.setdefault(path, kind)
     return tuple(found.items())
+
+
+@memoised(lambda line: 8 * len(line))
+def _in_a_line(line: str) -> tuple[tuple[str, Kind], ...]:
+    """A text that differs from a colleague's, or from what is made of it, has the same lines."""
+    found = _folders(line) if _has_a_path(line) else ()
+    return tuple([(path, kind) for path, kind in found if not _SYSTEM_FOLDER.fullmatch(path)])
 
 
 def _has_a_path(line: str) -> bool:

@@ -1,12 +1,11 @@
 """Takes what varies out of shared text. A constant name stays, and the full form follows later."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from permafrost.align import notes, wording
 from permafrost.align.pieces import Piece
-from permafrost.align.values import NAME, Finder, Value
-from permafrost.dialects.parts import Tool
+from permafrost.align.values import Finder, Value
+from permafrost.dialects.parts import Tool, Tools
 
 LEAD = "In full, as if written where these names stand above:"
 
@@ -17,11 +16,11 @@ _ALWAYS_AFFORDABLE = 2000
 class Lifter:
     """Names are numbered by kind, in the order of the prompt, so that like heads get like names."""
 
-    def __init__(self, finder: Finder, texts: Iterable[str] = ()) -> None:
-        """No name is given that `texts` already hold."""
+    def __init__(self, finder: Finder, taken: Collection[str] = ()) -> None:
+        """`taken` are the names that the head already holds."""
         self.finder = finder
-        self._taken = {name for text in texts for name in NAME.findall(text)}
-        self._counts: Counter[str] = Counter()
+        self._taken = taken
+        self._counts: dict[str, int] = {}
         self.full_forms: list[tuple[str, str]] = []
 
     def paragraphs(self) -> list[str]:
@@ -45,18 +44,20 @@ class Lifter:
                 self.full_forms.append((done[-1], piece.text))
         return "".join(done)
 
-    def tools(self, tools: Sequence[Tool], head_size: int) -> list[Tool]:
+    def tools(self, tools: Tools, head_size: int) -> Tools:
         """A model reads a definition as one line, so that is the full form."""
-        found = {n: lines for n, tool in enumerate(tools) if (lines := self._in_tool(tool))}
-        if not _is_affordable(sum(len(tools[n].json) for n in found) // 2, head_size):
-            return list(tools)
+        numbers = self.finder.tools_to_read(tools)
+        found = {n: lines for n in numbers if (lines := self._in_tool(tools[n]))}
+        copied = sum([len(tools[n].json) for n in found]) // 2
+        if not (found and _is_affordable(copied, head_size)):
+            return tools
         done = list(tools)
         for number, lines in found.items():
             named = [self._named(line, values) for line, values in lines]
             names = ", ".join(name for _, names in named for name in names)
             self.full_forms.append((names, notes.definition(tools[number])))
             done[number] = tools[number].described("\n".join(line for line, _ in named))
-        return done
+        return Tools(done)
 
     def _in_tool(self, tool: Tool) -> list[tuple[str, list[Value]]]:
         if tool.deferred or tool.runs_at_the_provider:
@@ -95,7 +96,7 @@ class Lifter:
 
     def _name(self, kind: str) -> str:
         while True:
-            self._counts[kind] += 1
+            self._counts[kind] = self._counts.get(kind, 0) + 1
             if (name := f"<{kind} {self._counts[kind]}>") not in self._taken:
                 return name
 

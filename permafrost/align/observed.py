@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from permafrost.align import by_shape, pieces
 from permafrost.align.head import Head
 from permafrost.align.pieces import Piece
@@ -15,9 +17,8 @@ from permafrost.learning.values import EXPLAINED
 
 def observe(head: Head, rules: Rules, now: float) -> Observed:
     """The task, attachments and hook output are left out, and so is whatever is personal."""
-    blocks = [block for block in pieces.cut(head, rules) if block.place != "tool"]
-    tools = parse_tools(head.tools)
-    folders = by_shape.folders_in(block.text for block in blocks)
+    blocks = _blocks(head, rules)
+    folders = by_shape.folders_in([block.text for block in blocks])
     finder = Finder(rules, folders, now, NOTHING_LEARNED)
 
     texts, system, files, lists = list[Text](), list[Text](), list[File](), list[Entries]()
@@ -30,19 +31,41 @@ def observe(head: Head, rules: Rules, now: float) -> Observed:
         )
         for piece in own:
             if piece.kind == "list":
-                lists.append(Entries(piece.heading, tuple(piece.members)))
+                lists.append(Entries(piece.heading, piece.members))
             elif piece.kind == "file":
                 files += [File(member, piece.personal) for member in piece.members]
                 texts += [] if piece.personal else [_text([*finder.in_lines(piece)][1:])]
 
     whole = "\n".join(text.blanked for text in system)
     texts += [Text(text.text, text.blanked, (whole,)) for text in system]
-    for tool in tools:
-        schema = bytes(tool.parameters).decode(errors="replace")
-        text = _of_a_piece(Piece("prose", tool.description), finder)
-        texts.append(Text(text.text, text.blanked, (schema, whole), tool.name))
+    tools, described = parse_tools(head.tools), list(_described(head.tools))
+    for number in finder.tools_to_read(tools):
+        text = _of_a_piece(Piece("prose", tools[number].description), finder)
+        described[number] = replace(described[number], text=text.text, blanked=text.blanked)
+    texts += [Text(t.text, t.blanked, (*t.setting, whole), t.tool) for t in described]
     place = next((folder.path for folder in folders if folder.kind == "directory"), "")
     return Observed(tuple(texts), tuple(files), tuple(lists), place)
+
+
+def _blocks(head: Head, rules: Rules) -> list[pieces.Text]:
+    system, opening = head.system_texts(), head.opening_texts()
+    doubted = rules.in_doubt([*system, *opening])
+    cut = pieces.cut_texts(system, "system", rules, doubted)
+    cut += pieces.cut_texts(opening, "opening", rules, doubted)
+    return [block for block in cut if block.text]
+
+
+@memoised(lambda tools: 3 * len(tools))
+def _described(tools: bytes) -> tuple[Text, ...]:
+    """Each description as if it had no values, with the tool's schema for its setting."""
+    return tuple(
+        replace(
+            _with_no_values(tool.description),
+            setting=(bytes(tool.parameters).decode(errors="replace"),),
+            tool=tool.name,
+        )
+        for tool in parse_tools(tools)
+    )
 
 
 def _of_a_piece(piece: Piece, finder: Finder) -> Text:
@@ -76,7 +99,7 @@ def _the_clients_own(block: pieces.Text, rules: Rules) -> Sequence[Piece]:
         if piece.rule and piece.kind != "quoted":
             own.append(piece)
         elif left > 0:
-            own.append(piece._replace(text=piece.text[:left]))
+            own.append(piece.saying(piece.text[:left]))
         left -= len(piece.text)
     return own
 

@@ -57,8 +57,9 @@ def entries_apart(
     piece: Piece, is_common: IsCommon, is_own: Callable[[str], bool]
 ) -> tuple[Piece, str]:
     """The list with its common entries, and a list of the others, if there are any."""
+    has_own = is_own(piece.text)
     common = [
-        is_common(member) is not False and not is_own(piece.text[start:end])
+        is_common(member) is not False and not (has_own and is_own(piece.text[start:end]))
         for member, (start, end) in zip(piece.members, piece.entries, strict=True)
     ]
     if all(common):
@@ -107,7 +108,7 @@ def _rank(unit: Unit, is_common: IsCommon) -> int:
 
 def _trimmed(unit: Unit) -> Unit:
     *first, last = unit if unit[-1].text.strip() else unit[:-1]
-    return [*first, last._replace(text=last.text.rstrip("\n"))]
+    return [*first, last.saying(last.text.rstrip("\n"))]
 
 
 def _gap(unit: Unit) -> str:
@@ -127,7 +128,7 @@ def _last_paragraph(pieces: list[Piece]) -> tuple[list[Piece], list[Piece]]:
     for piece in pieces:
         cut = min(max(begins, 0), len(piece.text))
         begins -= len(piece.text)
-        before += [piece._replace(text=piece.text[:cut])] if cut else []
+        before += [piece.saying(piece.text[:cut])] if cut else []
         rest = piece.text[cut:] if paragraph else piece.text[cut:].lstrip("\n")
-        paragraph += [piece._replace(text=rest)] if rest else []
+        paragraph += [piece.saying(rest)] if rest else []
     return before, paragraph

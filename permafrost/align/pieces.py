@@ -1,20 +1,20 @@
-"""Cuts a head into its texts, and a text into prose, known sections, files and lists."""
+"""Cuts the texts of a head into prose, known sections, files and lists."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from permafrost.align import catalogues, wording
 from permafrost.align.examples import own_sections
-from permafrost.align.head import Head
 from permafrost.align.rules import Rule, Rules
 from permafrost.dialects import memo
-from permafrost.dialects.parts import parse_tools
 
 # `quoted` is worded like a section of the client's, but may be an example.
 Kind = Literal["prose", "quoted", "section", "file", "list"]
-Place = Literal["system", "tool", "opening"]
+Place = Literal["system", "opening"]
 
 _ROOT = r"(?<![\w./\\>-])(?:~?[/\\]|[A-Za-z]:[/\\])"
 _ABSOLUTE_PATH = re.compile(rf"{_ROOT}[^\s<>\"'`]+")
@@ -42,13 +42,16 @@ _OWN_FOLDER = re.compile(
 _OWN_WORD = re.compile(r"(?i)\b(?:private|personal|global|memory)\b")
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True):
     """The first line of a file is its heading. `entries` are a list's, as spans of whole lines."""
 
     kind: Kind
     text: str
     rule: Rule | None = None
     entries: tuple[tuple[int, int], ...] = ()
+
+    def saying(self, text: str) -> "Piece":
+        return Piece(self.kind, text, self.rule, self.entries)
 
     @property
     def heading(self) -> str:
@@ -62,11 +65,16 @@ class Piece(NamedTuple):
         return self.kind == "file" and _heads_an_own_file(self.heading)
 
     @property
-    def members(self) -> list[str]:
+    def members(self) -> tuple[str, ...]:
         """The file, or each entry, in a form that is the same in any checkout."""
-        texts = [self.text[start:end] for start, end in self.entries]
-        texts += [self.text.partition("\n")[2]] if self.kind == "file" else []
-        return [_without_paths(text).strip() for text in texts]
+        return _members(self)
+
+
+@memo.memoised(lambda piece: 2 * len(piece.text) + 150 * len(piece.entries))
+def _members(piece: Piece) -> tuple[str, ...]:
+    texts = [piece.text[start:end] for start, end in piece.entries]
+    texts += [piece.text.partition("\n")[2]] if piece.kind == "file" else []
+    return tuple([_without_paths(text).strip() for text in texts])
 
 
 @memo.memoised(len)
@@ -83,51 +91,42 @@ def _without_absolute_paths(text: str) -> str:
     return _ABSOLUTE_PATH.sub("", text)
 
 
-class Text(NamedTuple):
-    """A block of the system prompt or the opening, or a tool's description, and its pieces."""
+class Text(Struct, frozen=True):
+    """A block of the system prompt or the opening, and its pieces."""
 
     place: Place
     text: str
     pieces: tuple[Piece, ...]
 
 
-def cut(head: Head, rules: Rules) -> list[Text]:
-    """In the order of the prompt. The task is no part of a head."""
-    system, opening = head.system_texts(), head.opening_texts()
-    doubted = rules.in_doubt([*system, *opening])
-    tools = [tool.description for tool in parse_tools(head.tools)]
-    texts = [
-        *cut_texts(system, "system", rules, doubted),
-        *(Text("tool", text, (Piece("prose", text),)) for text in tools),
-        *cut_texts(opening, "opening", rules, doubted),
-    ]
-    return [text for text in texts if text.text]
-
-
 def cut_texts(
     texts: Sequence[str], place: Place, rules: Rules, doubted: set[Rule]
 ) -> tuple[Text, ...]:
     """One for each of `texts`, which follow one another."""
-    return memo.recall_sized(
-        (cut_texts, tuple(texts), place, rules, frozenset(doubted)),
-        lambda cut: sum(_size(piece) for text in cut for piece in text.pieces),
-        lambda: tuple(_cut_texts(texts, place, rules, doubted)),
-    )
+
+    def work_out() -> tuple[Text, ...]:
+        found = own_sections(rules, texts, place == "system", doubted)
+        owned = [tuple([rule for rule, _ in sections]) for sections in found]
+        return tuple(
+            [_cut(text, place, rules, own) for text, own in zip(texts, owned, strict=True)]
+        )
+
+    name = cut_texts, tuple(texts), place, rules.stored, frozenset(doubted)
+    return memo.recall_sized(name, lambda cut: _size([p for t in cut for p in t.pieces]), work_out)
 
 
-def _size(piece: Piece) -> int:
-    return 2 * len(piece.text) + 150 * (1 + len(piece.entries))
+def _size(pieces: Iterable[Piece]) -> int:
+    return sum([2 * len(piece.text) + 150 * (1 + len(piece.entries)) for piece in pieces])
 
 
-def _cut_texts(
-    texts: Sequence[str], place: Place, rules: Rules, doubted: set[Rule]
-) -> Iterator[Text]:
-    found = own_sections(rules, texts, place == "system", doubted)
-    for text, own in zip(texts, found, strict=True):
+def _cut(text: str, place: Place, rules: Rules, own: tuple[Rule | None, ...]) -> Text:
+    """`own` has each section's rule, if it is the client's. Nothing else depends on other texts."""
+
+    def work_out() -> tuple[Piece, ...]:
         pieces, passed_on, at = list[Piece](), rules.passed_on_from(text), 0
         # Further into a reminder, a list may be part of a document that the client quotes.
         may_list = not wording.is_reminder(text) or _begins_with_a_list(text)
-        for (worded, section), (rule, _) in zip(rules.sections(text), own, strict=True):
+        for (worded, section), rule in zip(rules.sections(text), own, strict=True):
             if rule:
                 pieces += _worded(rule, section, rules)
             elif worded and worded.after and worded.may_end_at(text, at + len(section)):
@@ -137,26 +136,24 @@ def _cut_texts(
             else:
                 pieces += _unworded(section, min(passed_on - at, len(section)), may_list)
             at += len(section)
-        yield Text(place, text, tuple(pieces))
+        return tuple(pieces)
+
+    return Text(place, text, memo.recall_sized((_cut, text, rules.stored, own), _size, work_out))
 
 
 def joined(pieces: Iterable[Piece]) -> str:
-    return "".join(piece.text for piece in pieces)
+    return "".join([piece.text for piece in pieces])
 
 
-def _of_a_section(cut: Callable[[], Iterable[Piece]], *name: Hashable) -> tuple[Piece, ...]:
+def _worded(rule: Rule, text: str, rules: Rules) -> list[Piece]:
     """A colleague's text that differs still has mostly the same sections."""
-    return memo.recall_sized(name, lambda pieces: sum(map(_size, pieces)), lambda: tuple(cut()))
+    name = _worded, rule, text, rules.stored
+    return memo.recall_sized(name, _size, lambda: _files(rule, text, rules) or [_known(rule, text)])
 
 
-def _worded(rule: Rule, text: str, rules: Rules) -> tuple[Piece, ...]:
-    return _of_a_section(
-        lambda: _files(rule, text, rules) or [_known(rule, text)], _worded, rule, text, rules
-    )
-
-
-def _unworded(text: str, limit: int, may_list: bool) -> tuple[Piece, ...]:
-    return _of_a_section(lambda: _by_shape(text, limit, may_list), _unworded, text, limit, may_list)
+def _unworded(text: str, limit: int, may_list: bool) -> list[Piece]:
+    name = _unworded, text, limit, may_list
+    return memo.recall_sized(name, _size, lambda: [*_by_shape(text, limit, may_list)])
 
 
 def _files(rule: Rule, text: str, rules: Rules) -> list[Piece]:
@@ -207,7 +204,7 @@ def _by_shape(text: str, limit: int, may_list: bool) -> Iterator[Piece]:
                 yield Piece("list", listed, None, _entries(listed))
                 done = end
         if done < len(piece.text):
-            yield piece._replace(text=piece.text[done:])
+            yield piece.saying(piece.text[done:])
         limit -= len(piece.text)
 
 

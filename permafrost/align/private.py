@@ -4,18 +4,28 @@ A marker goes ahead of the first thing that is personal. What stands before it i
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 from permafrost.align import wording
 from permafrost.align.head import billing_blocks, run_on
 from permafrost.align.pieces import Place, cut_texts
+from permafrost.align.rules import Rules
 from permafrost.align.scope import CacheScope
 from permafrost.align.state import Context, Draft
 from permafrost.align.values import NAME, Finder, finder_for
 from permafrost.dialects import front, rawjson
 from permafrost.dialects.memo import memoised
-from permafrost.dialects.parts import Block, Tool, Tools, is_text, text_block, text_of, with_text
+from permafrost.dialects.parts import (
+    Block,
+    Tool,
+    Tools,
+    is_text,
+    parse_tools,
+    text_block,
+    text_of,
+    with_text,
+)
 from permafrost.dialects.targets import DIALECTS
 
 # The fewest characters that a seal covers before another begins: at the edge of a file or a list,
@@ -45,10 +55,12 @@ def mark(draft: Draft, context: Context) -> Draft:
             ahead = [*_sealed_blocks(shared, scope, finder), text_block(scope.marker())]
             blocks, done = run_on(ahead, rest, prompt.dialect), True
         opening[number] = turn.with_blocks(blocks)
+    tools, own = prompt.tools, _not_stock(prompt.tools.json)
     # A provider's own tool has no description to hold a marker.
-    if not done or any(tool.runs_at_the_provider and _has_a_home(tool) for tool in prompt.tools):
+    if not done or any(tools[number].runs_at_the_provider for number in own):
         system.append(text_block(scope.marker()))
-    tools = Tools([_guarded(tool, scope) for tool in prompt.tools])
+    if own:
+        tools = Tools([_guarded(t, scope) if n in own else t for n, t in enumerate(tools)])
     return draft.edited(system=billing + system, tools=tools, opening=opening)
 
 
@@ -59,9 +71,18 @@ def marked_tool(tool: Tool, scope: CacheScope) -> Tool:
     return tool
 
 
+@memoised(len)
+def _not_stock(tools: bytes) -> frozenset[int]:
+    """The numbers of those that name a home, or had a value lifted out of them."""
+    return frozenset(
+        number
+        for number, tool in enumerate(parse_tools(tools))
+        if _has_a_home(tool) or (not tool.runs_at_the_provider and NAME.search(tool.description))
+    )
+
+
 def _guarded(tool: Tool, scope: CacheScope) -> Tool:
-    """One that had a value lifted out of it is no stock tool, so it gets a seal."""
-    if _has_a_home(tool) or tool.runs_at_the_provider or not NAME.search(tool.description):
+    if _has_a_home(tool):
         return marked_tool(tool, scope)
     return Tool.of(front.in_description(tool, scope.seal(tool.json.decode())))
 
@@ -92,7 +113,9 @@ def _in_instructions(
         personal = text[end:]
     texts = shared
     if apart or not _is_plain(shared, finder):
-        texts = [*map(_with_lines, shared, _seals(shared, "system", scope, finder))]
+        texts = [
+            *map(_with_lines, shared, _seals(tuple(shared), "system", scope.secret, finder.rules))
+        ]
     rest = blocks[len(texts) :]
     if personal:
         texts[-1] += f"{scope.marker()}\n{personal}"
@@ -111,21 +134,21 @@ def _is_plain(texts: list[str], finder: Finder) -> bool:
 
 def _sealed_blocks(blocks: list[Block], scope: CacheScope, finder: Finder) -> Iterator[Block]:
     """A seal at the start of a reminder is a block of its own, so that it stays a reminder."""
-    texts = [text_of(block) for block in blocks]
-    for block, text, seals in zip(
-        blocks, texts, _seals(texts, "opening", scope, finder), strict=True
-    ):
+    texts = tuple([text_of(block) for block in blocks])
+    lines = _seals(texts, "opening", scope.secret, finder.rules)
+    for block, text, seals in zip(blocks, texts, map(dict, lines), strict=True):
         if first := seals.pop(0, ""):
             yield text_block(first)
         yield with_text(block, _with_lines(text, seals)) if seals else block
 
 
-def _seals(texts: Sequence[str], place: Place, scope: CacheScope, finder: Finder) -> Lines:
+@memoised(lambda texts, *_: sum([300 + 2 * len(text) for text in texts]))
+def _seals(texts: tuple[str, ...], place: Place, secret: bytes, rules: Rules) -> Lines:
     """Each covers all up to the next. Where one begins depends only on what is before it."""
     stretches: list[tuple[int, int, list[str]]] = []
     size = 0
     for number, text in enumerate(texts):
-        starts = _starts(text, place, finder)
+        starts = _starts(text, place, rules)
         for start, end in pairwise([*sorted(starts), len(text)]):
             if wording.is_only_wrapping(said := text[start:end]):
                 continue
@@ -135,15 +158,16 @@ def _seals(texts: Sequence[str], place: Place, scope: CacheScope, finder: Finder
             stretches[-1][2].append(said.strip("\n"))
             size += len(said)
     lines: Lines = [{} for _ in texts]
+    anybody = CacheScope(secret, "")
     for number, start, covered in stretches:
-        lines[number][start] = scope.seal(rawjson.encode(covered).decode())
+        lines[number][start] = anybody.seal(rawjson.encode(covered).decode())
     return lines
 
 
-def _starts(text: str, place: Place, finder: Finder) -> dict[int, int]:
+def _starts(text: str, place: Place, rules: Rules) -> dict[int, int]:
     """The lines at which a seal may stand, each with how much the one before must cover."""
     starts, at, after_an_edge = {0: _AT_AN_EDGE}, 0, False
-    (cut,) = cut_texts([text], place, finder.rules, set())
+    (cut,) = cut_texts([text], place, rules, set())
     for piece in cut.pieces:
         is_edge = piece.kind in ("file", "list")
         begins = at + len(piece.text) - len(piece.text.lstrip("\n"))

@@ -6,9 +6,10 @@ not know. Text that no rule matches is an instruction: it is never moved, and ne
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from itertools import islice, pairwise
+from operator import itemgetter
 
 import msgspec
 
@@ -16,7 +17,7 @@ from permafrost.align import lines, listings, rule_settings, wording
 from permafrost.align.lines import Form, Matcher, Scan, decoded, encoded
 from permafrost.align.rule_settings import Changes, Definition
 from permafrost.align.wording import Rule
-from permafrost.dialects import memo
+from permafrost.dialects.memo import recall_sized
 from permafrost.settings.reader import Invalid, Verbatim
 
 __all__ = ["BY_SHAPE", "SHIPPED", "Rule", "Rules", "configured", "restored"]
@@ -28,6 +29,7 @@ BY_SHAPE = {
 }
 
 Found = tuple[Rule, int, int]
+Sections = tuple[tuple[Rule | None, str], ...]
 
 _MAX_FILES = 256  # whatever follows that many in one text is held to be personal
 _OWN_PATH = re.compile(rb" (?:[/\\~]|[A-Za-z]:[/\\])")
@@ -55,6 +57,15 @@ class _Finder:
         return [(self._rules[n], a, b) for n, a, b in scan.find(self._matcher, start, end)]
 
 
+class _Reading(msgspec.Struct, frozen=True):
+    """`once` are its rules that the client uses only once. The numbers are places in the text."""
+
+    sections: Sections
+    once: list[Rule]
+    personal: int
+    passed_on: int
+
+
 class Rules:
     """A value. `stored` is all of it, and is what a lineage keeps."""
 
@@ -77,32 +88,25 @@ class Rules:
         """What any other pattern costs for each byte is known only within wide bounds."""
         return not self._own
 
-    def sections(self, text: str) -> Iterator[tuple[Rule | None, str]]:
+    def sections(self, text: str) -> Sections:
         """Cuts the text into stretches that join to the whole, each with its rule if it has one."""
-        done = 0
-        for rule, start, end in self._read(text)[0]:
-            if start > done:
-                yield None, text[done:start]
-            yield rule, text[start:end]
-            done = end
-        if done < len(text):
-            yield None, text[done:]
+        return self._read(text).sections
 
     def personal_from(self, text: str) -> int:
         """Where the first line that may be personal begins, quoted or not; else the text's end.
 
         Other rules can only add to what the shipped ones hold to be personal.
         """
-        return min(self._read(text)[1], SHIPPED._read(text)[1])
+        return min(self._read(text).personal, SHIPPED._read(text).personal)
 
     def passed_on_from(self, text: str) -> int:
         """Where an attachment or a hook's output begins; else the text's end."""
-        return self._read(text)[2]
+        return self._read(text).passed_on
 
     def in_doubt(self, texts: Iterable[str]) -> set[Rule]:
         """What the client says once and the texts say twice. Which is its own is unknown."""
-        found = (rule for text in texts for rule, _, _ in self._read(text)[0] if rule.once)
-        return {rule for rule, count in Counter(found).items() if count > 1}
+        found = [rule for text in texts for rule in self._read(text).once]
+        return {rule for rule in set(found) if found.count(rule) > 1}
 
     def without_nudges(self, text: str) -> str:
         data, kept, done = encoded(text), [], 0
@@ -154,21 +158,23 @@ class Rules:
         personal = [each for rule, each in self._all if rule.personal and each.kind != "nudge"]
         return lines.any_start(f for e in personal for f in e.forms), lines.any_start(self._files)
 
-    def _read(self, text: str) -> tuple[list[Found], int, int]:
-        """The sections, where personal text begins, and where text that is passed on does."""
+    def _read(self, text: str) -> _Reading:
+        return recall_sized((Rules, self.stored, text), _size, lambda: self._read_anew(text))
 
-        def work_out() -> tuple[list[Found], int, int]:
-            data = encoded(text)
-            known, passed_on, read_to = self._by_wording(data, wording.is_reminder(text))
-            personal = min(read_to, self._personal(data))
+    def _read_anew(self, text: str) -> _Reading:
+        data = encoded(text)
+        known, passed_on, personal = self._by_wording(data, wording.is_reminder(text))
+        personal = min(personal, self._personal(data))
+        if len(data) > len(text):
             edges = [edge for _, *span in known for edge in span]
             at = _in_characters(data, [personal, passed_on, *edges])
             known = [(rule, at[start], at[end]) for rule, start, end in known]
-            shaped = _by_shape(text[: at[passed_on]], known)
-            personal = min([at[personal], *(start for _, start, _ in shaped)])
-            return sorted(known + shaped, key=lambda found: found[1]), personal, at[passed_on]
-
-        return memo.recall((Rules, self.stored, text), lambda: 2 * len(text), work_out)
+            personal, passed_on = at[personal], at[passed_on]
+        shaped = _by_shape(text[:passed_on], known)
+        found = sorted(known + shaped, key=itemgetter(1))
+        once = [rule for rule, _, _ in found if rule.once]
+        personal = min([personal, *[start for _, start, _ in shaped]])
+        return _Reading(_sections(text, found), once, personal, passed_on)
 
     def _by_wording(self, data: bytes, is_reminder: bool) -> tuple[list[Found], int, int]:
         """The sections, where text is first passed on, and how far the text could be read.
@@ -187,7 +193,7 @@ class Rules:
         known = self._anywhere(scan, 0, ends[0] - 1)
         passed_on = min(ends[0], len(data))
         read_to = passed_on if scan.steps else max([0, *(end for _, _, end in known)])
-        if is_reminder:
+        if is_reminder or len(ends) == 1:
             return known, passed_on, read_to
         later = [
             each for at, end in pairwise(ends) for each in self._after_a_hook(scan, at, end - 1)
@@ -205,6 +211,22 @@ class Rules:
             if number == _MAX_FILES or _OWN_PATH.search(heading[0]):
                 return int(heading.start())
         return int(end)
+
+
+def _sections(text: str, found: list[Found]) -> Sections:
+    sections, done = list[tuple[Rule | None, str]](), 0
+    for rule, start, end in found:
+        if start > done:
+            sections.append((None, text[done:start]))
+        sections.append((rule, text[start:end]))
+        done = end
+    if done < len(text):
+        sections.append((None, text[done:]))
+    return tuple(sections)
+
+
+def _size(reading: _Reading) -> int:
+    return sum([120 + 3 * len(section) for _, section in reading.sections])
 
 
 def _by_shape(text: str, known: list[Found]) -> list[Found]:

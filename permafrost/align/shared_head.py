@@ -8,17 +8,18 @@ import re
 from collections.abc import Iterator, Sequence
 from enum import IntEnum, auto
 from itertools import takewhile
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from permafrost.align import gathering, ordering, wording
 from permafrost.align.head import billing_blocks, is_context, run_on
 from permafrost.align.lifting import Lifter
-from permafrost.align.pieces import Piece, Place, cut_texts, joined
+from permafrost.align.pieces import Piece, Place, Text, cut_texts, joined
 from permafrost.align.state import Context, Draft
-from permafrost.align.values import Finder, finder_for
-from permafrost.dialects.parts import Block, Tools, Turn, text_block, text_of, with_text
+from permafrost.align.values import NAME, Finder, finder_for
+from permafrost.dialects.memo import memoised
+from permafrost.dialects.parts import Block, Turn, parse_tools, text_block, text_of, with_text
 from permafrost.dialects.prompt import Prompt
 
 _MAX_BLOCKS = 256  # a head of more is left as it is
@@ -39,7 +40,7 @@ class Rank(IntEnum):
     OTHER = auto()
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True):
     """A block to be, and the client's block whose other fields it keeps."""
 
     rank: Rank
@@ -64,7 +65,7 @@ def _shared(draft: Draft, first: int, finder: Finder) -> Draft:
     head = _Head(prompt, finder)
 
     system = billing + head.instructions(prompt.system[len(billing) :])
-    tools = Tools(head.lifter.tools(prompt.tools, head.size))
+    tools = head.lifter.tools(prompt.tools, head.size)
     ahead = [turn.with_blocks(head.instructions(turn.blocks)) for turn in opening[:first]]
     context = list(takewhile(lambda block: is_context(asking, block), asking.blocks))
     head.add_context(context)
@@ -76,7 +77,7 @@ def _shared(draft: Draft, first: int, finder: Finder) -> Draft:
     counts = {"blocks_relocated": len(moved), "relocated_chars": sum(map(len, moved))}
     done = draft.edited(
         system=system,
-        tools=prompt.tools if tools == prompt.tools else tools,
+        tools=tools,
         opening=[*ahead, asking.with_blocks(blocks), *later],
     )
     return replace(done, counts={**draft.counts, **counts}, shared_blocks=shared)
@@ -91,11 +92,7 @@ class _Head:
         self.finder, self.rules = finder, finder.rules
         self.doubted = self.rules.in_doubt(texts)
         self.size = len(prompt.tools.json) + sum(map(len, texts))
-        # What one developer alone has must not change the names that all get.
-        shared = [
-            p.text for pieces in self._cut(prompt.system + turns) for p in pieces if not p.personal
-        ]
-        self.lifter = Lifter(finder, shared + [tool.description for tool in prompt.tools])
+        self.lifter = Lifter(finder, self._names_in(texts) | _names_in_tools(prompt.tools.json))
         self.parts: list[Part] = []
         self.lists: list[str] = []
         self.files_given: list[str] = []
@@ -104,28 +101,29 @@ class _Head:
     def instructions(self, blocks: list[Block]) -> list[Block]:
         done = []
         for block, given in zip(blocks, self._cut(blocks, "system"), strict=True):
-            pieces = ordering.files_in_order(given, self.finder.learned.shares)
-            self.files_given += ordering.headings(given)
+            pieces = ordering.files_in_order(given.pieces, self.finder.learned.shares)
+            self.files_given += ordering.headings(given.pieces)
             self.files_sent += ordering.headings(pieces)
             pieces = [self._common_entries(piece) for piece in pieces]
             ahead = takewhile(lambda piece: not (piece.kind == "file" and piece.personal), pieces)
             shared = self._can_share(list(ahead), "system")
-            done.append(_with(block, self.lifter.lifted(pieces, shared)))
+            text = self.lifter.lifted(pieces, shared)
+            done.append(block if text == given.text else with_text(block, text))
         return done
 
     def add_context(self, blocks: list[Block]) -> None:
-        for block, pieces in zip(blocks, self._cut(blocks), strict=True):
-            self.files_given += ordering.headings(pieces)
-            self.parts += self._parts(block, pieces)
+        for block, given in zip(blocks, self._cut(blocks), strict=True):
+            self.files_given += ordering.headings(given.pieces)
+            self.parts += self._parts(block, given)
 
     def without_lists(self, turn: Turn) -> Turn | None:
         """A system turn that follows the task. None if nothing is left of it."""
         if turn.role != "system":
             return turn
         blocks, before = [], len(self.lists)
-        for block, pieces in zip(turn.blocks, self._cut(turn.blocks), strict=True):
-            left = self._take_lists(pieces)
-            if len(left) == len(pieces):
+        for block, given in zip(turn.blocks, self._cut(turn.blocks), strict=True):
+            left = self._take_lists(given.pieces)
+            if len(left) == len(given.pieces):
                 blocks.append(block)
             elif text := joined(left).lstrip("\n"):
                 blocks.append(with_text(block, text))
@@ -145,8 +143,16 @@ class _Head:
         own.sort(key=lambda part: part.rank)
         return shared + [_with(part.block, joined(part.pieces)) for part in own], len(shared)
 
-    def _parts(self, block: Block, pieces: Sequence[Piece]) -> Iterator[Part]:
-        wrapped = _WRAPPED.fullmatch(text_of(block))
+    def _names_in(self, texts: list[str]) -> set[str]:
+        """What one developer alone has must not change the names that all get."""
+        if not any(map(NAME.search, texts)):
+            return set()
+        cut = cut_texts(texts, "opening", self.rules, self.doubted)
+        shared = [piece.text for text in cut for piece in text.pieces if not piece.personal]
+        return {name for text in shared for name in NAME.findall(text)}
+
+    def _parts(self, block: Block, given: Text) -> Iterator[Part]:
+        pieces, wrapped = given.pieces, _WRAPPED.fullmatch(given.text)
         inside = _inside(pieces, len(wrapped[1]), len(wrapped[3])) if wrapped else []
         if not (wrapped and inside):
             yield Part(Rank.OTHER, pieces, block)
@@ -181,7 +187,7 @@ class _Head:
                 left.append(piece)
                 continue
             if left:
-                left[-1] = left[-1]._replace(text=left[-1].text.rstrip("\n"))
+                left[-1] = left[-1].saying(left[-1].text.rstrip("\n"))
             self.lists.append(piece.text)
             common = self._common_entries(piece)
             rank = Rank.LISTS if "\n- " in piece.text else Rank.NAMES
@@ -204,12 +210,16 @@ class _Head:
         text = Lifter(self.finder).lifted(pieces)
         return self.finder.personal_from(text, place) == len(text)
 
-    def _cut(self, blocks: list[Block], place: Place = "opening") -> list[Sequence[Piece]]:
-        texts = cut_texts([text_of(block) for block in blocks], place, self.rules, self.doubted)
-        return [text.pieces for text in texts]
+    def _cut(self, blocks: list[Block], place: Place = "opening") -> Sequence[Text]:
+        return cut_texts([text_of(block) for block in blocks], place, self.rules, self.doubted)
 
 
 _BY_CHANGE = {"rules": Rank.SERVERS, "data": Rank.NAMES, "instruction": Rank.INSTRUCTIONS}
+
+
+@memoised(len)
+def _names_in_tools(tools: bytes) -> frozenset[str]:
+    return frozenset(n for tool in parse_tools(tools) for n in NAME.findall(tool.description))
 
 
 def _with(block: Block | None, text: str) -> Block:
@@ -230,7 +240,7 @@ def _in_one_wrapper(parts: Sequence[Part]) -> list[Part]:
     for part in parts:
         if done and done[-1].block is part.block is None and part.rank < Rank.OWN_FILES:
             pieces = [*done.pop().pieces[:-1], Piece("prose", "\n\n"), *part.pieces[1:]]
-            part = part._replace(pieces=pieces)
+            part = replace(part, pieces=pieces)
         done.append(part)
     return done
 
@@ -250,6 +260,6 @@ def _inside(pieces: Sequence[Piece], opens: int, closes: int) -> list[Piece]:
 def _stripped(pieces: Sequence[Piece]) -> list[Piece]:
     said = [n for n, piece in enumerate(pieces) if piece.text.strip()]
     kept = list(pieces[said[0] : said[-1] + 1])
-    kept[0] = kept[0]._replace(text=kept[0].text.lstrip("\n"))
-    kept[-1] = kept[-1]._replace(text=kept[-1].text.rstrip("\n"))
+    kept[0] = kept[0].saying(kept[0].text.lstrip("\n"))
+    kept[-1] = kept[-1].saying(kept[-1].text.rstrip("\n"))
     return kept

@@ -1,6 +1,7 @@
 """Orders tools from the most widely shared to the least; a conversation keeps its first order."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Raw
 from xxhash import xxh3_128_digest
@@ -49,8 +50,18 @@ def order(draft: Draft, context: Context) -> Draft:
         return draft.edited(tools=_as_before(tools, earlier))
     if tools.rearranges(earlier):
         return draft.edited(tools=earlier)
+    if not context.parent:
+        return draft.edited(tools=parse_tools(_for_a_new_head(tools.json)))
     # After a rewind, tools that had come later take the places in which the provider has them.
-    earlier = Tools(earlier + parse_tools(context.latest_tools)) if context.parent else earlier
+    return draft.edited(tools=_sorted(tools, earlier + parse_tools(context.latest_tools)))
+
+
+@memoised(lambda array: 2 * len(array))
+def _for_a_new_head(array: bytes) -> bytes:
+    return _sorted(parse_tools(array), ()).json
+
+
+def _sorted(tools: Tools, earlier: Sequence[Tool]) -> Tools:
     pinned = {tool.name: place for place, tool in reversed(list(enumerate(earlier)))}
     names = Counter(tool.name for tool in tools)
 
@@ -58,7 +69,7 @@ def order(draft: Draft, context: Context) -> Draft:
         tie = tool.canonical if names[tool.name] > 1 else ""
         return pinned.get(tool.name, len(earlier)), _tier(tool), tool.name, tie
 
-    return draft.edited(tools=Tools(sorted(tools, key=key)))
+    return Tools(sorted(tools, key=key))
 
 
 def _as_before(tools: Tools, earlier: Tools) -> Tools:

@@ -1,7 +1,7 @@
 """Finds the values in a head's lines that differ between developers, jobs or days."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from permafrost.align.pieces import FOLDER, Piece, Place, cut_texts
 from permafrost.align.rules import SHIPPED, Rules
 from permafrost.align.state import Context
 from permafrost.dialects import memo
+from permafrost.dialects.parts import Tools, parse_tools
 from permafrost.dialects.prompt import Prompt
 from permafrost.learning.learned import Learned
 
@@ -61,18 +62,27 @@ class Finder(Struct, frozen=True):
     def in_piece(self, piece: Piece) -> Mapping[int, list[Value]]:
         """By the numbers of their lines. Most pieces have none, for anybody."""
         text = piece.text
-        if self.too_large or not (
-            piece.kind == "file"
-            or _shaped_lines(text)
-            or any(folder.path in text for folder in self.folders)
-            or self.learned.has_a_line_of(text)
-        ):
+        if self.too_large or not (piece.kind == "file" or _shaped_lines(text) or self._knows(text)):
             return {}
         return memo.recall(
             (Finder, self, piece),
             lambda: 3 * len(text) + 300 * len(self.learned.lines),
             lambda: self._find(piece),
         )
+
+    def tools_to_read(self, tools: Tools) -> Sequence[int]:
+        """The numbers of those whose descriptions may have values. Mostly there are none."""
+        if self.too_large:
+            return ()
+        descriptions, shaped = _described(tools.json)
+        return range(len(tools)) if self._knows(descriptions) else shaped
+
+    def _knows(self, text: str) -> bool:
+        """Whether it has one of this head's folders, or a line that was seen to vary."""
+        for path, _ in self.folders:
+            if path in text:
+                return True
+        return self.learned.has_a_line_of(text)
 
     def _find(self, piece: Piece) -> dict[int, list[Value]]:
         """Where two overlap, the first found is kept."""
@@ -129,21 +139,20 @@ class Finder(Struct, frozen=True):
 
     def names_a_home(self, text: str) -> bool:
         """Whether it has a path in a home that is not in the working directory."""
+        if not (homes := wording.homes_in(text)):
+            return False
         checkouts = tuple(folder.path for folder in self.folders if folder.kind == "directory")
-        return any(not text.startswith(checkouts, start) for start, _ in wording.homes_in(text))
+        return any(not text.startswith(checkouts, start) for start, _ in homes)
 
     def personal_from(self, text: str, place: Place) -> int:
         """Where the first line begins that no colleague may hit; else the text's length."""
-        end, at = (
-            min(self.rules.personal_from(_unworded(text)), self.rules.passed_on_from(text)),
-            0,
-        )
+        end, at = _personal_by_wording(text, self.rules), 0
         (cut,) = cut_texts([text], place, self.rules, set())
         for piece in cut.pieces:
             if at >= end or piece.personal:
                 return min(end, text.rfind("\n", 0, at) + 1 if piece.personal else end)
-            found = self.in_piece(piece).items()
-            if own := [number for number, values in found if any(v.personal for v in values)]:
+            found = self.in_piece(piece)
+            if found and (own := [n for n in found if any(v.personal for v in found[n])]):
                 ahead = piece.text.split("\n")[: min(own)]
                 return min(end, at + sum(map(len, ahead)) + len(ahead))
             at += len(piece.text)
@@ -161,9 +170,21 @@ def _shaped_lines(text: str) -> tuple[int, ...]:
     )
 
 
+@memo.memoised(lambda tools: 2 * len(tools))
+def _described(tools: bytes) -> tuple[str, tuple[int, ...]]:
+    """All their descriptions, and the numbers of those that have such a line."""
+    texts = [tool.description for tool in parse_tools(tools)]
+    return "\n".join(texts), tuple(n for n, text in enumerate(texts) if _shaped_lines(text))
+
+
 def _labelled(line: str) -> re.Match[str] | None:
     may_be = len(line) <= _LONGEST_LABELLED and (":" in line or ">" in line)
     return _WHO.fullmatch(line) if may_be else None
+
+
+@memo.memoised(lambda text, _: len(text))
+def _personal_by_wording(text: str, rules: Rules) -> int:
+    return min(rules.personal_from(_unworded(text)), rules.passed_on_from(text))
 
 
 def _unworded(text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from permafrost.align import lines, scope
+from permafrost.dialects.memo import memoised
 
 OPEN, CLOSE = "<system-reminder>", "</system-reminder>"
 REMINDER_TAG = re.compile(r"<[\s/]{0,8}system-reminder", re.IGNORECASE)
@@ -56,22 +57,31 @@ class Rule(Struct, frozen=True, cache_hash=True):
     def without_lead_in(self, before: str) -> str | None:
         """The text ahead of a section, less the client's lead-in. None if that is missing."""
         before = before.rstrip()
-        near = lines.encoded(before[-_NEAR - 1 :])
-        pattern = lines.compiled(rf"(?:{self.after})\z", across_lines=True)
-        lead = pattern.search(near, int(len(before) > _NEAR))
-        return before.removesuffix(lead[0].decode(errors="ignore")) if lead else None
+        lead_in = _lead_in(self.after, before[-_NEAR - 1 :])
+        return None if lead_in is None else before.removesuffix(lead_in)
 
     def may_end_at(self, text: str, end: int) -> bool:
         """Whether what follows is what the client puts there, and no turn of a quoted dialogue."""
         space = _SPACE.match(text, end)
-        after = text[end : (space.end() if space else end) + _NEAR]
-        pattern = lines.compiled(self.until, across_lines=True)
-        return bool(pattern.match(lines.encoded(after))) and not _SPOKEN.match(after)
+        return _may_follow(self.until, text[end : (space.end() if space else end) + _NEAR])
+
+
+@memoised(lambda _, near: 2 * len(near))
+def _lead_in(after: str, near: str) -> str | None:
+    pattern = lines.compiled(rf"(?:{after})\z", across_lines=True)
+    lead = pattern.search(lines.encoded(near), int(len(near) > _NEAR))
+    return lead[0].decode(errors="ignore") if lead else None
+
+
+@memoised(lambda _, near: len(near))
+def _may_follow(until: str, near: str) -> bool:
+    pattern = lines.compiled(until, across_lines=True)
+    return bool(pattern.match(lines.encoded(near))) and not _SPOKEN.match(near)
 
 
 def homes_in(line: str) -> list[tuple[int, int]]:
     """Where each path in a home begins, up to the user's name."""
-    if not any(name in line for name in _IN_A_HOME):
+    if not any(map(line.__contains__, _IN_A_HOME)):
         return []
     for example in _NOBODYS:
         line = line.replace(example.decode(), "-" * len(example))

@@ -30,11 +30,11 @@ class _Memo:
     def age(self) -> None:
         self.older, self.newer, self.size = self.newer, {}, 0
 
-    def keep(self, name: Hashable, value: object, size: int) -> None:
-        if size <= room.MEMO // 8:
+    def keep(self, entry: tuple[Hashable, object], size: int) -> None:
+        if (size := size + _ENTRY_BYTES) <= room.MEMO // 8:
             if self.size + size > room.MEMO // 2:
                 self.age()
-            self.newer[name] = value
+            self.newer[entry[0]] = entry
             self.size += size
 
 
@@ -55,7 +55,7 @@ def recall_sized(name: Hashable, size: Callable[[T], int], compute: Callable[[],
     entry = _memo.newer.get(name)
     if entry is None:
         entry = _memo.older.get(name) or (name, compute())
-        _memo.keep(entry[0], entry, _ENTRY_BYTES + size(entry[1]))
+        _memo.keep(entry, size(entry[1]))
     result: T = entry[1]
     return result
 
@@ -66,10 +66,12 @@ def memoised(size: Callable[..., int]) -> Callable[[Callable[[*Given], T]], Call
     def decorate(function: Callable[[*Given], T]) -> Callable[[*Given], T]:
         @wraps(function)
         def remembering(*given: *Given) -> T:
-            if entry := _memo.newer.get(name := (function, given)):
-                result: T = entry[1]
-                return result
-            return recall(name, lambda: size(*given), lambda: function(*given))
+            entry = _memo.newer.get(name := (function, given))
+            if entry is None:
+                entry = _memo.older.get(name) or (name, function(*given))
+                _memo.keep(entry, size(*given))
+            result: T = entry[1]
+            return result
 
         return remembering
 

@@ -1,6 +1,7 @@
 """Compares a head with the group's lessons, and adds what it teaches."""
 
 from collections import defaultdict
+from operator import attrgetter
 from typing import Literal
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from permafrost.learning import lessons as limits
 from permafrost.learning import sharing, varying
 from permafrost.learning.learned import Learned
-from permafrost.learning.lessons import Kind, Lesson, Lessons, size_of
+from permafrost.learning.lessons import Kind, Lesson, Lessons
 from permafrost.learning.sighting import Sighting
 from permafrost.learning.values import Span
 
@@ -19,18 +20,18 @@ RENEW_S = 3600
 
 def learn(kept: Lessons, head: Sighting, now: float, role: Role = "teach") -> Learned:
     """A head gets the benefit of a new comparison only if there is room to record it."""
-    before = sorted(kept.about(head.names), key=lambda lesson: (lesson.first_at, lesson.key))
+    before = sorted(kept.about(head.names), key=attrgetter("first_at", "key"))
     study = _Study(head, before, now, role != "read")
     if study.changed:
-        spare = _room_for(kept, head, size_of(study.lessons()) - size_of(before))
+        spare = _room_for(kept, head, study.growth)
         if spare is None:
             study = _Study(head, before, now, False)
         elif role == "teach":
             kept.drop(spare)
             kept.put(study.changed.values())
     if role == "teach":
-        used = (one for one in study.lessons() if one.key == head.key or one.kind == "text")
-        kept.renew([lesson for lesson in used if lesson.used_at < now - RENEW_S], now)
+        stale = [lesson for lesson in study.lessons() if lesson.used_at < now - RENEW_S]
+        kept.renew([one for one in stale if one.key == head.key or one.kind == "text"], now)
     return study.learned
 
 
@@ -56,6 +57,7 @@ class _Study:
         for lesson in before:
             self._about[lesson.name][lesson.key] = lesson
         self.changed: dict[bytes, Lesson] = {}
+        self.growth = 0  # in bytes
         verdicts = self._files() | self._entries()
         self.learned = Learned(
             tuple((line, tuple(sorted(spans))) for line, spans in sorted(self._lines().items())),
@@ -80,12 +82,16 @@ class _Study:
 
     def _write(self, lesson: Lesson | None) -> None:
         if lesson and self._may_write(lesson.name) and lesson not in self._of(lesson.name):
+            was = self._about[lesson.name].get(lesson.key)
+            self.growth += lesson.size - (was.size if was else 0)
             lesson = replace(lesson, used_at=self._now)
             self._about[lesson.name][lesson.key] = self.changed[lesson.name] = lesson
 
     def _lines(self) -> dict[str, set[Span]]:
         lines: dict[str, set[Span]] = {}
         for text in self._head.texts:
+            if varying.has_never_varied(text, self._about[text.name].values()):
+                continue
             self._write(varying.study(text, self._own(text.name, "text"), self._of(text.name)))
             lines |= varying.by_line(text, varying.known(text, self._of(text.name)))
         return lines

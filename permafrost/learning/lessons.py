@@ -27,7 +27,7 @@ _ROW_BYTES = 300
 _PLACE_BYTES = 320  # in the tables of InMemory
 
 
-class Lesson(Struct, frozen=True):
+class Lesson(Struct, frozen=True, gc=False):
     """`name` stands for the thing in its group, and `holder` for the key's developer.
 
     `seen` has a hash of each of a text's values, a list's entries, or where a file was first met.

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -17,11 +16,14 @@ def study_list(found: SeenList, own: Lesson, lessons: Sequence[Lesson], may_try:
     """Until enough developers have been seen, a list is compared with one other that is like it."""
     entries = found.entries.keys()
     others = [lesson for lesson in lessons if lesson.holder != own.holder and lesson.seen]
-    votes = Counter(entries)
-    holders: dict[bytes, set[int]] = {}
+    holders: dict[bytes, tuple[int, ...]] = {}
     for other in others:
-        holders.setdefault(other.holder, set()).update(other.seen)
-    votes.update(chain.from_iterable(holders.values()))
+        earlier = holders.get(other.holder)
+        holders[other.holder] = tuple({*earlier, *other.seen}) if earlier else other.seen
+    votes = dict.fromkeys(entries, 1)
+    for seen, developers in Counter(holders.values()).items():  # most have the same list
+        for entry in entries & seen:
+            votes[entry] += developers
     needed = max(QUORUM, (len(holders) + 1) // 2 + 1)
     settled = {entry for entry in entries if votes[entry] >= needed}
     # What was settled stays so, though the majority may go. Entries that have gone make room.

@@ -27,6 +27,14 @@ def known(text: SeenText, lessons: Iterable[Lesson]) -> set[int]:
     return varying
 
 
+def has_never_varied(text: SeenText, lessons: Collection[Lesson]) -> bool:
+    """Whether it has been seen, and only as it is now. That holds for nearly all of a head."""
+    for lesson in lessons:
+        if lesson.varying or lesson.seen != text.hashes:
+            return False
+    return bool(lessons)
+
+
 def study(text: SeenText, own: Lesson, lessons: Sequence[Lesson]) -> Lesson | None:
     """The key's lesson as it is now, or None if the text tells nothing new."""
     earlier = [lesson for lesson in lessons if len(lesson.seen) == len(text.hashes)]

@@ -7,7 +7,7 @@ the old line. That is encrypted under the words of its block, which the client d
 
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -63,10 +63,15 @@ def _forms(opening: bytes, key: str, rules: Rules) -> dict[str, str]:
     """What is stored in place of each line that is hidden."""
     forms: dict[str, str] = {}
     for block in _texts(opening):
-        for rule, line, cipher in _keyed(block, key, rules):
-            if _is_worded(rule) or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
+        lines, own = _lines(block, rules)
+        worded = {rule for rule, _ in rules.sections(block) if _is_worded(rule)}
+        ciphers: list[_Cipher] = []
+        for number, (rule, line) in enumerate(lines):
+            if rule in worded or _OURS.fullmatch(line) or _HIDDEN.fullmatch(line):
                 continue
-            if cipher and (rule or _skeleton(line) != line):
+            if number < own and (rule or _skeleton(line) != line):
+                ciphers = ciphers or _ciphers(lines[:own], key)
+                cipher = ciphers[number]
                 hidden = b64encode(cipher.aes.encrypt(line.encode(), None)).decode()
                 forms.setdefault(line, f"{NOT_STORED}{_hash(line, key)} {cipher.name} {hidden}]")
             else:
@@ -81,7 +86,8 @@ def restored(text: bytes, key: str, opening: bytes, rules: Rules = SHIPPED) -> b
     own = [block for turn in parse_turns(opening) for block in turn.blocks if is_text(block)]
     spelling = {text_of(block): block["text"] for block in own}
     hashed = {_hash(line, key): line for block in spelling for line in block.split("\n")}
-    ciphers = {c.name: c.aes for block in spelling for *_, c in _keyed(block, key, rules) if c}
+    ruled = [_lines(block, rules) for block in spelling]
+    ciphers = {c.name: c.aes for lines, count in ruled for c in _ciphers(lines[:count], key)}
 
     def whole(line: str) -> str:
         if not (hidden := _HIDDEN.fullmatch(line)):
@@ -115,35 +121,36 @@ def _is_worded(rule: Rule | None) -> bool:
     return rule is not None and rule.source not in listings.KINDS
 
 
-def _lines(block: str, rules: Rules) -> Iterator[tuple[Rule | None, str]]:
-    """Each line, with the rule that knows the whole of it."""
-    sections = rules.sections(block)
+def _lines(block: str, rules: Rules) -> tuple[list[tuple[Rule | None, str]], int]:
+    """Each line with the rule that knows the whole of it, and how many may have a cipher.
+
+    Those of an attachment or a hook's output may not.
+    """
+    sections, lines = iter(rules.sections(block)), []
     rule, at, end = None, 0, 0
     for line in block.split("\n"):
         while end <= at < len(block):
             rule, section = next(sections)
             end += len(section)
         at += len(line) + 1
-        yield rule if at - 1 <= end else None, line
+        lines.append((rule if at - 1 <= end else None, line))
+    passed_on = rules.passed_on_from(block)
+    return lines, block.count("\n", 0, passed_on) if passed_on < len(block) else len(lines)
 
 
-def _keyed(block: str, key: str, rules: Rules) -> list[tuple[Rule | None, str, _Cipher | None]]:
-    """Each line with its rule and its cipher. An attachment or a hook's output gets none.
+def _ciphers(own: list[tuple[Rule | None, str]], key: str) -> list[_Cipher]:
+    """One for each line.
 
     An instruction file may gain lines, so only its first ones count, and only for its own cipher.
     """
-    lines, at = list(_lines(block, rules)), rules.passed_on_from(block)
-    own = lines[: block.count("\n", 0, at)] if at < len(block) else lines
-    unknown = "\n".join("" if rule else line for rule, line in own)
+    unknown = "\n".join(["" if rule else line for rule, line in own])
     pieces = list(files_in(unknown, len(unknown)))
     prose = "".join(piece.text for piece in pieces if piece.kind != "file")
     files = [n for p in pieces if p.kind == "file" for n in p.text.split("\n")[:_LINES_OF_A_FILE]]
     outside = set(prose.split("\n"))
-    for_prose, for_files = _cipher(prose, key), _cipher("\n".join([prose, *files]), key)
-    keyed = [
-        (rule, line, for_prose if rule or line in outside else for_files) for rule, line in own
-    ]
-    return [*keyed, *((rule, line, None) for rule, line in lines[len(own) :])]
+    for_prose = _cipher(prose, key)
+    for_files = _cipher("\n".join([prose, *files]), key) if files else for_prose
+    return [for_prose if rule or line in outside else for_files for rule, line in own]
 
 
 def _cipher(text: str, key: str) -> _Cipher:

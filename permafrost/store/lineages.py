@@ -89,8 +89,11 @@ class LineageStore:
         with self._database.transaction() as db:
             query = "SELECT used_at, record FROM visits WHERE key = ? AND root = ?"
             of_root = db.execute(f"{query} ORDER BY used_at DESC LIMIT ?", (key, root, PER_HANDLE))
+            # With no round trip to save, a new conversation is spared the long query.
+            newest = [] if self._database.shared else of_root.fetchall()
+            if not (newest or self._database.shared):
+                return []
             rows, wanted = set[tuple[float, bytes]](), _HANDLES_LOADED
-            newest: list[tuple[float, bytes]] = []
             for some in batches(handles, _HANDLES_ASKED):
                 found = _under(db, key, root, some, wanted)
                 newest += [] if newest else of_root.fetchall()
