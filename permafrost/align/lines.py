@@ -101,7 +101,10 @@ class Sieve:
 
     def __call__(self, line: str) -> bool:
         data = encoded(line)
-        return any(low <= data <= high and it.fullmatch(data) for low, high, it in self._patterns)
+        for low, high, pattern in self._patterns:
+            if low <= data <= high and pattern.fullmatch(data):
+                return True
+        return False
 
 
 def _range(pattern: Pattern) -> tuple[bytes, bytes]:

@@ -65,7 +65,7 @@ class Finder(Struct, frozen=True):
         if self.too_large or not (piece.kind == "file" or _shaped_lines(text) or self._knows(text)):
             return {}
         return memo.recall(
-            (Finder, self, piece),
+            (Finder, self.rules.stored, self.folders, self.now, self.learned.lines, piece),
             lambda: 3 * len(text) + 300 * len(self.learned.lines),
             lambda: self._find(piece),
         )
@@ -103,14 +103,15 @@ class Finder(Struct, frozen=True):
 
     def _worth_reading(self, piece: Piece, lines: list[str]) -> Iterable[int]:
         """The numbers of the lines for which `_candidates` may have something."""
-        numbers = set(_shaped_lines(piece.text))
+        if piece.kind == "file":  # only its heading differs between checkouts
+            numbers = {0, *[n + 1 for n in _shaped_lines(piece.text.partition("\n")[2])]}
+            numbers.update([n for n, line in enumerate(lines) if "/" in line or "\\" in line])
+        else:
+            numbers = set(_shaped_lines(piece.text))
         for path in (folder.path for folder in self.folders if folder.path in piece.text):
-            numbers.update(n for n, line in enumerate(lines) if path in line)
-        if self.learned.lines:
+            numbers.update([n for n, line in enumerate(lines) if path in line])
+        if self.learned.has_a_line_of(piece.text):
             numbers.update(n for n, line in enumerate(lines) if self.learned.spans(line))
-        if piece.kind == "file":
-            framing = (n for n, line in enumerate(lines) if n == 0 or "/" in line or "\\" in line)
-            numbers.update(framing)
         return numbers
 
     def _candidates(self, line: str, piece: Piece, number: int) -> Iterator[Value]:

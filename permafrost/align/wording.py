@@ -23,6 +23,7 @@ NOT_STORED = "[not stored: "  # begins the hash that the store keeps of a line
 SPEAKER = r"[ \t*>-]*(?:User|Human|Customer|Assistant|Q|Question|Input)\**:"
 
 _HOME = r"/home/|/Users/|/root/|\b[A-Za-z]:[/\\]+Users[/\\]"
+_A_HOME = re.compile(_HOME)
 _IN_A_HOME = "/home/", "Users", "/root/"  # each match has one, and they are quick to look for
 _NOBODYS = (b"/Users/name/My Documents", b"/home/user/project/file.txt")  # in tools' descriptions
 _SPACE = re.compile(r"\s*")
@@ -85,12 +86,12 @@ def homes_in(line: str) -> list[tuple[int, int]]:
         return []
     for example in _NOBODYS:
         line = line.replace(example.decode(), "-" * len(example))
-    return [match.span() for match in re.finditer(_HOME, line)]
+    return [match.span() for match in _A_HOME.finditer(line)]
 
 
 def line_with_a_home(data: bytes) -> int:
     """Where the first such line begins; else the end."""
-    if not any(name.encode() in data for name in _IN_A_HOME):
+    if not any(map(data.__contains__, map(str.encode, _IN_A_HOME))):
         return len(data)
     for example in _NOBODYS:
         data = data.replace(example, b"-" * len(example))

@@ -1,7 +1,8 @@
 """Measures a request as the client sent it and as it was sent on, to estimate the savings."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from io import BytesIO
 from itertools import accumulate, chain, islice
 
 import msgspec
@@ -66,8 +67,7 @@ def measure(
         return shapes
 
     def outline(head: Head) -> Outline:
-        parts = chain.from_iterable(_segments(head, asked, model))
-        segments = [segment + b"\n" for segment in islice(parts, MAX_SEGMENTS)]
+        segments = [*islice(chain.from_iterable(_segments(head, asked, model)), MAX_SEGMENTS)]
         hashed = xxh3_64(setting.encode())
         prefixes, update, digest = [hashed.intdigest()], hashed.update, hashed.intdigest
         for segment in segments:
@@ -82,13 +82,18 @@ def measure(
     return replace(shapes, asked=own, sent=outline(sent_head))
 
 
-def _segments(head: Head, prompt: Prompt, model: Model) -> Iterator[list[bytes]]:
-    for text in head.system_texts():
-        yield text.encode().split(b"\n")
-    yield [tool.json for tool in parse_tools(head.tools) if model.in_head(tool.deferred)]
+def _segments(head: Head, prompt: Prompt, model: Model) -> Iterator[Iterable[bytes]]:
+    """Each ends in a line feed."""
+    yield from map(_lines, head.system_texts())
+    in_head = {deferred: model.in_head(deferred) for deferred in (False, True)}
+    yield [tool.json + b"\n" for tool in parse_tools(head.tools) if in_head[tool.deferred]]
     task = task_of(prompt)
     for own in head.opening_with_slots():
-        yield (text_of(next(task)) if own is None else own).encode().split(b"\n")
+        yield _lines(text_of(next(task)) if own is None else own)
+
+
+def _lines(text: str) -> Iterable[bytes]:
+    return BytesIO(text.encode() + b"\n")
 
 
 def _head_bytes(prompt: Prompt, head: Head, model: Model) -> int:

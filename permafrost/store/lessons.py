@@ -1,10 +1,11 @@
 """The store of what is learned. Losing it costs each group its first two cold starts again."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
+from permafrost.dialects.memo import memoised
 from permafrost.learning.learned import Learned
 from permafrost.learning.learner import Role, learn
 from permafrost.learning.lessons import Lesson
@@ -46,8 +47,12 @@ class LessonStore:
             db.execute(old, (now - self._retention_s,))
 
 
-def _lessons(rows: Iterable[tuple[float, bytes]]) -> list[Lesson]:
-    return [replace(_decode(record), used_at=used_at) for used_at, record in rows]
+def _lesson(used_at: float, record: bytes) -> Lesson:
+    return replace(_decode(record), used_at=used_at)
+
+
+# Each new head of a group is compared with much the same rows.
+_remembered = memoised(lambda _, record: 400 + 6 * len(record))(_lesson)
 
 
 class _Table:
@@ -57,11 +62,11 @@ class _Table:
         self._db = db
 
     def where(self, condition: str, *values: object) -> list[Lesson]:
-        return _lessons(self._db.execute(f"{_GET} {condition}", values))
+        return [_lesson(*row) for row in self._db.execute(f"{_GET} {condition}", values)]
 
     def about(self, names: Sequence[bytes]) -> list[Lesson]:
         asked = [self._db.execute(f"{_GET} name IN ({marks(len(b))})", b) for b in batches(names)]
-        return [lesson for rows in asked for lesson in _lessons(rows)]
+        return [_remembered(*row) for rows in asked for row in rows]
 
     def of_key(self, key: str) -> list[Lesson]:
         return self.where("key = ?", key)

@@ -42,7 +42,7 @@ def pieces(text):
 def test_a_file_is_known_by_the_path_in_its_heading(heading, path, personal):
     text = f"<system-reminder>\nObey.\n{heading % path}\nUse tabs.\n</system-reminder>"
     (file,) = [piece for piece in pieces(text) if piece.kind == "file"]
-    assert (file.members, file.personal) == (["Use tabs."], personal)
+    assert (file.members, file.personal) == (("Use tabs.",), personal)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_sentence_with_a_path_begins_no_file(line):
 
 def test_an_entry_holds_its_paragraphs_and_is_the_same_in_any_checkout():
     (found,) = pieces(f"{SKILLS}- a: One.\n\nMore.\n- b: In /home/ana/b\n- c: Three.")
-    assert found.members == ["- a: One.\n\nMore.", "- b: In", "- c: Three."]
+    assert found.members == ("- a: One.\n\nMore.", "- b: In", "- c: Three.")
 
 
 ENTRIES = "- brew: Makes tea.\nAlso coffee.\n- mop: Cleans up.\n- nap: Waits."

@@ -9,6 +9,7 @@ from pytest_twisted import ensureDeferred
 from permafrost.align import rules
 from permafrost.align.ordering import PRECEDENCE
 from permafrost.align.wording import reminder
+from permafrost.dialects import memo
 from permafrost.emulator.agent import text, tool
 from permafrost.emulator.prose import paragraphs
 from tests.support.offline import FLASH, Bench, session
@@ -145,3 +146,21 @@ async def test_a_nonce_in_the_first_line_is_lifted_in_other_dialects(rig, dialec
     if dialect == "chat":
         assert all(isinstance(turn["content"], str) for turn in first.request["messages"])
     assert (await talk.step(rig)).prompt.startswith(first.prompt)
+
+
+@pytest.mark.parametrize("place", ["system", "opening"])
+def test_what_was_worked_out_for_a_colleague_changes_no_request(place):
+    """All have the same tools, and one of those names the second developer's folder."""
+    deploy = tool("Deploy") | {"description": "Deploys what is in /srv/bo/shop/build."}
+
+    def sent(between):
+        bench, prompts = Bench(), []
+        for home in ("/srv/ana", "/srv/bo", "/srv/cy", "/srv/bo"):
+            between()
+            body = head("claude", home, place) | {"tools": [tool("Read"), deploy]}
+            prompts.append(bench.send(body, {"authorization": f"Bearer {home}"}).prompt)
+        return prompts
+
+    prompts = sent(lambda: None)
+    assert ["Deploys what is in <path" in prompt for prompt in prompts] == [False, True] * 2
+    assert prompts == sent(memo.clear)
