@@ -67,7 +67,7 @@ class Stats:
             error = refusal.message
         is_known = standing.is_booked or self.totals.accepted(key) or key in accounts.directory.keys
         caller, upstream = self.spender(request, standing.is_booked)
-        figures = own.figures(standing, recent.anchors, self._started)
+        figures = own.figures(standing, recent.anchor_of, self._started)
         if error:
             figures = dict.fromkeys(figures) | {"remarks": [], "sessions": {}, "lineages": {}}
         elif not accounts.health.is_up:
@@ -145,7 +145,7 @@ class Stats:
             "followers_held": events["held"],
             "followers_released": events["released"] + events["promoted"],
             "timeouts": events["timed_out"],
-            "tracked_anchors": len({*self.totals.of(key).recent.anchors.values()}),
+            "tracked_anchors": self.totals.of(key).recent.distinct_anchors,
             "learned": self.holding.paces.report(key),
         }
 

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise, takewhile
+from itertools import count, groupby, islice, pairwise, takewhile
+from operator import attrgetter
 
 from permafrost.align import volatile, wording
 from permafrost.align.state import Break, Cause
@@ -44,6 +45,19 @@ class Start:
     def lines(self) -> list[list[tuple[int, str]]]:
         return lines_of(self.head)
 
+    @cached_property
+    def line_bytes(self) -> list[dict[int, int]]:
+        """For each stretch: how much of it the lines with each hash make up."""
+        found: list[dict[int, int]] = [{} for _ in self.lines]
+        for sizes, lines in zip(found, self.lines, strict=True):
+            for digest, text in lines:
+                sizes[digest] = sizes.get(digest, 0) + len(text)
+        return found
+
+    @cached_property
+    def all_lines(self) -> frozenset[int]:
+        return frozenset().union(*self.line_bytes)
+
     def tokens(self, size: int) -> int:
         return int(size * min(self.density, _MAX_DENSITY))
 
@@ -63,13 +77,16 @@ class Explanation:
 class _Comparison:
     def __init__(self, start: Start, other: Neighbour) -> None:
         self.start, self.other = start, other
-        self.places = {digest: n for n, digest in enumerate(other.head.stretches)}
-        lines = set(other.head.lines)
+        self.places = places = dict(zip(other.head.stretches, count()))
         # The bytes of each stretch that the other head had.
-        self.known = [s.size if s.digest in self.places else 0 for s in start.head]
-        for number, stretch in enumerate(start.head if lines else ()):
-            if not self.has(stretch):
-                self.known[number] = sum([len(t) for h, t in start.lines[number] if h in lines])
+        self.known = [s.size if s.digest in places else 0 for s in start.head]
+        if other.head.lines:
+            unknown = start.all_lines.difference(other.head.lines)
+            for number, sizes in enumerate(start.line_bytes):
+                if start.head[number].digest not in places:
+                    lacking = [sizes[digest] for digest in sizes.keys() & unknown]
+                    self.known[number] = sum(sizes.values()) - sum(lacking)
+        self.likeness = other.product == start.product, sum(self.known)
 
     def has(self, stretch: Stretch) -> bool:
         return stretch.digest in self.places
@@ -101,12 +118,7 @@ class _Comparison:
 
 def explain(start: Start, warm: list[Neighbour], unit_interval: int) -> Explanation | None:
     """None if no head of the same agent was warm."""
-    compared = (_Comparison(start, other) for other in warm)
-    closest = max(
-        filter(_Comparison.is_the_same_agent, compared),
-        key=lambda c: (c.other.product == start.product, sum(c.known), _reach(c)),
-        default=None,
-    )
+    closest = _closest([_Comparison(start, other) for other in warm])
     if closest is None:
         return None
     if (parting := closest.parting()) is None:
@@ -117,6 +129,15 @@ def explain(start: Start, warm: list[Neighbour], unit_interval: int) -> Explanat
     behind = start.tokens(sum(closest.known[number:]) - _unharmed(closest, number))
     lost = min(behind, start.tokens(sum(closest.known)) - start.hit, start.missed)
     return Explanation(_reason(closest, number, instead), lost if lost >= WORTH_TELLING else 0)
+
+
+def _closest(compared: list[_Comparison]) -> _Comparison | None:
+    likeness = attrgetter("likeness")
+    for _, equals in groupby(sorted(compared, key=likeness, reverse=True), likeness):
+        for comparison in sorted(equals, key=_reach, reverse=True):
+            if comparison.is_the_same_agent():
+                return comparison
+    return None
 
 
 def _unharmed(closest: _Comparison, number: int) -> int:

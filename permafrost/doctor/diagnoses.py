@@ -1,26 +1,25 @@
 """The doctor's file on one key: its misses by cause, the latest of them, and what to do."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from math import inf
-from sys import getsizeof
-from typing import Any, NamedTuple
+from sys import intern
+from typing import Any
 
 from permafrost.align.state import Break, Cause
 from permafrost.dialects.usage import Usage
 from permafrost.doctor.advice import EXPECTED, UNSHARED, advice
 from permafrost.doctor.clients import Kind, kind_of
+from permafrost.doctor.findings import Findings
 from permafrost.doctor.patterns import REPEATS, Alarm, Patterns
 from permafrost.doctor.resending import Blocks
 from permafrost.doctor.verdict import Verdict
 from permafrost.lineage.planned import PlannedRequest
 from permafrost.lineage.snapshot import anchor_of
-from permafrost.memory.sizes import size_of
 from permafrost.providers.prices import usd
 from permafrost.settings.spelling import counted
 
-MAX_FINDINGS = 50
 MAX_PREFIX_CHANGES = 20
 COLD_HEAD = 2560  # tokens. A warm head may miss up to DeepSeek's interval between stored prefixes.
 
@@ -48,17 +47,10 @@ class Counts:
     span: tuple[float, float] | None = None
 
 
-class _Finding(NamedTuple):
-    fields: dict[str, Any]
-    size: int
-
-
 class Diagnoses:
     def __init__(self) -> None:
         self._counts = Counts()
-        # Apart, so that a day's cold starts cannot push out the one miss that matters.
-        self._expected: deque[_Finding] = deque(maxlen=MAX_FINDINGS // 5)
-        self._findings: deque[_Finding] = deque(maxlen=MAX_FINDINGS)
+        self._findings = Findings()
         self._last: dict[str, Any] | None = None
         self._patterns = Patterns()
         self._blocks = Blocks()
@@ -67,12 +59,11 @@ class Diagnoses:
         self._cold_heads = Total()  # that no finding explains
         self._had_relative = False
         self._parted: Break | None = None  # where the latest of them left a warm head
-        self._findings_bytes = 0
 
     @property
     def size(self) -> int:
         fixed = _FILE_BYTES + _CAUSE_BYTES * len(self._counts.causes)
-        return fixed + self._findings_bytes + self._patterns.size + self._blocks.size
+        return fixed + self._findings.size + self._patterns.size + self._blocks.size
 
     def record(self, planned: PlannedRequest, verdict: Verdict, usage: Usage, row_id: str) -> None:
         self._counts.requests += 1
@@ -105,8 +96,8 @@ class Diagnoses:
         total.requests += 1
         total.tokens += miss.tokens
         total.cost += verdict.missed_usd
-        total.advice[client] = advice(cause, planned.mode, client, verdict.repairable)
-        self._file(
+        total.advice[client] = intern(advice(cause, planned.mode, client, verdict.repairable))
+        self._findings.add(
             {
                 "request": self._counts.requests,
                 "id": row_id,
@@ -118,25 +109,20 @@ class Diagnoses:
                 "hit_tokens": usage.hit,
                 "missed_tokens": miss.tokens,
                 "missed_usd": usd(verdict.missed_usd),
-                "where": miss.reason.where,
-                "was": miss.reason.was,
-                "now": miss.reason.now,
+                "where": str(miss.reason.where),
+                "was": str(miss.reason.was),
+                "now": str(miss.reason.now),
                 "from": expectation.anchor,
                 "to": anchor_of(snapshot),
                 "diverged_at_byte": miss.reason.at_byte,
                 "volatile_found": self._volatile,
-                "advice": total.advice[client],
-            }
+            },
+            total.advice[client],
         )
-
-    def _file(self, fields: dict[str, Any]) -> None:
-        kept = self._expected if fields["cause"] in EXPECTED else self._findings
-        kept.append(_Finding(fields, getsizeof(fields) + size_of(list(fields.values()))))
-        self._findings_bytes = sum(found.size for found in (*self._expected, *self._findings))
 
     def findings(self) -> dict[str, dict[str, Any]]:
         """By the id of the request's row in the ledger."""
-        return {fields["id"]: fields for fields, _ in (*self._expected, *self._findings)}
+        return {fields["id"]: fields for fields in self._findings}
 
     @property
     def prefix_changes(self) -> int:
@@ -146,7 +132,7 @@ class Diagnoses:
     def report(self, counts: Counts | None = None) -> dict[str, Any]:
         counts = counts or self._counts
         since, until = counts.span or (-inf, inf)
-        misses = [f for f, _ in (*self._expected, *self._findings) if since <= f["at"] < until]
+        misses = [f for f in self._findings if since <= f["at"] < until]
         misses.sort(key=lambda finding: finding["request"])
         totals = sorted(counts.causes.items(), key=lambda pair: (-pair[1].cost, -pair[1].tokens))
         alarms = [Alarm("resent_text", said) for said in self._blocks.described(costly=True)]

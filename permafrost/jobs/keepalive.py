@@ -101,6 +101,8 @@ class Keepalive:
         self._in_flight: set[Deferred[None]] = set()
         self._closed = False
         self._endings = Endings()
+        self._by_key: dict[str, Settings] = {}  # until the next review, or a change
+        self._read_from: tuple[object, object] = None, None
         self.metrics.watch("keepalive_held_bytes", "Requests held for replay.", lambda: self.size)
 
     def of_key(self, key: str) -> list[KeptRequest]:
@@ -133,11 +135,10 @@ class Keepalive:
         if role == "aside" or (other and not has_tools):
             return False, None
         kept_alive = False
-        if kept:
+        if kept and kept.replays:
             lifetime = self.config().keepalive.lifetime_s or self._profile(kept).lapsed_by_s
-            kept_alive = (
-                kept.replays > 0 and steady(self.clock).seconds() - kept.idle_since > lifetime
-            )
+            kept_alive = steady(self.clock).seconds() - kept.idle_since > lifetime
+        if kept:
             kept.paused_by = cleanup
             cancel(kept.timer)
             cleanup.callback(self._resume, kept.name, cleanup)  # by name, or its body would stay
@@ -193,6 +194,8 @@ class Keepalive:
             return
         kept.usage = settlement.usage
         kept.idle_since = steady(self.clock).seconds()
+        if not self._is_running(kept):
+            return
         if self._profile(kept).cache == "ephemeral":  # its lifetime runs from the request's start
             self._plan(kept, max(0, self._times(kept)[0] - (kept.idle_since - kept.renewed_at)))
         else:
@@ -205,6 +208,7 @@ class Keepalive:
     def review(self, directory: Directory) -> None:
         """Lets go of what is too old to be warm, and of all that is a dead key's."""
         now = steady(self.clock).seconds()
+        self._by_key.clear()
         dead = {key for key in self._sessions if not directory.works(key, self.clock.seconds())}
         for kept in list(self._kept.values()):
             if kept.name[0] in dead:
@@ -239,10 +243,16 @@ class Keepalive:
 
     def _settings(self, kept: KeptRequest) -> Settings:
         """Those in force now. If the key no longer works, its next replay is refused."""
-        caller = kept.sent.call.caller
-        with suppress(Refusal):
-            caller = self.replayer.accounts.directory.caller(caller.key, self.clock.seconds())
-        return self.config().keepalive.under(caller.policy.keepalive)
+        caller, config = kept.sent.call.caller, self.config()
+        directory = self.replayer.accounts.directory
+        if config is not self._read_from[0] or directory is not self._read_from[1]:
+            self._read_from = config, directory
+            self._by_key.clear()
+        if (settings := self._by_key.get(caller.key)) is None:
+            with suppress(Refusal):
+                caller = directory.caller(caller.key, self.clock.seconds())
+            settings = self._by_key[caller.key] = config.keepalive.under(caller.policy.keepalive)
+        return settings
 
     def _is_running(self, kept: KeptRequest) -> bool:
         return not kept.stopped and self._settings(kept).enabled

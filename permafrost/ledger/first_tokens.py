@@ -1,6 +1,8 @@
 """The time to the first token, by what the cache did for the request."""
 
-from collections import defaultdict, deque
+from array import array
+from collections import defaultdict
+from collections.abc import MutableSequence
 from statistics import median
 from typing import Any, Literal
 
@@ -18,14 +20,16 @@ def cache_of(usage: Usage) -> Cache:
 
 class FirstTokens:
     def __init__(self) -> None:
-        self._waits: dict[Cache, deque[float]] = defaultdict(lambda: deque(maxlen=KEPT))
+        self._waits: dict[Cache, MutableSequence[float]] = defaultdict(lambda: array("d"))
 
     @property
     def size(self) -> int:
-        return sum(1000 + 42 * len(waits) for waits in self._waits.values())
+        return sum(200 + 9 * len(waits) for waits in self._waits.values())
 
     def add(self, usage: Usage, seconds: float) -> None:
-        self._waits[cache_of(usage)].append(seconds)
+        waits = self._waits[cache_of(usage)]
+        waits.append(seconds)
+        del waits[:-KEPT]
 
     def report(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """A key's own figures, in the forms that `stats` and `doctor` give them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import tzinfo
 from decimal import Decimal
@@ -38,7 +38,7 @@ class Standing:
     is_booked: bool = False
 
 
-def figures(standing: Standing, anchors: Mapping[str, str], started: float) -> dict[str, Any]:
+def figures(standing: Standing, anchor_of: Callable[[str], str], started: float) -> dict[str, Any]:
     """`totals` is exact, and the amounts beside it have six places."""
     whole, totals = standing.whole, report.figures(standing.whole)
     all_miss, saved = dollars(whole["cost"] + _saved(whole)), dollars(_saved(whole))
@@ -57,7 +57,7 @@ def figures(standing: Standing, anchors: Mapping[str, str], started: float) -> d
             sums["name"]: _part(sums, started)
             | {
                 "session": sums["session"],
-                "prev_anchor": anchors.get(sums["name"], ""),
+                "prev_anchor": anchor_of(sums["name"]),
                 "transitions": sums["prefix_changes"],
             }
             for sums in standing.lineages[::-1]

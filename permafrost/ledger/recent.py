@@ -5,11 +5,12 @@ from typing import NamedTuple
 from permafrost.ledger.first_tokens import FirstTokens
 from permafrost.memory import room
 from permafrost.memory.cache import FairCache
+from permafrost.memory.records import Records
 
 MAX_LINEAGES = 200
 MAX_FAILURES = 100
 
-_ANCHOR_BYTES, _FAILURE_BYTES = 210, 160
+_ANCHOR_BYTES, _FAILURE_BYTES = 6, 160
 
 
 class Failure(NamedTuple):
@@ -21,18 +22,24 @@ class Failure(NamedTuple):
 class Recent:
     def __init__(self) -> None:
         self.first_tokens = FirstTokens()
-        self.anchors: dict[str, str] = {}  # by lineage, the latest last
+        self._anchors = Records(_ANCHOR_BYTES)  # by lineage
         self.count_advice = ""  # until a reply gives a cached count
 
     @property
     def size(self) -> int:
-        return 1000 + self.first_tokens.size + _ANCHOR_BYTES * len(self.anchors)
+        return 1000 + self.first_tokens.size + self._anchors.size
 
     def anchor(self, lineage: str, anchor: str) -> None:
-        self.anchors.pop(lineage, None)
-        self.anchors[lineage] = anchor
-        if len(self.anchors) > MAX_LINEAGES:
-            del self.anchors[next(iter(self.anchors))]
+        self._anchors.put(lineage, bytes.fromhex(anchor))
+        self._anchors.keep_latest(MAX_LINEAGES)
+
+    def anchor_of(self, lineage: str) -> str:
+        """Empty if it is not known."""
+        return (self._anchors.get(lineage) or b"").hex()
+
+    @property
+    def distinct_anchors(self) -> int:
+        return len(set(self._anchors.values()))
 
 
 class UnbookedFailures:

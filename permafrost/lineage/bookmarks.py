@@ -18,7 +18,7 @@ from permafrost.dialects.parts import MARKER_HINT, REFERENCE_HINT
 from permafrost.dialects.rawjson import most_separators
 from permafrost.lineage.ancestry import NUDGE_HINT, Trail, reply_start
 from permafrost.memory import room
-from permafrost.memory.cache import FairCache
+from permafrost.memory.shelves import Shelves
 
 PER_KEY = 32
 
@@ -96,28 +96,29 @@ class ParseCache:
     """`scope` is the key and, after a space, all else that the reading of a body depends on."""
 
     def __init__(self) -> None:
-        self._scopes: FairCache[str, list[Bookmark]] = FairCache(room.BOOKMARKS)
+        self._scopes: Shelves[int, Bookmark] = Shelves(room.BOOKMARKS, PER_KEY)
         self._aged: set[int] = set()
 
     def of(self, scope: str) -> list[Bookmark]:
-        return self._scopes.get(scope) or []
+        return self._scopes.on(scope)
 
     def put(self, scope: str, bookmark: Bookmark, instead_of: Bookmark | None) -> None:
-        others = [other for other in self.of(scope) if other is not instead_of]
+        self._scopes.drop(scope, id(instead_of))
         self._aged.discard(id(bookmark))
-        self._keep(scope, [*others, bookmark][-PER_KEY:])
+        self._scopes.put(_key_of(scope), scope, id(bookmark), bookmark, bookmark.size)
 
     def forget(self, key: str) -> None:
-        self._scopes.forget(key)
+        for scope, name in self._scopes.places():
+            if _key_of(scope) == key:
+                self._scopes.drop(scope, name)
 
     def age(self) -> None:
         """Drops those that were here the last time too."""
-        for scope, marks in reversed(list(self._scopes.newest_first())):
-            self._scopes.pop(scope)
-            if kept := [mark for mark in marks if id(mark) not in self._aged]:
-                self._keep(scope, kept)
-        self._aged = {id(bookmark) for _, on in self._scopes.newest_first() for bookmark in on}
+        for scope, name in self._scopes.places():
+            if name in self._aged:
+                self._scopes.drop(scope, name)
+        self._aged = {name for _, name in self._scopes.places()}
 
-    def _keep(self, scope: str, bookmarks: list[Bookmark]) -> None:
-        size = sum(bookmark.size for bookmark in bookmarks)
-        self._scopes.put(scope.partition(" ")[0], scope, bookmarks, size)
+
+def _key_of(scope: str) -> str:
+    return scope.partition(" ")[0]

@@ -96,8 +96,8 @@ class FairCache(Generic[K, V]):
     def _make_room(self) -> None:
         target, share = self.max_bytes - self.max_bytes // _BATCH, self.max_bytes // _SHARE
         largest = max(self._owned, key=self._owned.__getitem__)
-        excess, wanted = self._owned[largest] - share, self.size - target
-        for name in self._oldest(largest, min(excess, wanted)) or self._oldest(None, wanted):
+        owner, wanted = largest if self._owned[largest] > share else None, self.size - target
+        for name in self._oldest(owner, wanted) or self._oldest(None, wanted):
             self._evict(name)
             if self.size <= target:
                 break

@@ -23,6 +23,7 @@ from permafrost.tenants.directory import Budget, Caller
 from permafrost.tenants.in_flight import NOTHING, Amount, Holder, InFlight, Reservation
 from permafrost.tenants.periods import Period
 from permafrost.tenants.records import Unit
+from permafrost.tenants.session_spend import SessionSpend
 
 RETRY_S = 2
 
@@ -50,7 +51,7 @@ class Spending:
     def __init__(self, zone: tzinfo | None) -> None:
         self._zone = zone
         self._spent: dict[tuple[Period, date], dict[tuple[Holder, Unit], Decimal]] = {}
-        self._sessions: FairCache[Holder, Decimal] = FairCache(room.SESSION_SPEND)
+        self._sessions = SessionSpend()
         self._in_flight = InFlight()
         self._elsewhere: dict[Holder, Amount] = {}  # reserved on other nodes
         # By key: what its streams lately cost beyond what they showed, such as hidden thinking.
@@ -170,7 +171,7 @@ class Spending:
         """The narrowest first, so that a stream that a wide one spares is not stopped after all."""
         if (ceiling := caller.policy.session_usd) is not None and session:
             holder = caller.key, session
-            yield _Limit(holder, self._sessions.get(holder) or Decimal(0), ceiling, None)
+            yield _Limit(holder, self._sessions.of(*holder), ceiling, None)
         for budget in sorted(caller.budgets, key=lambda budget: _SCOPES.index(budget.scope)):
             yield _Limit(_holder(budget), self.spent(budget, now), budget.limit, budget)
 
@@ -192,7 +193,7 @@ class Spending:
 
     def forget_settled(self) -> None:
         self._spent.clear()
-        self._sessions.clear()
+        self._sessions = SessionSpend()
 
     def release(self, reservation: Reservation, cost: Decimal) -> None:
         """`cost` is what the request came to."""
@@ -212,14 +213,12 @@ class Spending:
             self.add(caller.developer, caller.team, cost, at, tokens)
 
     def ceiling_reached(self, caller: Caller, session: str) -> bool:
-        ceiling, spent = caller.policy.session_usd, self._sessions.get((caller.key, session)) or 0
+        ceiling, spent = caller.policy.session_usd, self._sessions.of(caller.key, session)
         return ceiling is not None and bool(session) and spent >= ceiling
 
     def add_to_session(self, key: str, session: str, cost: Decimal) -> None:
         if cost:
-            self._sessions.put(
-                key, (key, session), (self._sessions.get((key, session)) or 0) + cost
-            )
+            self._sessions.add(key, session, cost)
 
     def add(self, developer: str, team: str, cost: Decimal, at: float, tokens: int = 0) -> None:
         day = periods.day_of(at, self._zone)

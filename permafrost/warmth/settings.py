@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from permafrost.providers import Profile
@@ -36,7 +37,12 @@ class Coalesce:
         elif settle is None:
             settle = round(profile.write_delay_s * 1000)
         warm = min(self.warm_s, LIFETIME_S) if profile.fixed_lifetime else self.warm_s
-        return replace(self, settle_ms=settle, warm_s=warm)
+        return _timed(self, settle, warm)
+
+
+@lru_cache(64)
+def _timed(rules: Coalesce, settle_ms: int, warm_s: float) -> Coalesce:
+    return replace(rules, settle_ms=settle_ms, warm_s=warm_s)
 
 
 @dataclass(frozen=True)

@@ -172,4 +172,4 @@ async def test_the_parse_cache_and_the_memo_stay_within_their_bytes(rig, monkeyp
             await rig.play(agent.step(0, lines))
         assert 0 < parse_cache._scopes.size <= 10_000
         assert 0 < memo._memo.size <= 1_000_000
-    assert len(parse_cache._scopes) == 4
+    assert len(parse_cache._scopes.places()) == 3

@@ -61,7 +61,7 @@ def test_one_keys_sessions_do_not_lift_anothers_ceiling(monkeypatch):
     monkeypatch.setattr(room, "SESSION_SPEND", 50_000)
     spending = Spending(None)
     spending.add_to_session("ana", "long", Decimal(5))
-    for number in range(500):
+    for number in range(5000):
         spending.add_to_session("flood", str(number), Decimal(1))
     ana = SimpleNamespace(key="ana", policy=SimpleNamespace(session_usd=Decimal(5)))
     assert spending.ceiling_reached(ana, "long")

@@ -57,6 +57,18 @@ def test_one_keys_flood_costs_the_others_only_their_oldest_quarter():
     assert (0 in table, 1000 in table, 5999 in table) == (False, False, True)
 
 
+def test_a_flood_makes_room_in_batches_since_each_takes_a_search():
+    dropped, searches = [], 0
+    table = FairCache(1_000_000, dropped.append)
+    for n in range(800):
+        table.put(f"key{n % 40}", n, True, 1000)
+    for n in range(1000, 3000):
+        before = len(dropped)
+        table.put("flood", n, True, 1000)
+        searches += len(dropped) > before
+    assert len(dropped) > 10 * searches
+
+
 def test_a_key_that_is_alone_has_all_the_room_and_gives_it_up_to_others():
     dropped = []
     table = FairCache(1_000_000, dropped.append)
