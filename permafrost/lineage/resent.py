@@ -87,6 +87,7 @@ def compare(
     newest = Newest(start, reply, *_sizes(prompt, turns), prompt.history.readable_bytes())
     earlier = earlier if start != OPENING else None
     before = earlier.newest if earlier else Newest()
+    has_tail &= before.start < len(prompt.history)  # after a rewind, `earlier` may be the longer
     edit = before.start if has_tail else _first_edit(request, earlier) if earlier else None
 
     def is_edited(first: int) -> bool:

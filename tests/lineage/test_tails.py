@@ -349,3 +349,17 @@ def test_the_history_ahead_of_a_tail_that_stayed_during_long_work_is_still_found
         line.send(agent.turns())
         step()
     assert line.usages[-1].hit > 1024
+
+
+def test_a_rewind_to_a_turn_that_was_forgotten_keeps_its_pins(tmp_path):
+    line, records = Line(tmp_path, "messages"), Attacher("messages").records(7)
+    snapshots = []
+    for one in records:
+        line.play(one)
+        snapshots.append(line.verdict.snapshot)
+    line.replay.table.forget(snapshots[0].key)
+    for kept in (snapshots[1], snapshots[6]):
+        line.replay.table.add(kept)
+    line.play(records[4])
+    assert line.verdict.snapshot.pins.sent == snapshots[1].pins.sent
+    assert line.usages[-1].hit > line.usages[0].prompt
