@@ -46,6 +46,18 @@ class Start:
         return lines_of(self.head)
 
     @cached_property
+    def sizes(self) -> list[int]:
+        return [stretch.size for stretch in self.head]
+
+    @cached_property
+    def numbers(self) -> dict[int, list[int]]:
+        """Of the stretches that have each hash."""
+        found: dict[int, list[int]] = {}
+        for number, stretch in enumerate(self.head):
+            found.setdefault(stretch.digest, []).append(number)
+        return found
+
+    @cached_property
     def line_bytes(self) -> list[dict[int, int]]:
         """For each stretch: how much of it the lines with each hash make up."""
         found: list[dict[int, int]] = [{} for _ in self.lines]
@@ -62,7 +74,7 @@ class Start:
         return int(size * min(self.density, _MAX_DENSITY))
 
     def head_missed(self, behind_the_task: int) -> int:
-        size = sum(stretch.size for stretch in self.head) + behind_the_task
+        size = sum(self.sizes) + behind_the_task
         return max(0, min(self.missed, self.tokens(size) - self.hit))
 
 
@@ -77,19 +89,22 @@ class Explanation:
 class _Comparison:
     def __init__(self, start: Start, other: Neighbour) -> None:
         self.start, self.other = start, other
-        self.places = places = dict(zip(other.head.stretches, count()))
-        # The bytes of each stretch that the other head had.
-        self.known = [s.size if s.digest in places else 0 for s in start.head]
+        self._lacking = start.numbers.keys() - other.head.stretches
+        self.known = known = start.sizes.copy()  # the bytes of each stretch that the other head had
+        differing = [number for digest in self._lacking for number in start.numbers[digest]]
         if other.head.lines:
             unknown = start.all_lines.difference(other.head.lines)
-            for number, sizes in enumerate(start.line_bytes):
-                if start.head[number].digest not in places:
-                    lacking = [sizes[digest] for digest in sizes.keys() & unknown]
-                    self.known[number] = sum(sizes.values()) - sum(lacking)
-        self.likeness = other.product == start.product, sum(self.known)
+            for number in differing:
+                sizes = start.line_bytes[number]
+                lost = [sizes[digest] for digest in sizes.keys() & unknown]
+                known[number] = sum(sizes.values()) - sum(lost)
+        else:
+            for number in differing:
+                known[number] = 0
+        self.likeness = other.product == start.product, sum(known)
 
     def has(self, stretch: Stretch) -> bool:
-        return stretch.digest in self.places
+        return stretch.digest not in self._lacking
 
     def is_the_same_agent(self) -> bool:
         """Another agent has its own system prompt by design, whatever tools it has in common."""
@@ -106,12 +121,13 @@ class _Comparison:
     def parting(self) -> tuple[int, int, int] | None:
         """The first stretch that differs and did not hit, the other's in its place, its offset."""
         theirs, next_of_theirs, offset = self.other.head.stretches, 0, 0
+        places = dict(zip(theirs, count()))
         for number, stretch in enumerate(self.start.head):
             instead = theirs[next_of_theirs] if next_of_theirs < len(theirs) else 0
             was_hit = self.start.tokens(offset + stretch.size) <= self.start.hit * (1 - _MARGIN)
             if stretch.digest != instead and not was_hit:
                 return number, instead, offset
-            next_of_theirs = self.places.get(stretch.digest, next_of_theirs - 1) + 1
+            next_of_theirs = places.get(stretch.digest, next_of_theirs - 1) + 1
             offset += stretch.size
         return None
 
@@ -134,9 +150,8 @@ def explain(start: Start, warm: list[Neighbour], unit_interval: int) -> Explanat
 def _closest(compared: list[_Comparison]) -> _Comparison | None:
     likeness = attrgetter("likeness")
     for _, equals in groupby(sorted(compared, key=likeness, reverse=True), likeness):
-        for comparison in sorted(equals, key=_reach, reverse=True):
-            if comparison.is_the_same_agent():
-                return comparison
+        if same_agent := [*filter(_Comparison.is_the_same_agent, equals)]:
+            return max(same_agent, key=_reach) if len(same_agent) > 1 else same_agent[0]
     return None
 
 

@@ -6,6 +6,8 @@ them. That takes a tenth of the room that an entry for each would, and far fewer
 
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import compress
+from operator import ne
 from typing import Generic, TypeVar
 
 from permafrost.memory.cache import FairCache
@@ -46,9 +48,8 @@ class PrefixTable(Generic[V]):
         while at < len(prefixes) and (run := self.runs.peek(prefixes[at])):
             hashes, values = run
             ours = prefixes[at : at + len(hashes)]
-            pairs = enumerate(zip(hashes, ours, strict=False))
             count = len(ours)
             if hashes != ours:
-                count = next((n for n, (one, other) in pairs if one != other), count)
+                count = next(compress(range(count), map(ne, hashes, ours)), count)
             yield hashes, values, count
             at += count

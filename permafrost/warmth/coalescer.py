@@ -232,6 +232,8 @@ class Coalescer:
         self._ready.append(follower)
 
     def _warm(self, turn: Turn, upto: int | None = None) -> None:
+        if not _worth_it(len(turn.marks), turn):
+            return  # nobody would wait for so short a head, so it is not worth its room
         now, marks = self._seconds(), turn.marks[:upto]
         used = self._used_at.known(marks)
         used += [-inf] * (len(marks) - len(used))

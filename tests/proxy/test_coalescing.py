@@ -332,3 +332,15 @@ def test_whatever_happens_each_goes_at_most_once_and_nothing_is_left(release, mo
     for turn in live:
         subject.end(turn, failed=False, whole=True)
     assert (subject.waiting, subject._leaders, clock.getDelayedCalls()) == (0, {}, [])
+
+
+@pytest.mark.parametrize(("steps", "is_kept"), [(15, False), (16, True)])
+def test_a_head_that_is_too_short_to_wait_for_takes_no_room(steps, is_kept):
+    clock = Clock()
+    subject, turn = (
+        Coalescer(clock.seconds, clock.callLater),
+        Turn((*range(steps),), FIXED, list, list),
+    )
+    subject.enter(turn, known_warm=True)
+    subject.begun(turn, Usage(miss=5000))
+    assert bool(subject._used_at.runs.size) == is_kept
