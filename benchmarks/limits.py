@@ -1,6 +1,6 @@
 """Tries the limits that are too slow for the suite from both sides, under a cap on memory.
 
-python -m benchmarks.limits takes about ten minutes, most of it waiting. Further arguments are
+python -m benchmarks.limits takes about twelve minutes, most of it waiting. Further arguments are
 pytest's. tests/system/test_limits.py has the quick ones.
 """
 
@@ -21,7 +21,7 @@ import pytest
 import pytest_twisted
 from pytest_twisted import ensureDeferred
 
-from benchmarks import namespace
+from benchmarks import feature_limits, namespace
 from permafrost.config.schema import MIB
 from permafrost.emulator.agent import tool
 from permafrost.ledger.rows import Row
@@ -233,6 +233,14 @@ async def test_what_is_kept_of_conversations_grows_to_its_size_and_no_further(ri
         assert 1.8 * two < four < sixty <= MIB, held
 
 
+@ensureDeferred
+async def test_a_recording_lasts_a_day(rig):
+    key = await rig.start_for_org("recording: true").issue()
+    await (await rig.send(b"", "/permafrost/record", key=key)).reply()
+    for rig.step_s, is_on in ((86_399, True), (86_401, False)):
+        assert (await rig.view("record", key)).json()["recording"] == is_on
+
+
 @pytest_twisted.async_yield_fixture()
 async def rig(tmp_path):
     made = Rig(tmp_path)
@@ -248,4 +256,4 @@ def count_rows(rig, condition):
 if __name__ == "__main__":
     namespace.enter()
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, resource.RLIM_INFINITY))
-    sys.exit(pytest.main([__file__, *ELSEWHERE.values(), *sys.argv[1:]]))
+    sys.exit(pytest.main([__file__, feature_limits.__file__, *ELSEWHERE.values(), *sys.argv[1:]]))

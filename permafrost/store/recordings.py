@@ -75,17 +75,32 @@ class Dumps:
     """Forwarded bodies, a file for each, for an operator who is debugging."""
 
     def __init__(self) -> None:
-        self._folder: Path | None = None
-        self._files = self._bytes = 0
+        self._counted: tuple[Path, int] | None = None
+        self._files = self._bytes = self._last = 0
 
     def save(self, folder: Path, anchor: str, body: bytes) -> None:
-        if folder != self._folder:
+        """The folder is counted again whenever someone else has changed it, as by emptying it."""
+        if not folder.is_dir():
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            sizes = [path.stat().st_size for path in folder.glob("req-*.json")]
-            self._folder, self._files, self._bytes = folder, len(sizes), sum(sizes)
+            self._counted = None
+        if (state := _state(folder)) != self._counted:
+            self._count(folder)
+            self._counted = state
         if self._files >= MAX_DUMPS or self._bytes + len(body) > MAX_TOTAL_BYTES:
             raise StoreError("dump_dir is full")
         self._files, self._bytes = self._files + 1, self._bytes + len(body)
-        path = folder / f"req-{self._files:03}-{anchor}.json"
+        self._last += 1
+        path = folder / f"req-{self._last:03}-{anchor}.json"
         path.touch(mode=0o600)
         path.write_bytes(body)
+        self._counted = _state(folder)
+
+    def _count(self, folder: Path) -> None:
+        paths = list(folder.glob("req-*.json"))
+        self._files, self._bytes = len(paths), sum(path.stat().st_size for path in paths)
+        numbers = (path.name.split("-")[1] for path in paths)
+        self._last = max((int(number) for number in numbers if number.isdecimal()), default=0)
+
+
+def _state(folder: Path) -> tuple[Path, int]:
+    return folder, folder.stat().st_mtime_ns

@@ -1,4 +1,4 @@
-"""Each limit from both sides, under a cap on memory. The slow ones are in benchmarks/limits.py."""
+"""Each limit from both sides, under a cap on memory. benchmarks/limits.py runs the slow ones."""
 
 import gzip
 import json
