@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from datetime import date, tzinfo
+from itertools import product
 from typing import Any
 
 from permafrost.ledger import conversations, report
@@ -30,7 +31,8 @@ _OF_A_CAUSE = "".join(
     f"min({n}) AS a_{n}, max({n}) AS {n}, " for n in ("client", "upstream", "model")
 )
 _FEW = ("team", "cause", "model")  # most of their rows are on the first page
-_MAX_NAMED = 1000
+_MAX_NAMED, _FEW_SESSIONS = 1000, 8
+_ENDS = "first", "last"
 _NOTHING: Sums = dict.fromkeys(report.SHOWN, 0)
 _KNOWN = "hit + miss + write"
 _OF_A_TURN: dict[Sort, str] = {
@@ -241,17 +243,19 @@ class LedgerReading:
 
     def _time(self, sessions: list[Sums]) -> None:
         """Puts times in place of their quarters of an hour. They are exact while the rows last."""
-        one = (
-            "(SELECT {}(at) FROM ledger WHERE key = ? AND at >= ? AND at < ? AND session = ?"
-            " AND kind = 'request' AND state != 'open')"
-        )
-        for some in batches(sessions, 50):
-            ends = [(s, end, s[end] * BUCKET_S) for s in some for end in ("first", "last")]
-            values = [v for s, _, at in ends for v in (s["key"], at, at + BUCKET_S, s["name"])]
-            query = "SELECT " + ", ".join([one.format("min"), one.format("max")] * len(some))
-            found = self.db.execute(query, values).fetchone()
-            for (session, end, quarter), at in zip(ends, found, strict=True):
-                session[end] = at or quarter
+        wanted = defaultdict[tuple[str, int], set[str]](set)
+        for session, end in product(sessions, _ENDS):
+            wanted[session["key"], session[end]].add(session["name"])
+        times = {}
+        for some in batches(list(wanted), 50):
+            parts = [_times_in(n, key, at, wanted[key, at]) for n, (key, at) in enumerate(some)]
+            query = " UNION ALL ".join(sql for sql, _ in parts)
+            for n, name, *ends in self.db.execute(query, [v for _, its in parts for v in its]):
+                if name in wanted[some[n]]:
+                    times[*some[n], name] = ends
+        for session, (n, end) in product(sessions, enumerate(_ENDS)):
+            found = times.get((session["key"], session[end], session["name"]))
+            session[end] = found[n] if found else session[end] * BUCKET_S
 
     def _page(
         self, columns: str, source: Clause, order: str, query: Query
@@ -296,6 +300,17 @@ class LedgerReading:
 
 def _order(query: Query) -> str:
     return "DESC" if query.descending else "ASC"
+
+
+def _times_in(number: int, key: str, quarter: int, sessions: set[str]) -> Clause:
+    """One pass over a key's quarter of an hour serves all its sessions, however many there are."""
+    names = sorted(sessions) if len(sessions) <= _FEW_SESSIONS else []
+    only = f" AND session IN ({marks(len(names))})" * bool(names)
+    return (
+        f"SELECT {number}, session, min(at), max(at) FROM ledger WHERE key = ? AND at >= ?"
+        f" AND at < ? AND kind = 'request' AND state != 'open'{only} GROUP BY session",
+        [key, quarter * BUCKET_S, (quarter + 1) * BUCKET_S, *names],
+    )
 
 
 def _is_by_time(query: Query) -> bool:

@@ -247,3 +247,14 @@ def test_figures_are_rounded_once_and_no_cost_is_shown_as_nothing():
     ]
     assert shown.hit_rate({"cache_hit_tokens": 702_499, "cache_miss_tokens": 297_501}) == "70.2%"
     assert shown.hit_rate({"cache_unknown_tokens": 1}) == "unknown"
+
+
+@pytest.mark.parametrize("limit", [3, 50])
+@ensureDeferred
+async def test_sessions_that_share_a_quarter_of_an_hour_have_their_own_times(rig, limit):
+    rig.start_for_org()
+    turns = ((n, at) for n in range(12) for at in (n, 60 + n, 900 + n, 960 + n))
+    await book(rig, [row(at, at=SATURDAY + at, session=f"s{n:02}", miss=1) for n, at in turns])
+    found = (await usage(rig, by="session", sort="name", limit=limit))["rows"]
+    times = [(one["first"][14:19], one["last"][14:19]) for one in found]
+    assert times == [(f"00:{n:02}", f"16:{n:02}") for n in range(min(limit, 12))]
