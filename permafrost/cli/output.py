@@ -1,4 +1,7 @@
-"""Prints data as JSON or for people. Text from a prompt or a client is never markup or control."""
+"""Prints data as JSON or for people. Text from a prompt or a client is never markup or control.
+
+rich and tabulate are imported where they are used, since they are a quarter of a command's start.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -6,15 +9,15 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from textwrap import indent as indented
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
-from rich.console import Console
-from rich.progress import track
-from tabulate import tabulate
 
 from permafrost.ledger.spreadsheet import as_csv, plain
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -66,8 +69,18 @@ def print_csv(
 
 
 def say(text: str = "", style: str | None = None, indent: int = 0) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(indented(printable(text), " " * indent), style=style, soft_wrap=True)
+    text = indented(printable(text), " " * indent)
+    if style:
+        console = _console(markup=False, highlight=False, emoji=False)
+        console.print(text, style=style, soft_wrap=True)
+    else:
+        click.echo(text)
+
+
+def _console(**options: Any) -> "Console":
+    from rich.console import Console
+
+    return Console(**options)
 
 
 def show(form: str, value: object, text: str) -> None:
@@ -79,6 +92,8 @@ def show(form: str, value: object, text: str) -> None:
 
 def tabulated(headings: Sequence[str], rows: Iterable[Sequence[str]], names: int, form: str) -> str:
     """The first columns are of names, and the others of figures. No cell is ever cut short."""
+    from tabulate import tabulate
+
     cells = [[printable(cell).replace("\n", " ") for cell in row] for row in rows]
     sides = ["left"] * names + ["right"] * (len(headings) - names)
     return tabulate(
@@ -109,14 +124,16 @@ def percent(rate: float | None) -> str:
 
 
 def progress(items: Iterable[T], description: str) -> Iterable[T]:
-    console = Console(stderr=True)
+    console = _console(stderr=True)
     if not console.is_terminal:
         return items
+    from rich.progress import track
+
     return track(items, description, console=console, transient=True)
 
 
 def waiting(description: str) -> AbstractContextManager[object]:
-    console = Console(stderr=True)
+    console = _console(stderr=True)
     return console.status(description) if console.is_terminal else nullcontext()
 
 
