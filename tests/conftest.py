@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from contextlib import closing
@@ -16,6 +17,9 @@ pytest.register_assert_rewrite("tests.support.released")
 # A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Python's default looks for cycles so often that it takes a tenth of the time.
+gc.set_threshold(20_000)
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -27,6 +31,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """The modules and the tests live to the end, so no collection need walk them."""
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,8 +69,12 @@ def postgres():
 @pytest.fixture
 def database(request):
     """A URL, or None for SQLite."""
-    wanted = getattr(request, "param", None) == "postgres"
-    return request.getfixturevalue("postgres").new_database() if wanted else None
+    if getattr(request, "param", None) != "postgres":
+        yield None
+        return
+    server = request.getfixturevalue("postgres")
+    yield (url := server.new_database())
+    server.recycle(url)
 
 
 @pytest.fixture

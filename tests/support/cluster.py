@@ -25,6 +25,7 @@ from tests.support.processes import BIN, ROOT, emulator, eventually, free_port, 
 
 TOKEN = "pf-admin-for-the-cluster-test"
 DEVELOPERS = 9
+SEEN_S = 1.5  # for the load balancer to see that a node is ready
 
 
 class Node:
@@ -38,11 +39,11 @@ class Node:
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self._command, env={}, cwd=self.log.parent, stdout=log)
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, seen_s=SEEN_S):
         eventually(
             lambda: call(f"http://127.0.0.1:{self.port}/permafrost/ready", None, 5)[0] == 200
         )
-        time.sleep(1.5)  # for the load balancer to see it too
+        time.sleep(seen_s)
 
     def close(self):
         self.process.kill()
@@ -124,7 +125,7 @@ def balance(stack, nodes):
     stack.callback(haproxy.wait)
     stack.callback(haproxy.kill)
     for node in nodes:
-        node.wait_until_ready()
+        node.wait_until_ready(SEEN_S if node is nodes[-1] else 0)
     return f"http://{address}"
 
 

@@ -23,7 +23,7 @@ def programs():
 
 class Server:
     def __init__(self, fsync="off"):
-        self._fsync = fsync
+        self._fsync, self._spare = fsync, []
         self._programs, self._numbers = programs(), count()
         self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
         self.folder = Path(mkdtemp(dir="/tmp"))
@@ -52,8 +52,25 @@ class Server:
 
     def new_database(self):
         name = f"test{next(self._numbers)}"
-        self.execute(f"CREATE DATABASE {name}")
+        if self._spare:
+            self.execute(f"ALTER DATABASE {self._spare.pop()} RENAME TO {name}")
+        else:
+            self.execute(f"CREATE DATABASE {name}")
         return self._url(name)
+
+    def recycle(self, url):
+        """Empties it for another test, since a new one is hundreds of files to write and delete.
+
+        It gets another name first, so that nothing which is left of its last user can reach it.
+        """
+        name = psycopg.conninfo.conninfo_to_dict(url)["dbname"]
+        self.let_in(url, False)
+        self.execute(
+            f"ALTER DATABASE {name} RENAME TO spare_{name};"
+            f" ALTER DATABASE spare_{name} ALLOW_CONNECTIONS true"
+        )
+        self.execute("DROP SCHEMA IF EXISTS public CASCADE; CREATE SCHEMA public", f"spare_{name}")
+        self._spare.append(f"spare_{name}")
 
     def let_in(self, url, allowed):
         """An outage of one database, which leaves the server to the other tests."""
@@ -65,8 +82,8 @@ class Server:
                 f"pg_stat_activity WHERE datname = '{name}'"
             )
 
-    def execute(self, statement):
-        with psycopg.connect(self._url("postgres"), autocommit=True) as db:
+    def execute(self, statement, name="postgres"):
+        with psycopg.connect(self._url(name), autocommit=True) as db:
             db.execute(statement)
 
     def _url(self, name):

@@ -226,11 +226,11 @@ class Rig:
             timeouts = replace(config.timeouts, lame_duck_s=0)
             return replace(config, database=self.database, timeouts=timeouts)
 
-        self.stores = stores_for(read())
+        self.stores = stores_for(config := read())
         for store, call in self._broken:
             self.spoil(store, call)
         clock = with_dates(self.clock, lambda: self.clock.seconds() + self.step_s)
-        self.service = tap.build(read(), reactor, clock, environ or {}, read, self.stores)
+        self.service = tap.build(config, reactor, clock, environ or {}, read, self.stores)
         self.service.privilegedStartService()
         self.service.startService()
         self.port, self.metrics_port = (port.getHost().port for port in self.service.ports)
