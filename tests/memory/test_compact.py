@@ -11,7 +11,7 @@ from permafrost.memory.records import Records
 from permafrost.memory.shelves import Shelves
 from permafrost.tenants import session_spend
 from permafrost.tenants.session_spend import SessionSpend
-from tests.memory.test_holders import held_by
+from tests.support.sizes import held_by
 
 NAMES = ["", "a", "b", "\ud83d"]
 # A value may look like the hash of a name.

@@ -1,30 +1,15 @@
 """The largest tables count no fewer bytes than they hold, and a flood spares the other keys."""
 
-import gc
-import sys
 from decimal import Decimal
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
-from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from permafrost.lineage.table import Table
 from permafrost.memory import room
 from permafrost.tenants.spending import Spending
 from tests.support.offline import Bench, session
-
-
-def held_by(root):
-    """The bytes of every object that it leads to, each once."""
-    seen, left = {}, [root]
-    while left:
-        one = left.pop()
-        if id(one) not in seen and not isinstance(
-            one, type | ModuleType | FunctionType | MethodType
-        ):
-            seen[id(one)] = one
-            left += astuple(one) if isinstance(one, Struct) else gc.get_referents(one)
-    return sum(map(sys.getsizeof, seen.values()))
+from tests.support.sizes import held_by
 
 
 def test_what_is_kept_of_short_conversations_takes_no_more_than_is_counted():
