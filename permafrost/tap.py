@@ -67,7 +67,7 @@ from permafrost.service import Permafrost, StartError, open_stores
 from permafrost.settings.reader import ConfigError
 from permafrost.state import allocator
 from permafrost.state.accounts import Accounts
-from permafrost.state.executors import THREADS, Executor, Executors
+from permafrost.state.executors import THREADS, Executor, Executors, GivingWay
 from permafrost.state.findings import StoredFindings
 from permafrost.state.learning import Learning
 from permafrost.state.lineages import Lineages
@@ -84,6 +84,7 @@ from permafrost.telemetry.faults import Faults
 from permafrost.telemetry.logs import log_failure
 from permafrost.telemetry.metrics import TICK_S, Metrics
 from permafrost.telemetry.traces import Traces
+from permafrost.tenants.shares import Shares
 from permafrost.transport import certificates, clocks, descriptors
 from permafrost.transport.client import Connector
 from permafrost.transport.listener import Site
@@ -167,9 +168,13 @@ def build(
     folder, kept, workers = config.state_dir, config.lineages, []
     steady = clocks.steady(clock)
 
-    def worker(name: str, max_jobs: int | Callable[[], int], threads: int = 1) -> Worker:
-        workers.append(Worker(name, reactor.callFromThread, max_jobs, threads))
+    def worker(name: str, max_jobs: int | Callable[[], int], *more: Any) -> Worker:
+        workers.append(Worker(name, reactor.callFromThread, max_jobs, *more))
         return workers[-1]
+
+    def parser(name: str) -> Executor:
+        pacer = GivingWay(bodies, reactor.callLater)
+        return Executor(worker(name, lambda: live.config.limits.connections, THREADS, pacer))
 
     def connect(config: Config) -> dict[str, Connector]:
         upstreams = config.upstreams.items()
@@ -187,10 +192,8 @@ def build(
     findings = StoredFindings(accounts, clock)
     live = LiveConfig(read, connect, findings.apply, accounts, worker("config", 4), clock, metrics)
     recorder = Recorder(recordings, worker("recorder", MAX_WAITING), clock, metrics)
-    executors = Executors(
-        Executor(worker("parser", lambda: live.config.limits.connections, THREADS)),
-        Executor(worker("slow parser", lambda: live.config.limits.connections, THREADS)),
-    )
+    bodies = Shares()
+    executors = Executors(parser("parser"), parser("slow parser"))
     totals, parse_cache, ownership = RunningTotals(), ParseCache(), Ownership(accounts, clock)
 
     limiter, faults = Limiter(accounts, clock, metrics), Faults(steady.seconds, metrics)
@@ -271,7 +274,7 @@ def build(
         totals.accepted,
     )
     site, scraping = (
-        Site(routes, reactor, steady, config.limits, config.timeouts),
+        Site(routes, reactor, steady, config.limits, config.timeouts, bodies),
         MetricsRoutes(metrics),
     )
     metrics.watch("open_streams", "Requests that are being relayed.", lambda: len(proxy.open))

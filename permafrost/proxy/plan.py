@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from permafrost.align.plan import ModeSetting
 from permafrost.align.rules import restored
+from permafrost.align.state import Pins
 from permafrost.dialects.responses import RESPONSES
 from permafrost.learning.learned import NOTHING_LEARNED, Learned
 from permafrost.ledger.totals import RunningTotals
@@ -67,8 +68,9 @@ class Planning:
 
         snapshot = self.lineages.table.sharing_texts(payload.planned.snapshot)
         planned = replace(payload.planned, snapshot=snapshot)
-        cleanup.notify(self._remember)
-        if self.totals.accepted(caller.key) and not is_forgotten():
+        may_store = self.totals.accepted(caller.key) and not is_forgotten()
+        cleanup.notify(partial(self._remember, snapshot.pins if may_store else None))
+        if may_store:
             if read.keep_bookmark and not planned.tail_stays:  # the last one will fit for longer
                 read.keep_bookmark()
             if planned.pins_are_new:  # stored first, so that any node can go on from them
@@ -198,11 +200,12 @@ class Planning:
         earlier = pins.told if pins and request.prompt.history else None
         return self.executors.for_aligning(request.head, earlier)
 
-    def _remember(self, settlement: Settlement) -> None:
+    def _remember(self, stored: Pins | None, settlement: Settlement) -> None:
         if settlement.snapshot and (planned := settlement.results[-1].planned):
             snapshot, scanner = settlement.snapshot, settlement.ending.scanner
             snapshot = with_reply(snapshot, scanner.calls) if scanner else snapshot
-            self.lineages.remember(snapshot, urgent=planned.pins_are_new)
+            is_urgent = planned.pins_are_new and planned.snapshot.pins is not stored
+            self.lineages.remember(snapshot, is_urgent)
 
 
 def _when_settled(cleanup: Cleanup, tell: Callable[[bool], None]) -> None:

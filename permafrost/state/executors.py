@@ -9,7 +9,7 @@ from permafrost.config.schema import MIB
 from permafrost.dialects.refusal import Refusal
 from permafrost.lineage.bookmarks import Unread
 from permafrost.state.worker import Backlog, Worker
-from permafrost.tenants.shares import ASKER
+from permafrost.tenants.shares import ASKER, Asker, Shares
 
 T = TypeVar("T")
 
@@ -21,6 +21,26 @@ INLINE_COMMAS = 4000
 LARGE_BYTES = 4 * MIB
 # A head that is new or has changed is searched line by line, which is far slower than reading it.
 INLINE_HEAD_BYTES, INLINE_HEAD_LINES = 16 * 1024, 400
+
+
+MAX_REST_S = 0.1
+
+
+@dataclass(frozen=True)
+class GivingWay:
+    """A thread at work slows the reactor, as they share the interpreter.
+
+    So while others have bodies waiting, a key with a backlog rests as long as its last job took.
+    """
+
+    bodies: Shares
+    call_later: Callable[[float, Callable[[], None]], object]
+
+    def __call__(self, asker: Asker, took_s: float, go_on: Callable[[], None]) -> None:
+        if self.bodies.total > self.bodies.of(asker):
+            self.call_later(min(took_s, MAX_REST_S), go_on)
+        else:
+            go_on()
 
 
 @dataclass(frozen=True)

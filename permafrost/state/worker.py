@@ -1,7 +1,9 @@
 """A thread for work that would block the reactor, with a bounded queue that keys share."""
 
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -13,6 +15,9 @@ from permafrost.tenants.shares import Asker, Shares
 from permafrost.tenants.turns import Turns
 
 T = TypeVar("T")
+
+# It is given a key that has more jobs waiting, the CPU seconds of its last, and a way to go on.
+Pacer = Callable[[Asker, float, Callable[[], None]], object]
 
 
 class Backlog(Exception):
@@ -36,7 +41,9 @@ class Worker:
         call_from_thread: Callable[..., object],
         max_jobs: int | Callable[[], int],
         threads: int = 1,
+        pacer: Pacer | None = None,
     ) -> None:
+        self._pacer = pacer
         self.pending = 0
         self.shares = Shares()
         self._max_jobs = max_jobs
@@ -91,14 +98,25 @@ class Worker:
         if turn is None:
             return False
         (job, done), asker = turn
+        began = time.thread_time() if self._pacer else 0
         try:
             result = job()
         except Exception:
             result = Failure()
         with self._lock:
-            self._turns.done(asker)
+            pacer = self._pacer if asker and self._turns.has_more(asker) else None
+            if not pacer:
+                self._turns.done(asker)
         self._call_from_thread(self._finish, done, result, asker)
+        if pacer:
+            took_s = time.thread_time() - began
+            self._call_from_thread(pacer, asker, took_s, partial(self._go_on, asker))
         return True
+
+    def _go_on(self, asker: Asker | None) -> None:
+        with self._lock:
+            self._turns.done(asker)
+        self._bell.put(True)
 
     def _finish(self, done: Deferred[Any], result: object, asker: Asker | None) -> None:
         self.pending -= 1

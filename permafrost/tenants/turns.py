@@ -52,6 +52,9 @@ class Turns(Generic[T]):
                 return job, asker
         return None
 
+    def has_more(self, asker: Asker) -> bool:
+        return asker.key in self._parties.get(asker.party, ())
+
     def done(self, asker: Asker | None) -> None:
         """They go to the back of the line."""
         if asker:

@@ -401,7 +401,9 @@ class Site(ServerFactory):
         clock: IReactorTime,
         limits: Limits,
         timeouts: Timeouts,
+        buffer: Shares | None = None,
     ) -> None:
+        """`buffer` counts the bytes of the bodies in memory."""
         self.router = router
         self.clock = clock
         self.limits = limits
@@ -409,7 +411,7 @@ class Site(ServerFactory):
         self.channels: set[Channel] = set()
         self.door = Door(clock, lambda: self.limits.connections + SPARE - len(self.channels))
         self.uploads = uploads.Uploads(lambda resume: reactor.callLater(0, resume))
-        self.buffer, self.places, self.arrivals = Shares(), Shares(), count()
+        self.buffer, self.places, self.arrivals = buffer or Shares(), Shares(), count()
         self.leaving = False  # it still serves, but tells a load balancer not to come
         self.draining = False
         self._waiting: list[Deferred[None]] = []
