@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from pytest_twisted import ensureDeferred
 from twisted.internet import reactor
 from twisted.internet.defer import gatherResults
+from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
 from permafrost.config.schema import Limits
 from permafrost.dialects import rawjson
+from permafrost.state.executors import MAX_REST_S, GivingWay
 from permafrost.state.worker import OverShare, Worker
-from permafrost.tenants.shares import STRANGERS, Asker
+from permafrost.tenants.shares import STRANGERS, Asker, Shares
 from permafrost.tenants.turns import Turns
 from permafrost.transport.descriptors import SPARE
 from permafrost.transport.uploads import Uploads
@@ -209,3 +211,23 @@ async def test_a_keys_reports_take_turns_with_those_of_others(rig):
     await until(lambda: all(wire.closed for wire in wires))
     served = [line["key"] for line in rig.logged() if line["route"] == "usage"][5:]
     assert served.count(served[1]) == 1
+
+
+@pytest.mark.parametrize(("others_bytes", "rests"), [(0, 0), (1, 1)])
+@ensureDeferred
+async def test_a_key_with_a_backlog_rests_between_jobs_only_while_others_wait(others_bytes, rests):
+    a, b, bodies, clock, done = Asker("a", "a"), Asker("b", "b"), Shares(), Clock(), []
+    bodies.add(a, 1000)
+    bodies.add(b, others_bytes)
+    worker = Worker("test", reactor.callFromThread, 8, 3, GivingWay(bodies, clock.callLater))
+    jobs = [worker.run(lambda n=n: done.append(n), a) for n in (1, 2)]
+    worker.start()
+    try:
+        await until(lambda: clock.getDelayedCalls() or len(done) == 2)
+        await worker.run(lambda: done.append("b"), b).addTimeout(20, reactor)
+        assert len(clock.getDelayedCalls()) == rests
+        clock.advance(MAX_REST_S)
+        await gatherResults(jobs).addTimeout(20, reactor)
+    finally:
+        worker.stop()
+    assert done == ([1, "b", 2] if rests else [1, 2, "b"])
