@@ -95,6 +95,8 @@ class Recorder:
         return key in self._active
 
     def start(self, key: str) -> None:
+        if key not in self._active and len(self._active) >= MAX_KEYS:
+            raise Refusal(503, f"{MAX_KEYS:,} keys are recording already.", retry_after=60)
         self._active[key] = True
 
     def stop(self, key: str) -> None:
