@@ -118,7 +118,7 @@ class History(Struct, frozen=True):
         return self.indexed.roles + self.recent.roles
 
     def having(self, hint: bytes, since: int = 0) -> list[int]:
-        """The places in which there may be a turn with these bytes. Any before `since` may lack."""
+        """The places that may have a turn with these bytes. Any before `since` may be left out."""
         first = len(self.indexed.roles)
         found = {*map(first.__add__, self.recent.having(hint))}
         for number, turns in self.edits.items():

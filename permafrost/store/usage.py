@@ -21,10 +21,11 @@ MAX_BRANCHES = 5000  # of one session. Later ones are numbered by themselves.
 _ASIDE = rows.value_of("conversation")
 IS_TURN = "kind = 'request' AND state != 'failed'"
 _LAST = "coalesce(max(CASE kind WHEN 'request' THEN bucket END), min(bucket))"
+# One pass over each key's quarter of an hour that is `asked` for, however many sessions it has.
 _LAST_USED = (
-    f"(SELECT coalesce(max(at), 0) FROM ledger WHERE key = a_key AND at >= measure * {BUCKET_S}"
-    f" AND at < (measure + 1) * {BUCKET_S} AND session = name AND kind = 'request'"
-    " AND state != 'open')"
+    "SELECT key, measure AS quarter, session, max(at) AS at FROM asked CROSS JOIN ledger"
+    f" WHERE key = a_key AND at >= measure * {BUCKET_S} AND at < (measure + 1) * {BUCKET_S}"
+    " AND kind = 'request' AND state != 'open' GROUP BY 1, 2, 3"
 )
 _OF_A_SESSION = f"max(key) AS key, min(bucket) AS first, {_LAST} AS last, max(client) AS client, "
 _OF_A_CAUSE = "".join(
@@ -146,9 +147,11 @@ class LedgerReading:
             return self._page("name, whose", table, f"measure {order}, name, whose", query)
         # Only the rows can order sessions within a quarter of an hour, so the page's quarters ask.
         quarters = f"SELECT measure FROM light ORDER BY measure {order} LIMIT ? OFFSET ?"
+        asked = f"SELECT DISTINCT a_key, measure FROM light WHERE measure IN ({quarters})"
         timed = (
-            f"(WITH light AS ({light}) SELECT name, whose, measure,"
-            f" CASE WHEN measure IN ({quarters}) THEN {_LAST_USED} END AS last FROM light) AS t",
+            f"(WITH light AS ({light}), asked AS ({asked}), used AS ({_LAST_USED})"
+            " SELECT name, whose, measure, coalesce(at, 0) AS last FROM light LEFT JOIN used"
+            " ON key = a_key AND quarter = measure AND session = name) AS t",
             [*values, query.limit, query.offset],
         )
         return self._page(

@@ -179,3 +179,15 @@ def test_a_router_has_the_cache_of_whoever_serves_the_model(tmp_path):
     found = report(tmp_path, records, "--provider", "openrouter")
     assert found["providers"][0]["cache"] == "ephemeral"
     assert found["modes"]["off"]["cache_hit_tokens"] == 0  # nothing was marked
+
+
+@ensureDeferred
+async def test_a_recording_that_has_no_room_is_refused_and_ends_no_other(rig, monkeypatch):
+    monkeypatch.setattr(recorder, "MAX_KEYS", 2)
+    rig.start(recording=True)
+    keys = "sk-test-a", "sk-test-b", "sk-test-c", "sk-test-a"
+    started = [await rig.view("record", key, "POST") for key in keys]
+    assert [reply.status for reply in started] == [200, 200, 503, 200]
+    assert b"2 keys are recording already" in started[2].body
+    states = [(await rig.view("record", key)).json()["recording"] for key in keys]
+    assert states == [True, True, False, True]

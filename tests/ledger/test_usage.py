@@ -258,3 +258,5 @@ async def test_sessions_that_share_a_quarter_of_an_hour_have_their_own_times(rig
     found = (await usage(rig, by="session", sort="name", limit=limit))["rows"]
     times = [(one["first"][14:19], one["last"][14:19]) for one in found]
     assert times == [(f"00:{n:02}", f"16:{n:02}") for n in range(min(limit, 12))]
+    latest = (await usage(rig, by="session", sort="at", limit=limit))["rows"]
+    assert [one["session"] for one in latest] == [f"s{n:02}" for n in range(11, -1, -1)][:limit]
