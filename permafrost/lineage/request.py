@@ -1,6 +1,7 @@
 """A request as it was read, before anything is known of its lineage."""
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from permafrost.align.head import Head, head_of
 from permafrost.dialects.bodies import Body
@@ -26,5 +27,15 @@ def parse(body: Body, client: Client, trail: Trail | None = None) -> ParsedReque
     prompt = body.prompt
     if prompt is None or (head := head_of(prompt)).size > MAX_HEAD_BYTES:
         return None
+    if not all(map(_is_utf8, astuple(head))):  # later turns could not be compared with it
+        return None
     line = ancestry.trace(prompt, head, client, trail, bookmarks.place_in(prompt.history))
     return ParsedRequest(body, prompt, client, head, line, trail)
+
+
+def _is_utf8(text: bytes) -> bool:
+    try:
+        text.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

@@ -173,3 +173,15 @@ async def test_the_parse_cache_and_the_memo_stay_within_their_bytes(rig, monkeyp
         assert 0 < parse_cache._scopes.size <= 10_000
         assert 0 < memo._memo.size <= 1_000_000
     assert len(parse_cache._scopes.places()) == 3
+
+
+@ensureDeferred
+async def test_a_head_that_is_not_utf8_goes_as_it_came_and_harms_no_later_turn(rig):
+    rig.start()
+    agent = long_session(1)
+    agent.tools[0]["input_schema"] = {"type": "object", "title": "Its"}
+    broken = spelt(agent).replace(b'"Its"', b'"It\xffs"')
+    assert b"cache_control" in (await rig.exchange(broken)).body
+    agent.step(0, 30)
+    assert b"cache_control" not in (await rig.exchange(spelt(agent))).body
+    assert not rig.logged("alignment_failed")
