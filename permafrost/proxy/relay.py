@@ -160,9 +160,10 @@ class Delivery:
     def _only_flows(self, scanner: Scanner) -> bool:
         """Whether more output would only have to be measured and passed on."""
         is_edited = self._hider or self._relay.decode or scanner.failed or not self._http.chunked
-        is_watched = self._capture or self._on_begun or self._first_token_s is None
+        is_beginning = self._on_begun or self._first_token_s is None or self._relay.only_kept_alive
         is_ending = self._over_budget or self._decided.called
-        return not (is_edited or is_watched or is_ending) and self._is_between_events()
+        is_watched = self._capture or is_beginning or is_ending
+        return not (is_edited or is_watched) and self._is_between_events()
 
     def _open_bypass(self) -> None:
         if self._relay.bypass is None:

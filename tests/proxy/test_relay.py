@@ -346,6 +346,24 @@ async def test_a_stream_that_is_only_kept_alive_ends_at_the_deadline_and_costs_n
 
 
 @ensureDeferred
+async def test_a_stream_whose_first_word_is_ping_is_not_taken_for_a_queued_one(rig):
+    def chunk(text):
+        return b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": text}}]}).encode()
+
+    rig.start(timeouts=Timeouts(first_byte_s=10, silence_s=20))
+    body = ask(stream_options={"include_usage": True})
+    wire = await rig.send(body, path="/v1/chat/completions")
+    call = await rig.call()
+    call.begin(chunk("ping"))
+    await until(lambda: chunk("ping") in wire.data)
+    await trickle(wire, call, *[chunk("four" * 25)] * 4)
+    rig.clock.advance(20)
+    line = await rig.settled()
+    assert (line["output"], line["cost_usd"] > 0) == (101, True)
+    assert b"silent for 20 s" in await partial(wire)
+
+
+@ensureDeferred
 async def test_a_new_connection_that_is_dropped_is_not_retried(rig):
     rig.start()
     wire = await rig.send()
