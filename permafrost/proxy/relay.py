@@ -70,7 +70,7 @@ class Delivery:
         else:
             self._close_scanner()
             ending = self._ending_for(end)
-            if self._scanner and self._relay.only_kept_alive:
+            if self._scanner and self._relay.only_kept_alive and not self._scanner.has_output:
                 self._scanner.failed = True  # the provider never began, so it bills nothing
         if self._meter:
             self._meter.close(self._scanner)

@@ -1,6 +1,6 @@
 """Shorter ways through Twisted for the events of a stream, which are most of the work.
 
-docs/measurements.md says what each saves. They use Twisted's private names, so pyproject.toml
+docs/measurements.md says what they save. They use Twisted's private names, so pyproject.toml
 bounds its version, and the tests hold them to the results of Twisted's own code.
 """
 

@@ -345,8 +345,9 @@ async def test_a_stream_that_is_only_kept_alive_ends_at_the_deadline_and_costs_n
     assert (line["cost_usd"], line["miss"], states(rig)) == (0, 0, [])
 
 
+@pytest.mark.parametrize(("more", "why"), [(4, b"silent for 20 s"), (0, b"within 10 s")])
 @ensureDeferred
-async def test_a_stream_whose_first_word_is_ping_is_not_taken_for_a_queued_one(rig):
+async def test_a_stream_whose_first_word_is_ping_is_not_booked_as_a_queued_one(rig, more, why):
     def chunk(text):
         return b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": text}}]}).encode()
 
@@ -356,11 +357,11 @@ async def test_a_stream_whose_first_word_is_ping_is_not_taken_for_a_queued_one(r
     call = await rig.call()
     call.begin(chunk("ping"))
     await until(lambda: chunk("ping") in wire.data)
-    await trickle(wire, call, *[chunk("four" * 25)] * 4)
+    await trickle(wire, call, *[chunk("four" * 25)] * more)
     rig.clock.advance(20)
     line = await rig.settled()
-    assert (line["output"], line["cost_usd"] > 0) == (101, True)
-    assert b"silent for 20 s" in await partial(wire)
+    assert (line["output"], line["cost_usd"] > 0) == (1 + 25 * more, True)
+    assert why in await partial(wire)
 
 
 @ensureDeferred
