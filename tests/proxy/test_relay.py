@@ -345,9 +345,9 @@ async def test_a_stream_that_is_only_kept_alive_ends_at_the_deadline_and_costs_n
     assert (line["cost_usd"], line["miss"], states(rig)) == (0, 0, [])
 
 
-@pytest.mark.parametrize(("more", "why"), [(4, b"silent for 20 s"), (0, b"within 10 s")])
+@pytest.mark.parametrize("more", [4, 0])
 @ensureDeferred
-async def test_a_stream_whose_first_word_is_ping_is_not_booked_as_a_queued_one(rig, more, why):
+async def test_a_stream_whose_first_word_is_ping_is_not_booked_as_a_queued_one(rig, more):
     def chunk(text):
         return b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": text}}]}).encode()
 
@@ -361,7 +361,7 @@ async def test_a_stream_whose_first_word_is_ping_is_not_booked_as_a_queued_one(r
     rig.clock.advance(20)
     line = await rig.settled()
     assert (line["output"], line["cost_usd"] > 0) == (1 + 25 * more, True)
-    assert why in await partial(wire)
+    assert b"silent for 20 s" in await partial(wire)
 
 
 @ensureDeferred
