@@ -92,7 +92,7 @@ def read(data: bytes, chosen: Mapping[str, str] | None = None) -> Roster:
             "it has no header row with a column `developer`, `name` or `email`, in UTF-8. "
             "For another title, give --column TITLE=developer"
         )
-    line, header, lines = max(found, key=lambda table: len(list(filter(None, table[1]))))
+    line, header, lines = max(found, key=lambda table: _likelihood(*table[:2], known))
     for title in chosen or ():
         if cells.word(title) not in map(cells.word, header):
             raise RosterError(f"line {line}: there is no column {title!r}")
@@ -114,6 +114,13 @@ def _from_header(text: str, delimiter: str, naming: Collection[str]) -> Lines:
         yield from dropwhile(lambda n: not any(cells.word(c) in naming for c in n[1]), lines)
     except csv.Error as error:
         raise RosterError(f"line {reader.line_num}: {error}") from None
+
+
+def _likelihood(line: int, header: list[str], known: Collection[str]) -> tuple[bool, int, int]:
+    """The first clear header wins, since a later one lies in its cells. Else the widest does."""
+    are_known = [cells.word(title) in known for title in header if title]
+    is_clear = all(are_known) or sum(are_known) > 1
+    return is_clear, -line * is_clear, len(are_known)
 
 
 def _columns(line: int, header: list[str], known: Mapping[str, tuple[str, int]]) -> list[str]:

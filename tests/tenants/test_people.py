@@ -392,3 +392,11 @@ async def test_an_imported_key_is_forwarded_only_if_it_is_a_vendors_or_said_to_b
     text = f"name,key,kind\na,{chosen},\nb,{OWN},\nc,{chosen}-2,own\nd,{OWN[:-1]}0,issued"
     found = await bring(rig.start_for_org(), text)
     assert [row["kind"] for row in found] == ["issued", "own", "own", "issued"]
+
+
+@pytest.mark.parametrize("header", ["name,notes,team", "name"])
+def test_a_cell_that_looks_like_a_header_does_not_replace_the_files_own(header):
+    cell = "a;Name;Email;b;c"
+    rest = [f"ana,{cell},web", "bo,,web"] if "," in header else [cell, "bo"]
+    rows = roster.read("\n".join([header, *rest]).encode()).rows
+    assert [row["developer"] for row in rows] == [rest[0].partition(",")[0], "bo"]
