@@ -92,7 +92,7 @@ def read(data: bytes, chosen: Mapping[str, str] | None = None) -> Roster:
             "it has no header row with a column `developer`, `name` or `email`, in UTF-8. "
             "For another title, give --column TITLE=developer"
         )
-    line, header, lines = max(found, key=lambda table: _likelihood(*table[:2], known))
+    line, header, lines = max(found, key=lambda table: _likelihood(table[0], table[1], known))
     for title in chosen or ():
         if cells.word(title) not in map(cells.word, header):
             raise RosterError(f"line {line}: there is no column {title!r}")
